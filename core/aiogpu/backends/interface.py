@@ -1,0 +1,170 @@
+"""What a device must do for the scheduler. Memory is named by address, in one space that the host shares.
+
+Any method may block and may be called from any thread, so the scheduler decides which thread calls it. Failures arrive
+as `aiogpu.Error`s. After a fault, every call that touches the device raises `DeviceFaultError`.
+"""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+
+Dim3 = tuple[int, int, int]
+
+
+class Unit(msgspec.Struct, frozen=True):
+    """CUDA C++ to compile, and the C++ expressions whose meaning the caller wants back."""
+
+    source: str
+    headers: Mapping[str, str]
+    options: tuple[str, ...]  # in NVRTC's spelling
+    entries: tuple[str, ...]  # kernels, such as `ns::sum<float, 256>`
+    variables: tuple[str, ...] = ()  # `__constant__` and `__device__` variables
+    queries: tuple[str, ...] = ()  # types that resolve to `aiogpu::integers<unsigned long long...>`
+
+
+class Traits(msgspec.Struct, frozen=True):
+    """What compiled code may do. In doubt, a trait is true."""
+
+    reads_grid_z: bool  # or anything else that tells it its place in a larger grid, such as clusters
+    has_mutable_globals: bool
+    synchronizes: bool  # barriers, shuffles, votes, or a thread exit that is not a return
+    prints: bool
+
+
+class Binary(msgspec.Struct, frozen=True):
+    image: bytes
+    symbols: dict[str, str]  # for each entry and variable of the unit
+    answers: tuple[tuple[int, ...], ...]  # for each query
+    traits: Traits
+    includes: tuple[str, ...] = ()  # files of the user's that were read from disk
+
+
+class Toolchain(Protocol):
+    """A compiler for one kind of device. It needs no device."""
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the same unit could give another binary."""
+
+    def compile(self, unit: Unit) -> Binary: ...
+
+
+class Limits(NamedTuple):
+    threads_per_block: int
+    block: Dim3
+    grid: Dim3
+    shared_memory: int  # static and dynamic together, for one block
+
+
+class Geometry(NamedTuple):
+    grid: Dim3
+    block: Dim3
+    shared_mem: int = 0
+    cooperative: bool = False
+
+
+class Function(Protocol):
+    """A loaded kernel, allowed all the dynamic shared memory that the device can give it."""
+
+    @property
+    def max_threads(self) -> int:
+        """The largest block that its registers and `__launch_bounds__` allow."""
+
+    @property
+    def static_shared_memory(self) -> int: ...
+
+    def resident_blocks(self, threads: int, shared_mem: int) -> int:
+        """How many such blocks can run at once, which bounds a cooperative grid."""
+
+
+class Module(Protocol):
+    def function(self, symbol: str) -> Function: ...
+
+    def variable(self, symbol: str) -> int:
+        """The address of a variable, for `Queue.copy`."""
+
+    def unload(self) -> None: ...
+
+
+class Marker(Protocol):
+    """A point in a queue."""
+
+    def done(self) -> bool: ...
+
+    def wait(self) -> None: ...
+
+
+class Queue(Protocol):
+    """A stream of the device: each call adds work that runs after all added before it, and returns at once."""
+
+    @property
+    def handle(self) -> int | None:
+        """The `CUstream`, if it is one."""
+
+    def launch(self, function: Function, geometry: Geometry, arguments: bytes) -> None:
+        """`arguments` holds the parameters in order, each at its natural alignment, with no padding at the end."""
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Each end is memory of this device, of one of its own kind, or pinned."""
+
+    def zero(self, address: int, nbytes: int) -> None: ...
+
+    def signal(self, address: int, value: int) -> None:
+        """Stores 64 bits in pinned memory, once all earlier writes are visible to the host."""
+
+    def mark(self) -> Marker: ...
+
+    def wait_for(self, marker: Marker) -> None: ...
+
+    def synchronize(self) -> None:
+        """Blocks until the queue is empty and what its kernels printed is out."""
+
+    def current(self) -> AbstractContextManager[object]:
+        """Makes array libraries on this thread put their work in this queue."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    """One device. The attributes and `can_access` work before `open`."""
+
+    kind: str  # "cuda" or "cpu"
+    ordinal: int
+    name: str
+    memory_total: int
+    limits: Limits
+    toolchain: Toolchain
+    short_time: float  # seconds within which a trivial kernel is seen to end
+    stalls: bool  # whether a load or an unpin waits for running kernels, and other calls wait for it
+
+    def can_access(self, other: "Backend") -> bool: ...
+
+    def open(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def check(self) -> None:
+        """Raises `DeviceFaultError` if a kernel has faulted."""
+
+    def create_queue(self) -> Queue: ...
+
+    def load(self, binary: Binary) -> Module: ...
+
+    def allocate(self, nbytes: int) -> int:
+        """Memory aligned to 256 bytes that any queue may use at once."""
+
+    def free(self, address: int) -> None:
+        """Frees memory that no queue still uses. It also works after `close`."""
+
+    def pin(self, address: int, nbytes: int) -> None:
+        """Makes whole pages of host memory reachable, at the same address, from every device of this kind."""
+
+    def unpin(self, address: int) -> None: ...
+
+    def array(
+        self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None, owner: object
+    ) -> Any:
+        """A CuPy or NumPy view of device memory, which keeps `owner` alive."""

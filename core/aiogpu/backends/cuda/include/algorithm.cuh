@@ -1,0 +1,12 @@
+// The part of <algorithm> that kernels use. Not every toolkit has <cuda/std/algorithm>.
+#pragma once
+
+namespace std {
+
+template <class T> __device__ constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
+template <class T> __device__ constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+template <class T> __device__ constexpr const T& clamp(const T& value, const T& low, const T& high) {
+    return value < low ? low : high < value ? high : value;
+}
+
+}  // namespace std

@@ -1,0 +1,114 @@
+"""The toolchain for NVIDIA GPUs. It needs no driver, and NVRTC runs with the GIL released."""
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cuda import pathfinder
+from cuda.bindings import nvrtc
+
+from aiogpu.backends.cuda import headers, ptx
+from aiogpu.backends.interface import Binary, Unit
+from aiogpu.errors import CompileError
+from aiogpu.kernels.includes import included_files
+
+# NVRTC searches the folder of the unit's name. No such folder exists, so the working directory has no say in a compile.
+_UNIT_NAME = b"/dev/null/unit.cu"
+# The lowered name of an instance spells out its type, and with it the integers of a query.
+_ANSWER = "template <class> __global__ void aiogpu_answer() {}\n"
+_INTEGER = re.compile(r"Ly(\d+)E")
+_TARGET = re.compile(r"(?:-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code)(?:[= ](.*))?")
+_SEPARATE_COMPILATION = re.compile(r"-dc|--device-c|-dlto|--dlink-time-opt|(?:-rdc|--relocatable-device-code)=.*")
+
+
+class Nvrtc:
+    def __init__(self, arch: str) -> None:
+        self.arch = arch
+
+    @functools.cached_property
+    def identity(self) -> str:
+        try:
+            library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+        except pathfinder.DynamicLibNotFoundError as error:
+            raise CompileError("NVRTC is missing: install aiogpu[cu13] or aiogpu[cu12], to match the driver") from error
+        # NVRTC reports no patch level, and headers change apart from it.
+        installed = [(path, os.stat(path).st_mtime_ns) for path in (library, *headers.cuda_directories()) if path]
+        ours = [Path(__file__).with_name(name).read_bytes() for name in ("nvrtc.py", "headers.py", "ptx.py")]
+        digest = hashlib.sha256(ascii((installed, ours, sorted(headers.stand_ins().items()))).encode()).hexdigest()
+        major, minor = _call(nvrtc.nvrtcVersion)
+        return f"nvrtc {major}.{minor} {self.arch} {digest}"
+
+    def compile(self, unit: Unit) -> Binary:
+        texts = [unit.source, *unit.headers.values()]
+        files = included_files(texts, unit.options)
+        prelude = "".join(f'#include "{name}"\n' for name in headers.prelude([*texts, *files.values()]))
+        named = {name: f"&{name}" for name in (*unit.entries, *unit.variables)}
+        queries = [f"aiogpu_answer<{query}>" for query in unit.queries]
+        # A file of the user's wins over a stand-in of the same name.
+        shadowed = {file.name for file in files}
+        stand_ins = {name: text for name, text in headers.stand_ins().items() if name not in shadowed}
+        program = _create(f"{prelude}{_ANSWER}#line 1\n{unit.source}", {**stand_ins, **unit.headers})
+        try:
+            for expression in (*named.values(), *queries):
+                _call(nvrtc.nvrtcAddNameExpression, program, expression.encode())
+            options = [os.fsencode(option) for option in self._options(unit.options)]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
+                raise CompileError(log or status.name)
+            symbols = {name: _lowered(program, expression) for name, expression in named.items()}
+            assembly = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+            return Binary(
+                image=_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                symbols=symbols,
+                answers=tuple(tuple(map(int, _INTEGER.findall(_lowered(program, query)))) for query in queries),
+                traits=ptx.read_traits(assembly, [symbols[entry] for entry in unit.entries]),
+                includes=tuple(map(str, files)),
+            )
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    def _options(self, requested: Sequence[str]) -> Iterator[str]:
+        """The user's options, but always for one whole program on this device."""
+        arch, options = self.arch, iter(requested)
+        for option in options:
+            if target := _TARGET.fullmatch(option):
+                wanted = (target[1] or next(options, "")).replace("compute_", "sm_")
+                if wanted in (f"{self.arch}a", f"{self.arch}f"):  # this device's own extra instructions
+                    arch = wanted
+            elif not _SEPARATE_COMPILATION.fullmatch(option):
+                yield option
+        yield f"--gpu-architecture={arch}"
+        if {"-default-device", "--device-as-default-execution-space"}.isdisjoint(requested):
+            yield "-default-device"
+        yield from (f"-I{directory}" for directory in headers.cuda_directories())
+
+
+def _call(function: Any, *arguments: object) -> list[Any]:
+    status, *results = function(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"{function.__name__} failed with {status.name}")
+    return results
+
+
+def _create(source: str, includes: Mapping[str, str]) -> Any:
+    texts, names = [text.encode() for text in includes.values()], [name.encode() for name in includes]
+    return _call(nvrtc.nvrtcCreateProgram, source.encode(), _UNIT_NAME, len(names), texts, names)[0]
+
+
+def _lowered(program: Any, expression: str) -> str:
+    return _text(_call(nvrtc.nvrtcGetLoweredName, program, expression.encode())[0])
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(_call(get_size, program)[0])
+    _call(get, program, buffer)
+    return bytes(buffer)
+
+
+def _text(raw: bytes) -> str:
+    return raw.rstrip(b"\0").decode(errors="replace").strip()

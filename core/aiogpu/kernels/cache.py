@@ -1,0 +1,149 @@
+"""Compiled units, kept in memory and on disk. Whatever goes wrong with the disk costs a compile and nothing more."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from aiogpu.backends.interface import Binary, Toolchain, Unit
+from aiogpu.errors import CompileError
+from aiogpu.kernels.includes import has_computed_include, read_text
+
+MEMORY_LIMIT = 64 << 20
+DISK_LIMIT = 512 << 20
+
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
+_SUFFIX = ".aiogpu"
+
+
+class _Entry(msgspec.Struct, frozen=True):
+    binary: Binary | None  # None records that the unit does not compile
+    includes: dict[str, bytes]  # a digest of each file that the outcome depends on
+
+    def is_fresh(self) -> bool:
+        try:
+            return all(_checksum(Path(path).read_bytes()) == digest for path, digest in self.includes.items())
+        except OSError:
+            return False
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[str, bytes] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+        self._turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+
+    def compile(self, unit: Unit, toolchain: Toolchain) -> Binary:
+        binary = self._obtain(unit, toolchain, None)
+        assert binary is not None
+        return binary
+
+    def attempt(self, unit: Unit, toolchain: Toolchain, includes: Sequence[str]) -> Binary | None:
+        """None if the unit does not compile, which is remembered until one of `includes` changes."""
+        return self._obtain(unit, toolchain, includes)
+
+    def _obtain(self, unit: Unit, toolchain: Toolchain, failure_includes: Sequence[str] | None) -> Binary | None:
+        key = _checksum(msgspec.msgpack.encode((toolchain.identity, unit))).hex()
+        with self._lock:
+            turn = self._turns.setdefault(key, threading.Lock())
+        with turn:  # Threads that want the same unit wait for one compile.
+            entry = self._recall(key)
+            if entry is not None and (entry.binary is not None or failure_includes is not None):
+                return entry.binary
+            started = time.time_ns()
+            try:
+                binary = toolchain.compile(unit)
+            except CompileError:
+                if failure_includes is None:
+                    raise
+                self._record(key, unit, None, failure_includes, started)
+                return None
+            self._record(key, unit, binary, binary.includes, started)
+            return binary
+
+    def _recall(self, key: str) -> _Entry | None:
+        for find in (self._entries.get, _read):
+            if (encoded := find(key)) is not None:
+                with contextlib.suppress(msgspec.DecodeError):  # from another version
+                    entry = msgspec.msgpack.decode(encoded, type=_Entry)
+                    if entry.is_fresh():
+                        self._keep(key, encoded)
+                        return entry
+        return None
+
+    def _record(self, key: str, unit: Unit, binary: Binary | None, includes: Sequence[str], started: int) -> None:
+        files = [Path(path) for path in includes]
+        try:
+            digests = {str(file): _checksum(file.read_bytes()) for file in files}
+            texts = [unit.source, *unit.headers.values(), *map(read_text, files)]
+            edited_meanwhile = any(file.stat().st_mtime_ns > started for file in files)
+        except OSError:
+            return
+        if not edited_meanwhile and not any(map(has_computed_include, texts)):
+            encoded = msgspec.msgpack.encode(_Entry(binary, digests))
+            self._keep(key, encoded)
+            _write(key, encoded)
+
+    def _keep(self, key: str, encoded: bytes) -> None:
+        with self._lock:
+            self._size += len(encoded) - len(self._entries.pop(key, b""))
+            self._entries[key] = encoded
+            while self._size > MEMORY_LIMIT:
+                self._size -= len(self._entries.popitem(last=False)[1])
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def _folder() -> Path:
+    root = os.environ.get("AIOGPU_CACHE_DIR") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "aiogpu")
+    folder = Path(os.path.expanduser(root), "kernels")
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"others can write to {folder}, and we run what it holds")
+    return folder
+
+
+def _read(key: str) -> bytes | None:
+    try:
+        file = _folder() / (key + _SUFFIX)
+        content = file.read_bytes()
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(file)  # so that trimming spares it
+    checksum, encoded = content[:_CHECKSUM_SIZE], content[_CHECKSUM_SIZE:]
+    return encoded if _checksum(encoded) == checksum else None
+
+
+def _write(key: str, encoded: bytes) -> None:
+    with contextlib.suppress(OSError):
+        folder = _folder()
+        # A draft that a crash leaves behind has the suffix too, so it is trimmed in its turn.
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
+        with open(descriptor, "wb") as file:
+            file.write(_checksum(encoded) + encoded)
+        os.replace(draft, folder / (key + _SUFFIX))
+        _trim(folder)
+
+
+def _trim(folder: Path) -> None:
+    files = [(file.stat(), file) for file in folder.glob(f"*{_SUFFIX}")]
+    excess = sum(status.st_size for status, _ in files) - DISK_LIMIT
+    for status, file in sorted(files, key=lambda pair: pair[0].st_mtime_ns):
+        if excess <= 0:
+            break
+        file.unlink(missing_ok=True)
+        excess -= status.st_size

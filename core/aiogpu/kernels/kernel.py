@@ -1,0 +1,191 @@
+"""A kernel as its author wrote it. Nothing here compiles."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
+
+from aiogpu.errors import ArgumentError, CompileError
+from aiogpu.kernels.includes import anchor, included_files, read_text
+from aiogpu.kernels.outline import Declaration, outline
+from aiogpu.kernels.values import Unfit, gather, show
+
+_TAKE_A_VALUE = frozenset({"-I", "-D", "-U"})
+
+
+class Kernel:
+    """A `__global__` function in CUDA C++. It is compiled for each device at its first use there.
+
+    `name` may be `"ns::k"` or `"sum<float, 256>"`, and may be left out if the source has one kernel. `options` are
+    NVRTC's. `headers` maps include names to text, and `constants` maps `__constant__` and `__device__` variables to
+    their first values.
+    """
+
+    source: str
+    name: str | None
+    options: tuple[str, ...]
+    headers: Mapping[str, str]
+    constants: Mapping[str, NDArray[Any]]
+    filename: str  # for the compiler's messages
+    label: str  # for ours
+    key: str  # a digest of everything
+    module_key: str  # of everything but the name
+    stateful: bool  # whether the text seems to declare a mutable `__device__` variable
+    declarations: tuple[Declaration, ...]  # of all the kernels that the text shows
+    _candidates: tuple[str, ...]  # what `name` may mean
+    _own: tuple[Declaration, ...]
+
+    def __init__(
+        self,
+        source: str,
+        name: str | None = None,
+        *,
+        options: Iterable[str] = (),
+        headers: Mapping[str, str] | None = None,
+        constants: Mapping[str, object] | None = None,
+    ) -> None:
+        self._define(source, name, options, headers, constants, None)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        options: Iterable[str] = (),
+        headers: Mapping[str, str] | None = None,
+        constants: Mapping[str, object] | None = None,
+    ) -> "Kernel":
+        """Reads a `.cu` file, which may include the files beside it."""
+        _require(isinstance(path, str | os.PathLike), "path", "a string or a Path", path)
+        file = Path(path).absolute()
+        kernel = cls.__new__(cls)
+        kernel._define(read_text(file), name, options, headers, constants, file)
+        return kernel
+
+    def _define(
+        self, source: str, name: str | None, options: object, headers: object, constants: object, file: Path | None
+    ) -> None:
+        _require(isinstance(source, str), "source", "a string of CUDA C++ (Kernel.from_file takes a path)", source)
+        _require(name is None or isinstance(name, str), "name", "a string or None", name)
+        source, flags = _clean(source), _options(options)
+        texts = {include: _clean(text) for include, text in _mapping(headers, "headers", str).items()}
+        values = {variable: _constant(variable, value) for variable, value in _mapping(constants, "constants").items()}
+        included = list(texts.values())
+        if file is not None:
+            beside = f"-I{file.parent}"
+            flags = (beside, *flags)
+            included += included_files([source, *included], [beside]).values()
+
+        outlines = [outline(text) for text in (source, *included)]
+        declarations = tuple(kernel for each in outlines for kernel in each.kernels)
+        candidates = _candidates(name, declarations if name is not None else outlines[0].kernels or declarations)
+        label = candidates[0] if len(candidates) == 1 else name or "kernel"
+        filename = "kernel.cu" if file is None else file.name
+        module_key = _digest(
+            source, filename, flags, list(texts), included, [_contents(*each) for each in values.items()]
+        )
+        vars(self).update(
+            source=source,
+            name=name,
+            options=flags,
+            headers=MappingProxyType(texts),
+            constants=MappingProxyType(values),
+            filename=filename,
+            label=label,
+            key=_digest(module_key, candidates),
+            module_key=module_key,
+            stateful=any(each.stateful for each in outlines),
+            declarations=declarations,
+            _candidates=candidates,
+            _own=tuple(each for each in declarations if each.name == label.partition("<")[0].strip()),
+        )
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a Kernel is immutable")
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.label}>"
+
+    def may_write(self, position: int) -> bool:
+        """A guess from the text, for use until the compiler has answered. It errs towards true."""
+        return not self._own or not all(
+            position < len(each.parameters) and each.parameters[position].points_to_const for each in self._own
+        )
+
+    def parameter_names(self) -> list[str | None]:
+        """As many as the text shows."""
+        namings = ([parameter.name for parameter in each.parameters] for each in reversed(self._own))
+        return max(namings, key=lambda names: sum(map(bool, names)), default=[])
+
+    def entry(self) -> str:
+        """The C++ expression that names this kernel."""
+        if len(self._candidates) == 1:
+            return self._candidates[0]
+        if not self._candidates:
+            raise CompileError(f"{self.filename} shows no __global__ function; if a macro makes one, pass its name")
+        kernels = "kernels" if self.name is None else f"kernels called {self.name}"
+        raise CompileError(f"{self.filename} has several {kernels}; name one of {', '.join(self._candidates)}")
+
+
+def _candidates(name: str | None, declarations: tuple[Declaration, ...]) -> tuple[str, ...]:
+    shown = tuple(dict.fromkeys(each.name for each in declarations))
+    if name is None:
+        return shown
+    stem, bracket, arguments = name.strip().partition("<")
+    stem = stem.rstrip()
+    unrooted = stem.removeprefix("::")
+    matches = [unrooted] if unrooted in shown else [each for each in shown if each.endswith(f"::{stem}")]
+    # The compiler may know a name that the text does not show.
+    return tuple(match + bracket + arguments for match in matches or [stem])
+
+
+def _require(condition: bool, argument: str, expected: str, got: object) -> None:
+    if not condition:
+        raise ArgumentError(f"{argument} must be {expected}, got {show(got)}")
+
+
+def _clean(text: str) -> str:
+    """Without a BOM, CRLF, or what UTF-8 and C strings cannot hold."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\0", " ").encode(errors="replace").decode()
+
+
+def _options(options: Any) -> tuple[str, ...]:
+    _require(isinstance(options, Iterable) and not isinstance(options, str), "options", "a list of strings", options)
+    joined: list[str] = []
+    for option in options:
+        _require(isinstance(option, str), "each option", "a string", option)
+        joined.append(joined.pop() + option if joined and joined[-1] in _TAKE_A_VALUE else option)
+    return tuple(map(anchor, joined))
+
+
+def _mapping(mapping: Any, argument: str, value_type: type = object) -> dict[str, Any]:
+    if mapping is None:
+        return {}
+    _require(isinstance(mapping, Mapping), argument, "a mapping", mapping)
+    for key, value in mapping.items():
+        _require(isinstance(key, str), f"each key of {argument}", "a string", key)
+        _require(isinstance(value, value_type), f"{argument}[{key!r}]", f"a {value_type.__name__}", value)
+    return {key: mapping[key] for key in sorted(mapping)}
+
+
+def _constant(variable: str, value: object) -> NDArray[Any]:
+    try:
+        array = gather(value)
+    except Unfit as got:
+        raise ArgumentError(f"constant {variable} must be made of numbers or structured scalars, got {got}") from None
+    array.flags.writeable = False
+    return array
+
+
+def _contents(variable: str, array: NDArray[Any]) -> tuple[object, ...]:
+    values = array.tolist() if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
+    return variable, array.dtype, array.shape, values
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

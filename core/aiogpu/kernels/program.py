@@ -1,0 +1,162 @@
+"""From a `Kernel` to functions that a device can launch. Everything here blocks."""
+
+import contextlib
+import dataclasses
+import hashlib
+import mmap
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from aiogpu.backends.interface import Backend, Binary, Function, Module, Toolchain, Traits
+from aiogpu.errors import ArgumentError, CompileError
+from aiogpu.kernels.cache import Cache
+from aiogpu.kernels.ctype import CType
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.signature import Signature
+from aiogpu.kernels.units import plain_unit, wrapped_unit
+from aiogpu.kernels.values import Unfit
+
+_cache = Cache()
+os.register_at_fork(after_in_child=lambda: Cache.__init__(_cache))  # A lock may be held by a thread that is gone.
+
+
+class Entries(NamedTuple):
+    """The ways into a kernel. The wrappers lack its `__launch_bounds__`, so each has its own `max_threads`."""
+
+    plain: Function
+    batched: Function | None = None
+    signalling: Function | None = None
+
+
+class _Image(NamedTuple):
+    """What becomes one module, and the entries that a program uses in it."""
+
+    key: str
+    binary: Binary
+    entries: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Program:
+    """A kernel compiled for one kind of device."""
+
+    signature: Signature
+    traits: Traits
+    _images: tuple[_Image, ...] = dataclasses.field(repr=False)
+    _constants: Mapping[str, bytes] = dataclasses.field(repr=False)
+
+    def load(self, backend: Backend, modules: dict[str, Module]) -> Entries:
+        """Adds to `modules` those that it lacks. They are the caller's to unload."""
+        functions: list[Function] = []
+        for key, binary, entries in self._images:
+            if key not in modules:
+                modules[key] = self._load_module(backend, binary)
+            functions += (modules[key].function(binary.symbols[entry]) for entry in entries)
+        return Entries(*functions)
+
+    def _load_module(self, backend: Backend, binary: Binary) -> Module:
+        module = backend.load(binary)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(module.unload)
+            if self._constants:
+                _write(backend, {module.variable(binary.symbols[name]): data for name, data in self._constants.items()})
+            on_failure.pop_all()
+        return module
+
+
+def build(kernel: Kernel, toolchain: Toolchain, *, batched: bool) -> Program:
+    """Compiles a kernel, or finds it in the cache. With `batched`, also the wrappers that its code allows."""
+    entries, binary = _compile(kernel, toolchain)
+    index, traits = _index(kernel.entry(), entries), binary.traits
+    signature = Signature(kernel.label, list(CType.decode(binary.answers[index])), kernel.parameter_names())
+    constants = dict(_encode_constants(kernel, binary.answers[len(entries) :]))
+    key = f"{kernel.module_key} {hashlib.sha256(binary.image).hexdigest()}"
+    images = [_Image(key, binary, (entries[index],))]
+    if batched and not traits.reads_grid_z and not traits.has_mutable_globals:
+        unit = wrapped_unit(kernel, signature, signalling=not traits.synchronizes)
+        if wrapped := _cache.attempt(unit, toolchain, binary.includes):
+            images.append(_Image(f"{key} wrapping {index}", wrapped, unit.entries))
+    return Program(signature, traits, tuple(images), constants)
+
+
+def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:
+    """Kernels that share variables must share a module, so each of them arrives at the same unit."""
+    entry = kernel.entry()
+    family = _family(kernel)
+    if kernel.stateful and len(family) > 1:
+        with contextlib.suppress(CompileError):
+            return family, _cache.compile(plain_unit(kernel, family), toolchain)
+    alone = _compile_alone(kernel, entry, toolchain)
+    if len(family) == 1 or not (kernel.stateful or alone.traits.has_mutable_globals):
+        return [entry], alone
+    if not kernel.stateful and (shared := _cache.attempt(plain_unit(kernel, family), toolchain, alone.includes)):
+        return family, shared
+    # The text shows a kernel that cannot be named: one under a false `#if`, or an overloaded one.
+    family = [each for each in family if _cache.attempt(plain_unit(kernel, [each]), toolchain, alone.includes)]
+    return family, _cache.compile(plain_unit(kernel, family), toolchain)
+
+
+def _family(kernel: Kernel) -> list[str]:
+    """The kernels that the text defines or instantiates, and this one."""
+    shown = [
+        each.name + each.template_arguments
+        for each in kernel.declarations
+        if each.template_arguments or not each.is_template
+    ]
+    spellings: dict[str, str] = {}
+    for entry in (*shown, kernel.entry()):
+        spellings.setdefault(_squeeze(entry), entry)
+    return list(spellings.values())
+
+
+def _index(entry: str, entries: Sequence[str]) -> int:
+    return [_squeeze(each) for each in entries].index(_squeeze(entry))
+
+
+def _squeeze(entry: str) -> str:
+    return "".join(entry.split())
+
+
+def _compile_alone(kernel: Kernel, entry: str, toolchain: Toolchain) -> Binary:
+    try:
+        return _cache.compile(plain_unit(kernel, [entry]), toolchain)
+    except CompileError as error:
+        raise CompileError(f"{kernel.label} did not compile{_hint(kernel, entry)}:\n{error}") from None
+
+
+def _hint(kernel: Kernel, entry: str) -> str:
+    templates = {each.name: each.is_template for each in kernel.declarations}
+    if templates.get(entry):
+        return f' (it is a template, so its name needs arguments, as in "{entry}<float>")'
+    if entry.partition("<")[0] not in templates:
+        return f" ({kernel.filename} shows no such kernel; it has {', '.join(templates) or 'none'})"
+    return ""
+
+
+def _encode_constants(kernel: Kernel, answers: Sequence[Sequence[int]]) -> Iterator[tuple[str, bytes]]:
+    for (name, value), answer in zip(kernel.constants.items(), answers, strict=True):
+        (ctype,) = CType.decode(answer)
+        constant = f"constant {name} of {kernel.label} ({ctype.name})"
+        if ctype.is_const:
+            raise ArgumentError(f"{constant} cannot be set: the compiler builds the value of a const into the code")
+        try:
+            yield name, ctype.to_bytes(value)
+        except Unfit as got:
+            raise ArgumentError(f"{constant} expects {ctype.describe_value()}, got {got}") from None
+
+
+def _write(backend: Backend, contents: Mapping[int, bytes]) -> None:
+    payload = b"".join(contents.values())
+    with mmap.mmap(-1, len(payload) + -len(payload) % mmap.PAGESIZE) as pages, contextlib.ExitStack() as cleanup:
+        pages.write(payload)
+        source = np.frombuffer(pages, np.uint8).ctypes.data
+        backend.pin(source, len(pages))
+        cleanup.callback(backend.unpin, source)
+        queue = cleanup.enter_context(contextlib.closing(backend.create_queue()))
+        cleanup.callback(queue.synchronize)
+        for address, data in contents.items():
+            queue.copy(address, source, len(data))
+            source += len(data)

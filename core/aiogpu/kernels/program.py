@@ -16,7 +16,7 @@ from aiogpu.kernels.cache import Cache
 from aiogpu.kernels.ctype import CType
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Signature
-from aiogpu.kernels.units import plain_unit, wrapped_unit
+from aiogpu.kernels.units import batched_unit, plain_unit
 from aiogpu.kernels.values import Unfit
 
 _cache = Cache()
@@ -24,11 +24,10 @@ os.register_at_fork(after_in_child=lambda: Cache.__init__(_cache))  # A lock may
 
 
 class Entries(NamedTuple):
-    """The ways into a kernel. The wrappers lack its `__launch_bounds__`, so each has its own `max_threads`."""
+    """The ways into a kernel. The batched one lacks its `__launch_bounds__`, so each has its own `max_threads`."""
 
     plain: Function
     batched: Function | None = None
-    signalling: Function | None = None
 
 
 class _Image(NamedTuple):
@@ -68,7 +67,7 @@ class Program:
 
 
 def build(kernel: Kernel, toolchain: Toolchain, *, batched: bool) -> Program:
-    """Compiles a kernel, or finds it in the cache. With `batched`, also the wrappers that its code allows."""
+    """Compiles a kernel, or finds it in the cache. With `batched`, also the wrapper, if its code allows one."""
     entries, binary = _compile(kernel, toolchain)
     index, traits = _index(kernel.entry(), entries), binary.traits
     signature = Signature(kernel.label, list(CType.decode(binary.answers[index])), kernel.parameter_names())
@@ -76,7 +75,7 @@ def build(kernel: Kernel, toolchain: Toolchain, *, batched: bool) -> Program:
     key = f"{kernel.module_key} {hashlib.sha256(binary.image).hexdigest()}"
     images = [_Image(key, binary, (entries[index],))]
     if batched and not traits.reads_grid_z and not traits.has_mutable_globals:
-        unit = wrapped_unit(kernel, signature, signalling=not traits.synchronizes)
+        unit = batched_unit(kernel, signature)
         if wrapped := _cache.attempt(unit, toolchain, binary.includes):
             images.append(_Image(f"{key} wrapping {index}", wrapped, unit.entries))
     return Program(signature, traits, tuple(images), constants)

@@ -116,11 +116,10 @@ class Parameter:
 class Signature:
     """The parameters of a kernel, and the layouts of their values.
 
-    `pack` makes the launch buffer, and `pack_row` one row for the batched entry. `pack_signalling` makes the buffer of
-    the signalling entry, and takes three more integers: the addresses of `arrived` and `counter`, and the ticket.
+    `pack` makes the launch buffer, and `pack_row` one row for the batched entry.
     """
 
-    __slots__ = ("_kernel", "offsets", "pack", "pack_row", "pack_signalling", "parameters", "row_size")
+    __slots__ = ("_kernel", "offsets", "pack", "pack_row", "parameters", "row_size")
 
     def __init__(self, kernel: str, types: Sequence[CType], names: Sequence[str | None]) -> None:
         self._kernel = kernel
@@ -140,7 +139,6 @@ class Signature:
         self.row_size = max(end + -end % row_alignment, row_alignment)
         self.pack: Callable[..., bytes] = struct.Struct(layout).pack
         self.pack_row: Callable[..., bytes] = struct.Struct(f"{layout}{self.row_size - end}x").pack
-        self.pack_signalling: Callable[..., bytes] = struct.Struct(f"{layout}{-end % _POINTER_SIZE}x3Q").pack
 
     def __repr__(self) -> str:
         return f"{self._kernel}({', '.join(f'{each.type_name} {each.name}' for each in self.parameters)})"

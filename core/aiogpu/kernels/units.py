@@ -17,15 +17,15 @@ def plain_unit(kernel: Kernel, entries: Sequence[str]) -> Unit:
     return _unit(kernel, "signature.cuh", entries, queries)
 
 
-def wrapped_unit(kernel: Kernel, signature: Signature, *, signalling: bool) -> Unit:
-    """Its entries are the batched wrapper and, if asked for, the signalling one."""
+def batched_unit(kernel: Kernel, signature: Signature) -> Unit:
+    """Its one entry takes the address of an array of `Signature.pack_row`s, and runs row `blockIdx.z`."""
     function = f"&{kernel.entry()}"
-    types = [f"aiogpu::parameter_of<{function}, {each.position}>" for each in signature.parameters]
-    fields = [f"aiogpu::row_field<{each}, {offset}>" for each, offset in zip(types, signature.offsets, strict=True)]
-    entries = [f"aiogpu::batched<{', '.join([function, str(signature.row_size), *fields])}>"]
-    if signalling:
-        entries.append(f"aiogpu::signalling<{', '.join([function, *types])}>")
-    return _unit(kernel, "wrappers.cuh", entries, ())
+    fields = [
+        f"aiogpu::row_field<aiogpu::parameter_of<{function}, {position}>, {offset}>"
+        for position, offset in enumerate(signature.offsets)
+    ]
+    entry = f"aiogpu::batched<{', '.join([function, str(signature.row_size), *fields])}>"
+    return _unit(kernel, "wrappers.cuh", [entry], ())
 
 
 def _unit(kernel: Kernel, header: str, entries: Sequence[str], queries: Sequence[str]) -> Unit:

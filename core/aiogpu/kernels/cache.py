@@ -5,17 +5,15 @@ import hashlib
 import os
 import tempfile
 import threading
-import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from aiogpu.backends.interface import Binary, Toolchain, Unit
 from aiogpu.errors import CompileError
-from aiogpu.kernels.includes import has_computed_include, read_text
+from aiogpu.kernels.includes import has_computed_include, included_files
 
 MEMORY_LIMIT = 64 << 20
 DISK_LIMIT = 512 << 20
@@ -26,13 +24,6 @@ _SUFFIX = ".aiogpu"
 
 class _Entry(msgspec.Struct, frozen=True):
     binary: Binary | None  # None records that the unit does not compile
-    includes: dict[str, bytes]  # a digest of each file that the outcome depends on
-
-    def is_fresh(self) -> bool:
-        try:
-            return all(_checksum(Path(path).read_bytes()) == digest for path, digest in self.includes.items())
-        except OSError:
-            return False
 
 
 class Cache:
@@ -43,55 +34,38 @@ class Cache:
         self._turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 
     def compile(self, unit: Unit, toolchain: Toolchain) -> Binary:
-        binary = self._obtain(unit, toolchain, None)
+        binary = self._obtain(unit, toolchain, may_fail=False)
         assert binary is not None
         return binary
 
-    def attempt(self, unit: Unit, toolchain: Toolchain, includes: Sequence[str]) -> Binary | None:
-        """None if the unit does not compile, which is remembered until one of `includes` changes."""
-        return self._obtain(unit, toolchain, includes)
+    def attempt(self, unit: Unit, toolchain: Toolchain) -> Binary | None:
+        """None if the unit does not compile, which is remembered too."""
+        return self._obtain(unit, toolchain, may_fail=True)
 
-    def _obtain(self, unit: Unit, toolchain: Toolchain, failure_includes: Sequence[str] | None) -> Binary | None:
-        key = _checksum(msgspec.msgpack.encode((toolchain.identity, unit))).hex()
+    def _obtain(self, unit: Unit, toolchain: Toolchain, *, may_fail: bool) -> Binary | None:
+        key = _key(unit, toolchain)
+        if key is None:
+            return _compile(unit, toolchain, may_fail=may_fail)
         with self._lock:
             turn = self._turns.setdefault(key, threading.Lock())
         with turn:  # Threads that want the same unit wait for one compile.
             entry = self._recall(key)
-            if entry is not None and (entry.binary is not None or failure_includes is not None):
+            if entry is not None and (entry.binary is not None or may_fail):
                 return entry.binary
-            started = time.time_ns()
-            try:
-                binary = toolchain.compile(unit)
-            except CompileError:
-                if failure_includes is None:
-                    raise
-                self._record(key, unit, None, failure_includes, started)
-                return None
-            self._record(key, unit, binary, binary.includes, started)
+            binary = _compile(unit, toolchain, may_fail=may_fail)
+            if _key(unit, toolchain) == key:  # or else a header was edited meanwhile
+                encoded = msgspec.msgpack.encode(_Entry(binary))
+                self._keep(key, encoded)
+                _write(key, encoded)
             return binary
 
     def _recall(self, key: str) -> _Entry | None:
-        for find in (self._entries.get, _read):
-            if (encoded := find(key)) is not None:
-                with contextlib.suppress(msgspec.DecodeError):  # from another version
-                    entry = msgspec.msgpack.decode(encoded, type=_Entry)
-                    if entry.is_fresh():
-                        self._keep(key, encoded)
-                        return entry
+        if encoded := self._entries.get(key) or _read(key):
+            with contextlib.suppress(msgspec.DecodeError):  # from another version
+                entry = msgspec.msgpack.decode(encoded, type=_Entry)
+                self._keep(key, encoded)
+                return entry
         return None
-
-    def _record(self, key: str, unit: Unit, binary: Binary | None, includes: Sequence[str], started: int) -> None:
-        files = [Path(path) for path in includes]
-        try:
-            digests = {str(file): _checksum(file.read_bytes()) for file in files}
-            texts = [unit.source, *unit.headers.values(), *map(read_text, files)]
-            edited_meanwhile = any(file.stat().st_mtime_ns > started for file in files)
-        except OSError:
-            return
-        if not edited_meanwhile and not any(map(has_computed_include, texts)):
-            encoded = msgspec.msgpack.encode(_Entry(binary, digests))
-            self._keep(key, encoded)
-            _write(key, encoded)
 
     def _keep(self, key: str, encoded: bytes) -> None:
         with self._lock:
@@ -99,6 +73,27 @@ class Cache:
             self._entries[key] = encoded
             while self._size > MEMORY_LIMIT:
                 self._size -= len(self._entries.popitem(last=False)[1])
+
+
+def _compile(unit: Unit, toolchain: Toolchain, *, may_fail: bool) -> Binary | None:
+    try:
+        return toolchain.compile(unit)
+    except CompileError:
+        if may_fail:
+            return None
+        raise
+
+
+def _key(unit: Unit, toolchain: Toolchain) -> str | None:
+    """A digest of all that the outcome depends on, if that can be known.
+
+    The files are searched for afresh each time, because a new one can hide the one that the last compile read.
+    """
+    texts = [unit.source, *unit.headers.values()]
+    files = included_files(texts, unit.options)
+    if any(map(has_computed_include, [*texts, *files.values()])):
+        return None
+    return _checksum(ascii((toolchain.identity, unit, files)).encode()).hex()
 
 
 def _checksum(content: bytes) -> bytes:

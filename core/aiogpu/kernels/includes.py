@@ -4,16 +4,37 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-_INCLUDE = re.compile(r'#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)')
-_COMPUTED_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]+\w", re.MULTILINE)
+from aiogpu.errors import ArgumentError
+
+SOURCE_LIMIT = 8 << 20  # characters
+PRE_INCLUDE = re.compile(r"(?:-include|--pre-include)=(.+)")
+
+_INCLUDE = re.compile(r'#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^<>\n]+)>)')
+_COMPUTED_INCLUDE = re.compile(r'^\ufeff?[ \t]*#[ \t]*include(?![ \t]*["<])', re.MULTILINE)
 _SEARCH_PATH = re.compile(r"(?:-I=?|--include-path=)(.+)")
-_PRE_INCLUDE = re.compile(r"(?:-include|--pre-include)=(.+)")
+
+
+class Include(NamedTuple):
+    """A file that an `#include` may mean."""
+
+    name: str  # as written
+    path: Path
+    text: str
+
+
+def check_size(characters: int, what: str) -> None:
+    if characters > SOURCE_LIMIT:
+        raise ArgumentError(f"{what} is over the limit of {SOURCE_LIMIT:,} characters; pass large tables as arrays")
 
 
 def read_text(path: Path) -> str:
-    """Bytes that are not UTF-8 are harmless in a comment, and the compiler points at them anywhere else."""
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+    """Bytes that are not UTF-8 are replaced, which is harmless in a comment."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        text = file.read(SOURCE_LIMIT + 1)
+    check_size(len(text), str(path))
+    return text
 
 
 def has_computed_include(text: str) -> bool:
@@ -22,31 +43,38 @@ def has_computed_include(text: str) -> bool:
 
 
 def anchor(option: str) -> str:
-    """The option, made independent of the working directory if it names a search path."""
-    return f"-I{os.path.abspath(match[1])}" if (match := _SEARCH_PATH.fullmatch(option)) else option
+    """The option, made independent of the working directory if it names a path."""
+    if match := _SEARCH_PATH.fullmatch(option):
+        return f"-I{os.path.abspath(match[1])}"
+    if (match := PRE_INCLUDE.fullmatch(option)) and os.path.isfile(match[1]):
+        return f"--pre-include={os.path.abspath(match[1])}"
+    return option
 
 
 def included_files(texts: Iterable[str], options: Sequence[str]) -> dict[Path, str]:
-    """Every file that the texts might include, at any depth, with its text. It does not evaluate `#if`."""
+    return {each.path: each.text for each in find_includes(texts, options)}
+
+
+def find_includes(texts: Iterable[str], options: Sequence[str]) -> Iterator[Include]:
+    """Every file that the texts might include, at any depth. It does not evaluate `#if`."""
     search_path = [Path(match[1]) for match in map(_SEARCH_PATH.fullmatch, options) if match]
-    pre_includes = [f'#include "{match[1]}"' for match in map(_PRE_INCLUDE.fullmatch, options) if match]
+    pre_includes = [f'#include "{match[1]}"' for match in map(PRE_INCLUDE.fullmatch, options) if match]
     found: dict[Path, str] = {}
     unread = [(text, search_path) for text in (*texts, *pre_includes)]
     while unread:
-        for path in _candidates(*unread.pop()):
+        for name, path in _candidates(*unread.pop()):
             if path not in found:
                 try:
                     found[path] = read_text(path)
                 except OSError:
                     continue  # If the compiler needs it, the compiler says so.
                 unread.append((found[path], [path.parent, *search_path]))
-    return found
+            yield Include(name, path, found[path])
 
 
-def _candidates(text: str, directories: list[Path]) -> Iterator[Path]:
-    for quoted, angled in _INCLUDE.findall(text):
-        name = quoted or angled
+def _candidates(text: str, directories: list[Path]) -> Iterator[tuple[str, Path]]:
+    for name in dict.fromkeys(quoted or angled for quoted, angled in _INCLUDE.findall(text)):
         for path in [Path(name)] if os.path.isabs(name) else [directory / name for directory in directories]:
             if os.path.isfile(path):
-                # The file's own link stays unresolved, so that pointing it elsewhere counts as a change.
-                yield path.parent.resolve() / path.name
+                # The file's own link stays unresolved, because compilers look for its includes beside the link.
+                yield name, path.parent.resolve() / path.name

@@ -10,11 +10,15 @@ from typing import Any, NoReturn
 from numpy.typing import NDArray
 
 from aiogpu.errors import ArgumentError, CompileError
-from aiogpu.kernels.includes import anchor, included_files, read_text
+from aiogpu.kernels.includes import anchor, check_size, included_files, read_text
 from aiogpu.kernels.outline import Declaration, outline
 from aiogpu.kernels.values import Unfit, gather, show
 
-_TAKE_A_VALUE = frozenset({"-I", "-D", "-U"})
+# The options whose value may come as the next one, and what joins the two.
+_JOINERS = {
+    **dict.fromkeys(("-I", "-D", "-U"), ""),
+    **dict.fromkeys(("--include-path", "--define-macro", "--undefine-macro", "--pre-include", "-include"), "="),
+}
 
 
 class Kernel:
@@ -71,24 +75,25 @@ class Kernel:
         self, source: str, name: str | None, options: object, headers: object, constants: object, file: Path | None
     ) -> None:
         _require(isinstance(source, str), "source", "a string of CUDA C++ (Kernel.from_file takes a path)", source)
-        _require(name is None or isinstance(name, str), "name", "a string or None", name)
+        _require(name is None or _is_line(name), "name", "one line of text, or None", name)
         source, flags = _clean(source), _options(options)
         texts = {include: _clean(text) for include, text in _mapping(headers, "headers", str).items()}
         values = {variable: _constant(variable, value) for variable, value in _mapping(constants, "constants").items()}
-        included = list(texts.values())
-        if file is not None:
-            beside = f"-I{file.parent}"
-            flags = (beside, *flags)
-            included += included_files([source, *included], [beside]).values()
+        own = [source, *texts.values()]
+        check_size(sum(map(len, own)), "the source with its headers")
+        beside = () if file is None else (f"-I{file.parent}",)
+        flags = (*beside, *flags)
+        files = included_files(own, flags)
+        if beside:  # Other search paths lead to libraries, whose kernels are not the author's.
+            own += map(_clean, included_files(own, beside).values())
 
-        outlines = [outline(text) for text in (source, *included)]
+        outlines = [outline(text) for text in own]
         declarations = tuple(kernel for each in outlines for kernel in each.kernels)
         candidates = _candidates(name, declarations if name is not None else outlines[0].kernels or declarations)
         label = candidates[0] if len(candidates) == 1 else name or "kernel"
-        filename = "kernel.cu" if file is None else file.name
-        module_key = _digest(
-            source, filename, flags, list(texts), included, [_contents(*each) for each in values.items()]
-        )
+        stem = label.partition("<")[0].strip()
+        filename = "kernel.cu" if file is None else _clean(file.name)
+        module_key = _digest(source, filename, flags, texts, files, [_contents(*each) for each in values.items()])
         vars(self).update(
             source=source,
             name=name,
@@ -102,7 +107,7 @@ class Kernel:
             stateful=any(each.stateful for each in outlines),
             declarations=declarations,
             _candidates=candidates,
-            _own=tuple(each for each in declarations if each.name == label.partition("<")[0].strip()),
+            _own=tuple(each for each in declarations if each.name == stem),
         )
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
@@ -149,17 +154,25 @@ def _require(condition: bool, argument: str, expected: str, got: object) -> None
         raise ArgumentError(f"{argument} must be {expected}, got {show(got)}")
 
 
+def _is_line(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()
+
+
 def _clean(text: str) -> str:
-    """Without a BOM, CRLF, or what UTF-8 and C strings cannot hold."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\0", " ").encode(errors="replace").decode()
+    """Without a BOM, carriage returns, or what UTF-8 and C strings cannot hold."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\0", " ").encode(errors="replace").decode()
 
 
 def _options(options: Any) -> tuple[str, ...]:
     _require(isinstance(options, Iterable) and not isinstance(options, str), "options", "a list of strings", options)
     joined: list[str] = []
     for option in options:
-        _require(isinstance(option, str), "each option", "a string", option)
-        joined.append(joined.pop() + option if joined and joined[-1] in _TAKE_A_VALUE else option)
+        _require(_is_line(option), "each option", "one line of text", option)
+        if joined and joined[-1] in _JOINERS:
+            joined[-1] += _JOINERS[joined[-1]] + option
+        else:
+            joined.append(option)
     return tuple(map(anchor, joined))
 
 
@@ -168,7 +181,7 @@ def _mapping(mapping: Any, argument: str, value_type: type = object) -> dict[str
         return {}
     _require(isinstance(mapping, Mapping), argument, "a mapping", mapping)
     for key, value in mapping.items():
-        _require(isinstance(key, str), f"each key of {argument}", "a string", key)
+        _require(_is_line(key), f"each key of {argument}", "one line of text", key)
         _require(isinstance(value, value_type), f"{argument}[{key!r}]", f"a {value_type.__name__}", value)
     return {key: mapping[key] for key in sorted(mapping)}
 

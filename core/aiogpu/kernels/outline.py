@@ -1,20 +1,23 @@
 """What the text of a source shows without a compiler. Macros can hide any of it, so no type is taken from here."""
 
-import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+# No pattern here may scan far and then fail, or time grows with the square of the text. So closing marks are optional.
 _NOISE = re.compile(
-    r"""//(?:\\\n|[^\n])* | /\*.*?\*/ | \bR"(\w*)\(.*?\)\1" | "(?:\\.|[^"\\\n])*" | (?<!\w)'(?:\\.|[^'\\\n])+'""",
+    r"""//(?:\\\n|[^\n])*+
+    | /\*.*?(?:\*/|\Z)
+    | \bR"(\w{0,16})\(.*?(?:\)\1"|\Z)
+    | "(?:\\.|[^"\\\n])*+"?
+    | (?<!\w)'(?:\\.|[^'\\\n])*+'?""",
     re.DOTALL | re.VERBOSE,
 )
-_DISABLED = re.compile(r"^[ \t]*#[ \t]*if[ \t]+0[ \t]*\n(?:(?![ \t]*#[ \t]*(?:if|el|endif)).*\n)*", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|.)*", re.MULTILINE)
-_ATTRIBUTE = re.compile(r"\b(?:__attribute__|__align__|alignas|noexcept)\s*\((?:[^()]|\([^()]*\))*\)|\[\[.*?\]\]")
+_DISABLED = re.compile(r"^[ \t]*#[ \t]*if[ \t]+0[ \t]*\n(?:(?![ \t]*#[ \t]*(?:if|el|endif)).*\n)*+", re.MULTILINE)
+_DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|.)*+", re.MULTILINE)
+_ATTRIBUTE = re.compile(r"\b(?:__attribute__|__align__|alignas|noexcept)\s*\((?:[^()]|\([^()]*\))*+\)|\[\[[^][]*\]\]")
 _NAMESPACE = re.compile(r"\bnamespace\s+([\w:]+)[\s#]*$")
-_FUNCTION_NAME = re.compile(r"((?:\w+::)*\w+)\s*(<[^()]*>)?\s*$")
-_TEMPLATE_ARGUMENTS = re.compile(r"<.*>", re.DOTALL)
+_NAMESPACES_LIMIT = 1024  # characters, far past any real ones: each declaration holds a copy
 _TYPE_WORDS = frozenset({"void", "bool", "char", "short", "int", "long", "signed", "unsigned", "float", "double"})
 _QUALIFIERS = frozenset({"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct", "enum"})
 
@@ -40,7 +43,6 @@ class Outline(NamedTuple):
     stateful: bool
 
 
-@functools.lru_cache(maxsize=128)
 def outline(text: str) -> Outline:
     code = _DIRECTIVE.sub("#", _DISABLED.sub("", _NOISE.sub(" ", text)))
     kernels, stateful = [], False
@@ -48,14 +50,14 @@ def outline(text: str) -> Outline:
         if re.search(r"\b__global__\b", statement):
             if kernel := _declaration(namespaces, statement):
                 kernels.append(kernel)
-        else:
+        elif re.search(r"__(device|managed)__", statement):
             stateful = stateful or _is_mutable_variable(statement)
     return Outline(tuple(kernels), stateful)
 
 
 def _statements(code: str) -> Iterator[tuple[str, str]]:
     """The stretches between braces and semicolons, each with the namespaces around it."""
-    scopes: list[str] = []
+    scopes = [""]
     start = depth = 0
     for match in re.finditer(r"[(){};]", code):
         mark = match[0]
@@ -63,15 +65,16 @@ def _statements(code: str) -> Iterator[tuple[str, str]]:
             depth = depth + 1 if mark == "(" else max(depth - 1, 0)
         elif depth == 0:
             statement, start = code[start : match.start()], match.end()
-            yield "".join(scopes), statement
+            yield scopes[-1], statement
             if mark == "{":
-                scopes.append(f"{namespace[1]}::" if (namespace := _NAMESPACE.search(statement)) else "")
-            elif mark == "}" and scopes:
+                namespace = _NAMESPACE.search(statement)
+                scopes.append(f"{scopes[-1]}{namespace[1]}::"[:_NAMESPACES_LIMIT] if namespace else scopes[-1])
+            elif mark == "}" and len(scopes) > 1:
                 scopes.pop()
 
 
 def _is_mutable_variable(statement: str) -> bool:
-    declarator = _TEMPLATE_ARGUMENTS.sub(" ", re.split(r"[=\[]", statement)[0])
+    declarator = _without_template_arguments(re.split(r"[=\[]", statement)[0])
     return bool(
         re.search(r"\b__(device|managed)__\b", declarator)
         and not re.search(r"\(|\b(operator|constexpr|__constant__|__shared__)\b", declarator)
@@ -85,19 +88,23 @@ def _declaration(namespaces: str, statement: str) -> Declaration | None:
     for start in range(end, -1, -1):
         depth += (statement[start] == ")") - (statement[start] == "(")
         if depth == 0:
-            head = statement[:start].rpartition("__global__")[2]
-            if name := _FUNCTION_NAME.search(head):
-                is_template = re.search(r"\btemplate\b", statement) is not None
-                parameters = tuple(_parameters(statement[start + 1 : end]))
-                return Declaration(namespaces + name[1], name[2] or "", is_template, parameters)
             break
-    return None
+    else:
+        return None
+    head = statement[:start].rpartition("__global__")[2].rpartition(")")[2].rstrip()
+    stem, bracket, arguments = head.partition("<") if head.endswith(">") else (head, "", "")
+    words = re.findall(r"[\w:]+", stem)
+    if not words:
+        return None
+    is_template = re.search(r"\btemplate\b", statement) is not None
+    parameters = tuple(_parameters(statement[start + 1 : end]))
+    return Declaration(namespaces + words[-1], bracket + arguments, is_template, parameters)
 
 
 def _parameters(text: str) -> Iterator[Declared]:
     for parameter in _split_at_commas(text):
-        declarator = _TEMPLATE_ARGUMENTS.sub(" ", parameter.partition("=")[0])
-        declarator = re.sub(r"(\w+)\s*\[[^\]]*\]", r"* \1", declarator)
+        declarator = _without_template_arguments(parameter.partition("=")[0])
+        declarator = re.sub(r"\b(\w+)\s*\[[^][]*\]", r"* \1", declarator)
         words = [word for word in re.findall(r"\w+(?:::\w+)*", declarator) if word not in _QUALIFIERS]
         # A directive, a pack or what may be a macro can stand for any number of parameters.
         may_be_macro = len(words) == 1 and words[0] not in _TYPE_WORDS and "*" not in declarator
@@ -106,6 +113,11 @@ def _parameters(text: str) -> Iterator[Declared]:
         name = words[-1] if len(words) > 1 and words[-1] not in _TYPE_WORDS else None
         pointee, *levels = declarator.split("*")
         yield Declared(name, len(levels) == 1 and "(" not in declarator and "const" in pointee.split())
+
+
+def _without_template_arguments(text: str) -> str:
+    start, end = text.find("<"), text.rfind(">")
+    return f"{text[:start]} {text[end + 1 :]}" if 0 <= start < end else text
 
 
 def _split_at_commas(text: str) -> Iterator[str]:

@@ -31,11 +31,15 @@ class Entries(NamedTuple):
 
 
 class _Image(NamedTuple):
-    """What becomes one module, and the entries that a program uses in it."""
+    """What becomes one module, and the entry that a program uses in it."""
 
     key: str
     binary: Binary
-    entries: tuple[str, ...]
+    entry: str
+
+    @classmethod
+    def of(cls, kernel: Kernel, binary: Binary, entry: str) -> "_Image":
+        return cls(f"{kernel.module_key} {hashlib.sha256(binary.image).hexdigest()}", binary, entry)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -47,13 +51,17 @@ class Program:
     _images: tuple[_Image, ...] = dataclasses.field(repr=False)
     _constants: Mapping[str, bytes] = dataclasses.field(repr=False)
 
+    @property
+    def has_batched_entry(self) -> bool:
+        return len(self._images) > 1
+
     def load(self, backend: Backend, modules: dict[str, Module]) -> Entries:
         """Adds to `modules` those that it lacks. They are the caller's to unload."""
         functions: list[Function] = []
-        for key, binary, entries in self._images:
+        for key, binary, entry in self._images:
             if key not in modules:
                 modules[key] = self._load_module(backend, binary)
-            functions += (modules[key].function(binary.symbols[entry]) for entry in entries)
+            functions.append(modules[key].function(binary.symbols[entry]))
         return Entries(*functions)
 
     def _load_module(self, backend: Backend, binary: Binary) -> Module:
@@ -72,30 +80,33 @@ def build(kernel: Kernel, toolchain: Toolchain, *, batched: bool) -> Program:
     index, traits = _index(kernel.entry(), entries), binary.traits
     signature = Signature(kernel.label, list(CType.decode(binary.answers[index])), kernel.parameter_names())
     constants = dict(_encode_constants(kernel, binary.answers[len(entries) :]))
-    key = f"{kernel.module_key} {hashlib.sha256(binary.image).hexdigest()}"
-    images = [_Image(key, binary, (entries[index],))]
+    images = [_Image.of(kernel, binary, entries[index])]
     if batched and not traits.reads_grid_z and not traits.has_mutable_globals:
         unit = batched_unit(kernel, signature)
-        if wrapped := _cache.attempt(unit, toolchain, binary.includes):
-            images.append(_Image(f"{key} wrapping {index}", wrapped, unit.entries))
+        if wrapped := _cache.attempt(unit, toolchain):
+            images.append(_Image.of(kernel, wrapped, unit.entries[0]))
     return Program(signature, traits, tuple(images), constants)
 
 
 def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:
     """Kernels that share variables must share a module, so each of them arrives at the same unit."""
     entry = kernel.entry()
-    family = _family(kernel)
-    if kernel.stateful and len(family) > 1:
-        with contextlib.suppress(CompileError):
-            return family, _cache.compile(plain_unit(kernel, family), toolchain)
-    alone = _compile_alone(kernel, entry, toolchain)
-    if len(family) == 1 or not (kernel.stateful or alone.traits.has_mutable_globals):
+    try:
+        alone = _cache.compile(plain_unit(kernel, [entry]), toolchain)
+    except CompileError as error:
+        raise CompileError(f"{kernel.label} did not compile{_hint(kernel, entry)}:\n{error}") from None
+    if not kernel.stateful and not alone.traits.has_mutable_globals:
         return [entry], alone
-    if not kernel.stateful and (shared := _cache.attempt(plain_unit(kernel, family), toolchain, alone.includes)):
-        return family, shared
-    # The text shows a kernel that cannot be named: one under a false `#if`, or an overloaded one.
-    family = [each for each in family if _cache.attempt(plain_unit(kernel, [each]), toolchain, alone.includes)]
+    family = _nameable(kernel, _family(kernel), toolchain)
     return family, _cache.compile(plain_unit(kernel, family), toolchain)
+
+
+def _nameable(kernel: Kernel, entries: list[str], toolchain: Toolchain) -> list[str]:
+    """The text may show kernels that cannot be named: under a false `#if`, or overloaded."""
+    if _cache.attempt(plain_unit(kernel, entries), toolchain):
+        return entries
+    half = len(entries) // 2
+    return _nameable(kernel, entries[:half], toolchain) + _nameable(kernel, entries[half:], toolchain) if half else []
 
 
 def _family(kernel: Kernel) -> list[str]:
@@ -117,13 +128,6 @@ def _index(entry: str, entries: Sequence[str]) -> int:
 
 def _squeeze(entry: str) -> str:
     return "".join(entry.split())
-
-
-def _compile_alone(kernel: Kernel, entry: str, toolchain: Toolchain) -> Binary:
-    try:
-        return _cache.compile(plain_unit(kernel, [entry]), toolchain)
-    except CompileError as error:
-        raise CompileError(f"{kernel.label} did not compile{_hint(kernel, entry)}:\n{error}") from None
 
 
 def _hint(kernel: Kernel, entry: str) -> str:

@@ -2,12 +2,19 @@
 
 import functools
 import json
+import re
 from collections.abc import Sequence
 from importlib import resources
 
 from aiogpu.backends.interface import Unit
+from aiogpu.kernels.includes import PRE_INCLUDE
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Signature
+
+# `NDEBUG` and reserved names are meant for the compiler's own headers, so they stay options.
+_MACRO = r"\s*(?!NDEBUG\b)([A-Za-z]\w*(?:\([^)]*\))?)"
+_DEFINE = re.compile(rf"(?:-D=?|--define-macro=){_MACRO}(?:=(.*))?")
+_UNDEFINE = re.compile(rf"(?:-U=?|--undefine-macro=){_MACRO}")
 
 
 def plain_unit(kernel: Kernel, entries: Sequence[str]) -> Unit:
@@ -30,14 +37,33 @@ def batched_unit(kernel: Kernel, signature: Signature) -> Unit:
 
 def _unit(kernel: Kernel, header: str, entries: Sequence[str], queries: Sequence[str]) -> Unit:
     include, filename = f"aiogpu_{header}", json.dumps(kernel.filename, ensure_ascii=False)
+    directives, options = _as_directives(kernel.options)
     return Unit(
-        source=f'#include "{include}"\n#line 1 {filename}\n{kernel.source}\n',
+        source="\n".join([f'#include "{include}"', *directives, f"#line 1 {filename}", kernel.source, ""]),
         headers={**kernel.headers, include: _header(header)},
-        options=kernel.options,
+        options=tuple(options),
         entries=tuple(entries),
         variables=tuple(kernel.constants),
         queries=tuple(queries),
     )
+
+
+def _as_directives(options: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The options that can be said in the source, and the rest.
+
+    As an option, `-DT=float` would rewrite our header and NVRTC's built-in one.
+    """
+    macros, includes, rest = [], [], []
+    for option in options:
+        if match := _DEFINE.fullmatch(option):
+            macros.append(f"#define {match[1]} {1 if match[2] is None else match[2]}")
+        elif match := _UNDEFINE.fullmatch(option):
+            macros.append(f"#undef {match[1]}")
+        elif match := PRE_INCLUDE.fullmatch(option):
+            includes.append(f'#include "{match[1]}"')
+        else:
+            rest.append(option)
+    return macros + includes, rest
 
 
 @functools.cache

@@ -97,6 +97,6 @@ def _real(value: object) -> Any:
     number = value.value if isinstance(value, enum.Enum) else value
     if isinstance(number, np.generic | np.ndarray) and number.ndim == 0 and number.dtype.kind not in "mM":
         number = number.item()
-    if not isinstance(number, int | float | numbers.Real):
+    if not isinstance(number, int | float | numbers.Real) or isinstance(number, np.timedelta64):
         raise Unfit(show(value))
     return number

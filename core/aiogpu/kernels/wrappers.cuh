@@ -13,8 +13,8 @@ template <unsigned Index, class... P> nth<Index, P...> select(void (*)(P...));
 template <auto Kernel, unsigned Index> using parameter_of = typename decltype(wrappers::select<Index>(Kernel))::type;
 
 template <class T, unsigned Offset> struct row_field {
-    // By reference, so that a struct is copied once, as a launch would copy it.
-    static __device__ const T& of(const unsigned char* row) { return *reinterpret_cast<const T*>(row + Offset); }
+    static_assert(__is_trivially_copyable(T), "a call would run a copy constructor that a launch does not");
+    static __device__ T of(const unsigned char* row) { return *reinterpret_cast<const T*>(row + Offset); }
 };
 
 template <auto Kernel, unsigned RowSize, class... Fields> __global__ void batched(const unsigned char* rows) {
@@ -24,11 +24,10 @@ template <auto Kernel, unsigned RowSize, class... Fields> __global__ void batche
 
 }  // namespace aiogpu
 
+// `__grid_constant__` stays, and so fails the compile: a call would give the parameter another address.
 #undef __global__
 #define __global__ __device__
 #undef __launch_bounds__
 #define __launch_bounds__(...)
 #undef __maxnreg__
 #define __maxnreg__(...)
-#undef __grid_constant__
-#define __grid_constant__

@@ -1,12 +1,18 @@
-"""The headers that NVRTC lacks: CUDA's own, found on disk, and stand-ins for those of the host's compiler."""
+"""The headers for NVRTC: the user's, CUDA's own, found on disk, and stand-ins for those of the host's compiler."""
 
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 from cuda import pathfinder
+
+from aiogpu.kernels.includes import Include
+
+# NVRTC searches the folder in a text's name. This one cannot exist, so the working directory has no say in a compile.
+NOWHERE = "/dev/null"
 
 _BUILT_IN = (
     *("assert.h", "float.h", "limits.h", "math.h", "memory.h", "stdbool.h", "stddef.h", "stdio.h", "stdlib.h"),
@@ -19,10 +25,9 @@ _FORWARDED = {
     "aiogpu_algorithm.cuh": ("algorithm",),
 }
 _FROM_LIBCUDACXX = ("array", "complex", "functional", "limits", "tuple", "type_traits", "utility")
+_INTEGER = r"(?:u?int(?:\d+|ptr|max)_t|ssize_t|uint|ushort|ulong)\b"
 _OWN_INTEGER = re.compile(
-    r"\btypedef\b[^;{]*\b(?:{0})\s*;|\b(?:using|struct|define)\s+(?:{0})\b".replace(
-        "{0}", r"u?int(?:\d+|ptr|max)_t|ssize_t|uint|ushort|ulong"
-    )
+    rf"\btypedef[\w\s:]{{1,80}}\b{_INTEGER}\s*;|\busing\s+{_INTEGER}\s*=|(?:\bstruct|#[ \t]*define)\s+{_INTEGER}"
 )
 
 
@@ -38,6 +43,21 @@ def stand_ins() -> dict[str, str]:
             for name in _FROM_LIBCUDACXX
         },
     }
+
+
+def in_memory(headers: Mapping[str, str], includes: Sequence[Include]) -> dict[str, str]:
+    """The texts to hand to NVRTC. It matches their names to an `#include` as written, before it looks on disk."""
+    meanings = defaultdict(set)
+    for each in includes:
+        meanings[each.name].add(each.path)
+    texts = {name: text for name, text in stand_ins().items() if name not in meanings}
+    for name, path, text in includes:
+        if text.startswith("\ufeff") and len(meanings[name]) == 1:  # NVRTC cannot read a file with a BOM.
+            texts |= {name: f'#include "{path}"\n', str(path): text[1:]}
+    for name, text in headers.items():
+        alias = f"{NOWHERE}/{name}"
+        texts |= {name: f'#include "{alias}"\n', alias: f'#line 1 "{name}"\n{text}'}
+    return texts
 
 
 def prelude(texts: Iterable[str]) -> list[str]:

@@ -14,10 +14,9 @@ from cuda.bindings import nvrtc
 from aiogpu.backends.cuda import headers, ptx
 from aiogpu.backends.interface import Binary, Unit
 from aiogpu.errors import CompileError
-from aiogpu.kernels.includes import included_files
+from aiogpu.kernels.includes import find_includes
 
-# NVRTC searches the folder of the unit's name. No such folder exists, so the working directory has no say in a compile.
-_UNIT_NAME = b"/dev/null/unit.cu"
+_UNIT_NAME = f"{headers.NOWHERE}/unit.cu"
 # The lowered name of an instance spells out its type, and with it the integers of a query.
 _ANSWER = "template <class> __global__ void aiogpu_answer() {}\n"
 _INTEGER = re.compile(r"Ly(\d+)E")
@@ -44,14 +43,12 @@ class Nvrtc:
 
     def compile(self, unit: Unit) -> Binary:
         texts = [unit.source, *unit.headers.values()]
-        files = included_files(texts, unit.options)
+        includes = list(find_includes(texts, unit.options))
+        files = {each.path: each.text for each in includes}
         prelude = "".join(f'#include "{name}"\n' for name in headers.prelude([*texts, *files.values()]))
         named = {name: f"&{name}" for name in (*unit.entries, *unit.variables)}
         queries = [f"aiogpu_answer<{query}>" for query in unit.queries]
-        # A file of the user's wins over a stand-in of the same name.
-        shadowed = {file.name for file in files}
-        stand_ins = {name: text for name, text in headers.stand_ins().items() if name not in shadowed}
-        program = _create(f"{prelude}{_ANSWER}#line 1\n{unit.source}", {**stand_ins, **unit.headers})
+        program = _create(f"{prelude}{_ANSWER}#line 1\n{unit.source}", headers.in_memory(unit.headers, includes))
         try:
             for expression in (*named.values(), *queries):
                 _call(nvrtc.nvrtcAddNameExpression, program, expression.encode())
@@ -59,7 +56,7 @@ class Nvrtc:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
-                raise CompileError(log or status.name)
+                raise CompileError(log.replace(f' in the compilation of "{_UNIT_NAME}"', "") or status.name)
             symbols = {name: _lowered(program, expression) for name, expression in named.items()}
             assembly = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
             return Binary(
@@ -67,7 +64,6 @@ class Nvrtc:
                 symbols=symbols,
                 answers=tuple(tuple(map(int, _INTEGER.findall(_lowered(program, query)))) for query in queries),
                 traits=ptx.read_traits(assembly, [symbols[entry] for entry in unit.entries]),
-                includes=tuple(map(str, files)),
             )
         finally:
             nvrtc.nvrtcDestroyProgram(program)
@@ -92,12 +88,12 @@ def _call(function: Any, *arguments: object) -> list[Any]:
     status, *results = function(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise CompileError(f"{function.__name__} failed with {status.name}")
-    return results
+    return list(results)
 
 
 def _create(source: str, includes: Mapping[str, str]) -> Any:
-    texts, names = [text.encode() for text in includes.values()], [name.encode() for name in includes]
-    return _call(nvrtc.nvrtcCreateProgram, source.encode(), _UNIT_NAME, len(names), texts, names)[0]
+    texts, names = [text.encode() for text in includes.values()], [os.fsencode(name) for name in includes]
+    return _call(nvrtc.nvrtcCreateProgram, source.encode(), _UNIT_NAME.encode(), len(names), texts, names)[0]
 
 
 def _lowered(program: Any, expression: str) -> str:

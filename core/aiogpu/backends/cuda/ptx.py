@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 
 from aiogpu.backends.interface import Traits
 
-_COMMENT = re.compile(r'//[^\n]*|"[^"\n]*"')
+_COMMENT = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"', re.DOTALL)
 _FUNCTION_START = re.compile(r"^(?=(?:\.\w+[ \t]+)*\.(?:entry|func)\b)", re.MULTILINE)
 _ENTRY = re.compile(r"(?:\.\w+\s+)*\.entry\s+([\w$]+)")
-_GLOBAL = re.compile(r"^[ \t]*(?:\.\w+[ \t]+)*\.global\s[^;=]*?([\w$]+)(?:\[\d*\])*\s*(=[^;]*)?;", re.MULTILINE)
+_GLOBAL = re.compile(r"^[ \t]*(?:\.\w+[ \t]+)*\.global\b[^;=]*?\s([\w$]+)(?:\[\d*\])*\s*(=[^;]*)?;", re.MULTILINE)
 _LITERAL = re.compile(r"\$str|__unnamed_|__const_\$")  # what `printf` and `assert` are given
 _NAME = re.compile(r"[%$A-Za-z_][\w$]*")
 # After any braces, labels, line numbers and a predicate come the opcode, its modifiers and the operands.
@@ -43,7 +43,7 @@ def read_traits(ptx: str, entries: Collection[str]) -> Traits:
 
 
 def _has_mutable_globals(ptx: str, functions: list[str]) -> bool:
-    """PTX does not mark a table as const, so a variable counts as mutable if its address is used for more than loads."""
+    """PTX does not mark a table as const, so a variable counts as mutable if its address serves more than loads."""
     declared = _GLOBAL.findall(ptx)
     variables = {name for name, _ in declared if not _LITERAL.match(name)}
     if not variables:
@@ -54,7 +54,7 @@ def _has_mutable_globals(ptx: str, functions: list[str]) -> bool:
 
 
 def _may_write(code: str, variables: set[str]) -> bool:
-    derived = defaultdict(list)
+    derived: defaultdict[str, list[str]] = defaultdict(list)
     escaping: set[str] = set()
     for opcode, operands in _instructions(code):
         if opcode in _DERIVES:

@@ -1,0 +1,93 @@
+"""The CPU device. Its memory is the host's, so there is nothing to open or to pin."""
+
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+
+from aiogpu.backends.cpu import runtime
+from aiogpu.backends.cpu.module import CpuModule
+from aiogpu.backends.cpu.queue import CpuQueue
+from aiogpu.backends.cpu.toolchain import HostToolchain
+from aiogpu.backends.interface import Backend, Binary, Limits, Module, Queue, Toolchain
+from aiogpu.errors import OutOfMemoryError
+
+
+class CpuBackend:
+    def __init__(self) -> None:
+        self.kind = "cpu"
+        self.ordinal = 0
+        self.name = "CPU"
+        self.memory_total = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self.limits: Limits = runtime.LIMITS
+        self.toolchain: Toolchain = HostToolchain()
+        self.short_time = 0.002
+        self.stalls = False
+        self._mappings: dict[int, mmap.mmap] = {}
+
+    def can_access(self, other: Backend) -> bool:
+        return other.kind == self.kind
+
+    def open(self) -> None:
+        runtime.check()
+
+    def close(self) -> None:
+        """Queues, modules and memory are each released by their own call."""
+
+    def check(self) -> None:
+        runtime.check()
+
+    def create_queue(self) -> Queue:
+        runtime.check()
+        return CpuQueue()
+
+    def load(self, binary: Binary) -> Module:
+        runtime.start(self.toolchain)
+        runtime.check()
+        return CpuModule(binary)
+
+    def allocate(self, nbytes: int) -> int:
+        runtime.check()
+        if nbytes > self.memory_total:
+            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: the machine has {self.memory_total:,}")
+        try:
+            # Pages of its own, so that a kernel that runs off the end does not land in the heap's bookkeeping.
+            mapping = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: {error.strerror}") from error
+        address: int = np.frombuffer(mapping, np.uint8).ctypes.data
+        self._mappings[address] = mapping
+        return address
+
+    def free(self, address: int) -> None:
+        self._mappings.pop(address).close()
+
+    def pin(self, address: int, nbytes: int) -> None:
+        """Kernels reach all host memory."""
+
+    def unpin(self, address: int) -> None:
+        """Nothing was pinned."""
+
+    def array(
+        self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None, owner: object
+    ) -> Any:
+        if 0 in shape:
+            return np.empty(shape, dtype)  # Its address may be null, which NumPy refuses.
+        return np.asarray(_Span(address, shape, dtype.itemsize, strides, owner)).view(dtype)
+
+
+class _Span:
+    """The base of an array. Its items are raw bytes, because the array interface cannot spell every dtype."""
+
+    def __init__(
+        self, address: int, shape: tuple[int, ...], itemsize: int, strides: tuple[int, ...] | None, owner: object
+    ) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": f"|V{itemsize}",
+        }

@@ -1,0 +1,48 @@
+"""Finds the host's C++ compiler and runs it."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from aiogpu.errors import CompileError
+
+
+class Compiler(NamedTuple):
+    compile: tuple[str, ...]
+    link: tuple[str, ...]
+
+
+def find_compiler() -> Compiler:
+    if sys.platform != "linux":
+        raise CompileError("the CPU device needs Linux: use WSL or a container")
+    if command := shlex.split(os.environ.get("CXX", "")):
+        if (program := shutil.which(command[0])) is None:
+            raise CompileError(f"CXX names {command[0]}, which was not found: correct it, or unset it to use ziglang")
+        cxx = (os.path.abspath(program), *command[1:])
+        return Compiler(cxx, cxx)
+    if (ziglang := importlib.util.find_spec("ziglang")) and ziglang.origin:
+        zig = str(Path(ziglang.origin).with_name("zig"))
+        return Compiler((zig, "c++"), (zig, "cc"))  # To link, `zig c++` would first spend a minute building libc++.
+    raise CompileError("the CPU device needs a C++ compiler: install aiogpu[cpu], or set CXX to g++ or clang++")
+
+
+def run(folder: Path, *command: str) -> bytes:
+    """What the command wrote to its standard output."""
+    # Zig would otherwise keep a copy of every object for ever.
+    environment = {**os.environ, "LC_ALL": "C", "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
+    try:
+        # In a session of its own, so that Ctrl-C does not pass for a compile error and get cached.
+        result = subprocess.run(
+            command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
+        )
+    except OSError as error:
+        raise CompileError(f"could not run {command[0]}: {error}") from error
+    if result.returncode:
+        log = result.stderr.decode(errors="replace").strip()
+        raise CompileError(log or f"{command[0]} ended with status {result.returncode}")
+    return result.stdout

@@ -1,0 +1,123 @@
+"""The part of CUDA C++ that headers cannot imitate. It works on preprocessed text, so macros hide nothing from it."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from aiogpu.errors import CompileError
+
+_LINE_MARKER = re.compile(r'^# (\d+) "(.*)"([ \d]*)\n', re.MULTILINE)
+_NOT_CODE = re.compile(
+    r"""^\#.* | R"(\w*)\((?s:.*?)\)\1" | "(?:\\.|[^"\\\n])+" | "" | '(?<!\w')(?:\\.|[^'\\\n])+' """,
+    re.MULTILINE | re.VERBOSE,
+)
+
+_BOUNDS = re.compile(r"__bounds_begin__(.*?)__bounds_end__", re.DOTALL)
+_KERNEL_HEAD = re.compile(r"(?:__bounds_begin__[^{};]*?)?__global__\b[^{};]*\{")
+_STORAGE = re.compile(r"\b(?:extern|thread_local)\b|\n")
+_DYNAMIC_SHARED = re.compile(r"\b(?:extern\b[^{};]*?\bthread_local|thread_local\b[^{};]*?\bextern)\b[^{};]*")
+_ARRAY = re.compile(r"(\w+)((?:\s*\[[^\]]*\])+)")
+_BRACE = re.compile(r"\b(?:namespace\b[\w\s:]*|extern\s*)\{|[{}]")
+# A host compiler may take `__restrict__` to mean that nothing changes across a barrier.
+_DROPPED = re.compile(rf"__global__\b|{_BOUNDS.pattern}|__restrict(?:__)?\b(?=\s+\w)", re.DOTALL)
+
+_ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[\w\s]*\((?!\s*""\s*[:)])')
+_GRID_Z = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|\b(?:this_grid|grid_group|group_index)\b")
+
+# Looked for only in the compiler's errors, because a program may well have a `texture` of its own.
+_UNSUPPORTED = {
+    "CUB": r"\bcub/|'cub'",
+    "Thrust": r"\bthrust/|'thrust'",
+    "cuRAND": r"\bcurand",
+    "textures and surfaces": r"\b(?:cuda(?:Texture|Surface)Object_t|(?:tex|surf)(?:[123]D|Cubemap)\w*|texture_\w+\.h)",
+    "WMMA": r"\b(?:mma\.h|nvcuda|wmma)\b",
+    "clusters": r"\b(?:this_cluster|cluster_group|__cluster\w+)",
+    "asynchronous copies": r"\b(?:memcpy_async|cuda_pipeline|__pipeline_\w+|cuda/pipeline)",
+    "this part of libcu++": r"\bcuda/\w+",
+    "8-bit and smaller floats": r"\bcuda_fp[468]\.h",
+}
+_LAUNCH = re.compile(r"(?<!operator)<<<")
+
+
+class Source:
+    """A preprocessed unit."""
+
+    def __init__(self, text: str, our_headers: Path) -> None:
+        self._text = text
+        self._code = _NOT_CODE.sub(_blank, text)  # at the same offsets
+        self._own = list(self._own_stretches(str(our_headers)))
+
+    @property
+    def reads_grid_z(self) -> bool:
+        return self._find(_GRID_Z) is not None
+
+    def defines_kernel(self, entry: str) -> bool:
+        name = entry.partition("<")[0].rpartition("::")[2].strip()
+        return any(re.search(rf"\b{re.escape(name)}\b", head) for head in _KERNEL_HEAD.findall(self._code))
+
+    def to_host(self) -> str:
+        """Plain C++ on the same lines."""
+        for feature, pattern in (("inline PTX", _ASSEMBLY), ("launches from a kernel", _LAUNCH)):
+            if place := self._find(pattern):
+                raise CompileError(f"{place}: {_refusal(feature)}")
+        pieces, copied = [], 0
+        for start, end, replacement in sorted(self._edits()):
+            pieces += self._text[copied:start], replacement, "\n" * self._text.count("\n", start, end)
+            copied = end
+        return "".join((*pieces, self._text[copied:]))
+
+    def _edits(self) -> Iterator[tuple[int, int, str]]:
+        for match in _DROPPED.finditer(self._code):
+            yield *match.span(), ""
+        for head in _KERNEL_HEAD.finditer(self._code):
+            bounds = " ".join("".join(_BOUNDS.findall(head[0])).split())
+            yield head.end(), head.end(), f"if (::aiogpu::cpu::report_bound({bounds})) return;"
+        for match in _DYNAMIC_SHARED.finditer(self._code):
+            declaration = _STORAGE.sub(" ", match[0])
+            if self._is_in_function(match.start()):  # where g++ ignores a label, if the function is a template
+                declaration = _ARRAY.sub(r"(&\1)\2 = ::aiogpu::cpu::DynamicShared()", declaration)
+            else:
+                declaration = "extern __thread" + _ARRAY.sub(r'\g<0> __asm__("aiogpu_dynamic_shared")', declaration)
+            yield *match.span(), declaration
+
+    def _is_in_function(self, offset: int) -> bool:
+        scopes: list[bool] = []
+        for brace in _BRACE.finditer(self._code, 0, offset):
+            if brace[0] == "}":
+                del scopes[-1:]
+            else:
+                scopes.append(brace[0] == "{")
+        return any(scopes)
+
+    def _own_stretches(self, our_headers: str) -> Iterator[tuple[str, int, int, int]]:
+        """The file, first line and offsets of each stretch that is neither from our headers nor from the system's."""
+        markers = list(_LINE_MARKER.finditer(self._text))
+        system = {marker[2] for marker in markers if {"1", "3"} <= set(marker[3].split())}
+        for marker, end in zip(markers, [*(each.start() for each in markers[1:]), len(self._text)], strict=True):
+            if marker[2] not in system and not marker[2].startswith(our_headers):
+                yield marker[2], int(marker[1]), marker.end(), end
+
+    def _find(self, pattern: re.Pattern[str]) -> str | None:
+        """The file and line of the first match in the user's own code."""
+        for file, line, start, end in self._own:
+            if match := pattern.search(self._code, start, end):
+                line += self._code.count("\n", start, match.start())
+                return f"{file}:{line}"
+        return None
+
+
+def explain(log: str) -> str:
+    """A compiler's log, led by the name of the unsupported feature that it complains of, if any."""
+    errors = "\n".join(re.findall(r"\berror: (.*)", log))
+    for feature, pattern in _UNSUPPORTED.items():
+        if re.search(pattern, errors):
+            return f"{_refusal(feature)}\n{log}"
+    return log
+
+
+def _refusal(feature: str) -> str:
+    return f"the CPU device does not support {feature}; use a GPU, or add a branch under `#ifdef __AIOGPU_CPU__`"
+
+
+def _blank(match: re.Match[str]) -> str:
+    return match[0] if match[0] == '""' else re.sub(r".", " ", match[0])

@@ -1,0 +1,52 @@
+// What a CUDA compiler gives every source. It includes no system header: they are slow to parse, and they claim names
+// such as `select` and `gamma` that a kernel may have. Most functions are templates, so that they give way to those of
+// the user or of a system header.
+#pragma once
+
+#define __AIOGPU_CPU__ 1
+#define __CUDACC__ 1
+#define __CUDACC_RTC__ 1
+#define __CUDA_ARCH__ 900
+
+// dialect.py rewrites these two.
+#define __global__ __global__
+#define __launch_bounds__(...) __bounds_begin__ __VA_ARGS__ __bounds_end__
+
+#define __shared__ thread_local  // A host thread runs one block at a time.
+#define __device__
+#define __host__
+#define __managed__
+#define __grid_constant__
+#define __maxnreg__(...)
+#define __noinline__
+#define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __builtin_assume(condition) ((void)0)
+
+// Apart from `.data`, so as not to count as mutable. One section cannot hold both const and other variables.
+#define AIOGPU_QUOTE(text) #text
+#define AIOGPU_CONSTANT_SECTION(number) __attribute__((section("aiogpu_constant_" AIOGPU_QUOTE(number))))
+#define __constant__ AIOGPU_CONSTANT_SECTION(__COUNTER__)
+
+#undef offsetof
+#define offsetof(type, member) __builtin_offsetof(type, member)
+
+typedef __SIZE_TYPE__ size_t;
+typedef __PTRDIFF_TYPE__ ptrdiff_t;
+typedef long clock_t;
+
+extern "C" {
+int printf(const char*, ...);
+void* malloc(size_t) noexcept;
+void free(void*) noexcept;
+void* memcpy(void*, const void*, size_t) noexcept;
+void* memset(void*, int, size_t) noexcept;
+}
+
+#include "types.h"
+#include "runtime.h"
+#include "exports.h"
+#include "math.h"
+#include "intrinsics.h"
+#include "atomics.h"
+#include "sync.h"

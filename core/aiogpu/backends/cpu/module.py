@@ -1,0 +1,53 @@
+"""A loaded binary and its kernels."""
+
+import ctypes
+import math
+import weakref
+
+from aiogpu.backends.cpu import elf, runtime
+from aiogpu.backends.interface import Binary, Function, Geometry
+from aiogpu.errors import ArgumentError
+
+_RESIDENT_BLOCKS = 128  # Each block of a cooperative grid is a host thread.
+
+
+class CpuFunction:
+    def __init__(self, library: ctypes.CDLL, symbol: str, static_shared_memory: int) -> None:
+        self._entry = library[symbol]
+        self._library = library  # so that the code outlives every queued launch
+        self.max_threads = min(runtime.launch_bound(self._entry), runtime.LIMITS.threads_per_block)
+        self.static_shared_memory = static_shared_memory
+
+    def resident_blocks(self, threads: int, shared_mem: int) -> int:
+        fits = threads <= self.max_threads and self.static_shared_memory + shared_mem <= runtime.LIMITS.shared_memory
+        return _RESIDENT_BLOCKS if fits else 0
+
+    def validate(self, geometry: Geometry) -> None:
+        """Refuses what CUDA's driver would."""
+        limits = runtime.LIMITS
+        extents = zip(geometry.grid + geometry.block, limits.grid + limits.block, strict=True)
+        resident = self.resident_blocks(math.prod(geometry.block), geometry.shared_mem)
+        if not resident or not all(0 < extent <= limit for extent, limit in extents):
+            raise ArgumentError(f"{geometry} is past the limits of the kernel or of the device")
+        if geometry.cooperative and math.prod(geometry.grid) > resident:
+            raise ArgumentError(f"a cooperative grid can have at most {resident} blocks, got {geometry.grid}")
+
+    def run(self, geometry: Geometry, arguments: bytes) -> None:
+        runtime.launch(self._entry, geometry, arguments)
+
+
+class CpuModule:
+    def __init__(self, binary: Binary) -> None:
+        self._library = runtime.load_library(binary.image)
+        self._static_shared_memory = elf.thread_local_size(binary.image)
+        weakref.finalize(self._library, runtime.unload_library, self._library._handle).atexit = False
+
+    def function(self, symbol: str) -> Function:
+        return CpuFunction(self._library, symbol, self._static_shared_memory)
+
+    def variable(self, symbol: str) -> int:
+        return ctypes.c_size_t.in_dll(self._library, symbol).value
+
+    def unload(self) -> None:
+        """The library goes once its functions have gone too."""
+        del self._library

@@ -1,0 +1,63 @@
+"""The native half of the device, compiled at first use. A process has one, as it has one set of signal handlers."""
+
+import ctypes
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+from aiogpu.backends.interface import Geometry, Limits, Toolchain, Unit
+from aiogpu.errors import CompileError, DeviceFaultError
+from aiogpu.kernels.cache import Cache
+
+# Those of an H100, so that what runs here also fits there.
+LIMITS = Limits(threads_per_block=1024, block=(1024, 1024, 64), grid=(2**31 - 1, 65535, 65535), shared_memory=227 << 10)
+
+_start_lock = threading.Lock()
+_native: ctypes.CDLL | None = None
+_fault = ctypes.c_char_p()
+
+
+def start(toolchain: Toolchain) -> None:
+    global _native, _fault
+    with _start_lock:
+        if _native is None:
+            files = {
+                file.name: file.read_text(encoding="utf-8") for file in Path(__file__).with_name("native").iterdir()
+            }
+            unit = Unit(files.pop("launch.cu"), files, (f"-DSHARED_MEMORY_LIMIT={LIMITS.shared_memory}",), entries=())
+            native = load_library(Cache().compile(unit, toolchain).image, os.RTLD_GLOBAL)  # Kernels link against it.
+            native.aiogpu_catch_faults()
+            _native, _fault = native, ctypes.c_char_p.in_dll(native, "aiogpu_fault")
+
+
+def check() -> None:
+    if (cause := _fault.value) is not None:
+        raise DeviceFaultError.caused_by(cause.decode(errors="replace"))
+
+
+def launch(entry: object, geometry: Geometry, arguments: bytes) -> None:
+    """Blocks until the kernel has ended or faulted."""
+    assert _native is not None
+    extents = (ctypes.c_uint * 6)(*geometry.grid, *geometry.block)
+    _native.aiogpu_launch(entry, extents, int(geometry.cooperative), arguments, len(arguments))
+
+
+def launch_bound(entry: object) -> int:
+    assert _native is not None
+    return int(_native.aiogpu_launch_bound(entry))
+
+
+def load_library(image: bytes, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL:
+    """From a file of its own, so that it has its own variables."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="aiogpu-", suffix=".so") as file:
+            file.write(image)
+            file.flush()
+            return ctypes.CDLL(file.name, mode)
+    except OSError as error:
+        raise CompileError(f"the CPU device could not load the compiled code: {error}") from error
+
+
+def unload_library(handle: int) -> None:
+    ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))

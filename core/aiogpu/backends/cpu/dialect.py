@@ -60,7 +60,8 @@ class Source:
         for feature, pattern in (("inline PTX", _ASSEMBLY), ("launches from a kernel", _LAUNCH)):
             if place := self._find(pattern):
                 raise CompileError(f"{place}: {_refusal(feature)}")
-        pieces, copied = [], 0
+        pieces: list[str] = []
+        copied = 0
         for start, end, replacement in sorted(self._edits()):
             pieces += self._text[copied:start], replacement, "\n" * self._text.count("\n", start, end)
             copied = end

@@ -68,9 +68,9 @@ AIOGPU_EXPORT void aiogpu_launch(Entry entry, const dim3 extents[2], int coopera
 
 AIOGPU_EXPORT unsigned aiogpu_launch_bound(Entry entry) {
     alignas(256) static const char unread[argument_limit] = {};
-    unsigned bound;
+    unsigned bound = 0;
     aiogpu_bound_query = &bound;
-    entry(unread);
+    guarded([=] { entry(unread); });  // Its prologue alone may overflow the stack.
     aiogpu_bound_query = nullptr;
     return bound;
 }

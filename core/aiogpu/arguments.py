@@ -1,0 +1,103 @@
+"""Wrappers that say how a job uses an argument, and the checks that public calls share."""
+
+import functools
+import math
+import operator
+from collections.abc import AsyncIterable, Iterable, Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+import ml_dtypes  # noqa: F401  # Teaches NumPy the name "bfloat16".
+import numpy as np
+from numpy.typing import DTypeLike
+
+from aiogpu.errors import ArgumentError
+from aiogpu.kernels.values import show
+from aiogpu.ordering import READ, READ_WRITE, WRITE
+
+ShapeLike = SupportsIndex | Sequence[SupportsIndex]
+
+
+class Access(NamedTuple):
+    target: Any
+    mode: int
+
+
+class Layout(NamedTuple):
+    """A C-ordered array, less its contents."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+
+
+class Out(Layout):
+    __slots__ = ()
+
+
+class Each(NamedTuple):
+    items: Iterable[Any] | AsyncIterable[Any]
+
+
+def read(array: object) -> Access:
+    """The job only reads this array, so other readers may run beside it."""
+    return Access(array, READ)
+
+
+def write(array: object) -> Access:
+    """The job writes this array without reading it. Elements that it leaves alone keep their values."""
+    return Access(array, WRITE)
+
+
+def rw(array: object) -> Access:
+    """The job reads and writes this array."""
+    return Access(array, READ_WRITE)
+
+
+def out(shape: ShapeLike, dtype: DTypeLike) -> Out:
+    """A new array of zeros for the job to fill. It comes back as the job's result."""
+    if type(shape) is int and type(dtype) is str:
+        return _flat_out(shape, dtype)
+    return Out(*layout(shape, dtype))
+
+
+@functools.lru_cache(maxsize=256)
+def _flat_out(size: int, dtype: str) -> Out:
+    return Out(*layout(size, dtype))
+
+
+def each(items: Iterable[Any] | AsyncIterable[Any]) -> Each:
+    """An argument of `map` or `imap` that differs from job to job."""
+    if not isinstance(items, Iterable | AsyncIterable):
+        raise ArgumentError(f"each() takes an iterable or an array, got {show(items)}")
+    return Each(items)
+
+
+def layout(shape: Any, dtype: DTypeLike) -> Layout:
+    lengths = tuple(integer("each length of a shape", each) for each in (shape if np.iterable(shape) else [shape]))
+    try:
+        dtype = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"{show(dtype)} is not a dtype") from None
+    check_dtype(dtype)
+    return Layout(lengths + dtype.shape, dtype.base, math.prod(lengths) * dtype.itemsize)
+
+
+def check_dtype(dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject or not dtype.itemsize:
+        raise ArgumentError(f"a device cannot hold an array of {dtype}")
+
+
+def integer(name: str, value: Any, low: float = 0) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"{name} must be an integer, got {show(value)}") from None
+    if number < low:
+        raise ArgumentError(f"{name} must be at least {low}, got {show(number)}")
+    return number
+
+
+def seconds(name: str, value: object) -> float:
+    if not isinstance(value, int | float | np.integer | np.floating) or not value > 0:
+        raise ArgumentError(f"{name} must be a positive number of seconds, got {show(value)}")
+    return float(value)

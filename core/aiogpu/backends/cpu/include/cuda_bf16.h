@@ -1,0 +1,8 @@
+#pragma once
+
+#include "cuda_fp16.h"
+
+AIOGPU_NARROW(__nv_bfloat16, __nv_bfloat162, bfloat16, 7)
+
+typedef __nv_bfloat16 nv_bfloat16;
+typedef __nv_bfloat162 nv_bfloat162;

@@ -1,0 +1,15 @@
+"""Locks that exist only while they are wanted, so that they cost idle objects nothing and outlive no loop."""
+
+import asyncio
+import weakref
+
+_locks: weakref.WeakValueDictionary[int, asyncio.Lock] = weakref.WeakValueDictionary()
+
+
+def lock_for(subject: object) -> asyncio.Lock:
+    return _locks.setdefault(id(subject), asyncio.Lock())
+
+
+def is_locked(subject: object) -> bool:
+    """Or about to be, by one who is waiting."""
+    return id(subject) in _locks

@@ -1,0 +1,105 @@
+"""The scheduler's pinned host memory: the arrays of `pinned`, flags, staging buffers and large results."""
+
+import weakref
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import Layout
+from aiogpu.errors import OutOfMemoryError
+from aiogpu.memory.locks import lock_for
+from aiogpu.memory.pages import Pages
+from aiogpu.memory.pool import Block, Pool
+from aiogpu.memory.scratch import SMALL
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+
+
+class PinnedMemory:
+    def __init__(self, dispatcher: "Dispatcher", limit: int) -> None:
+        self.pool = Pool(limit)
+        self._dispatcher = dispatcher
+        self._retired: list[Pages] = []  # out of the pool, but still pinned
+        self._recent_results: deque[int] = deque(maxlen=16)
+
+    def owns(self, pages: Pages | None) -> bool:
+        return pages is not None and pages.keeper is self
+
+    def array(self, layout: Layout) -> NDArray[Any]:
+        """Zeros."""
+        size = self.pool.block_size(layout.nbytes)
+        # Fresh pages are zeros already. To clear large used ones would hold up the loop.
+        block = self.take(size, reuse=layout.nbytes <= 16 * SMALL)
+        if block is None:
+            raise OutOfMemoryError(
+                f"{layout.nbytes:,} more bytes of pinned memory would pass pinned_limit: "
+                f"{self.pool.used:,} of {self.pool.limit:,} are in use"
+            )
+        array = self.view(block, layout)
+        if layout.nbytes <= 16 * SMALL:
+            array.reshape(-1).view(np.uint8)[:] = 0
+        return array
+
+    def result(self, layout: Layout) -> NDArray[Any]:
+        """An array for a download to fill. For a size that recurs it is pinned, which spares the staging copy."""
+        size = self.pool.block_size(layout.nbytes)
+        if layout.nbytes > SMALL and self.pool.used + size <= self.pool.limit // 2:
+            block = self.take(size) if size in self._recent_results else self.pool.take(size)
+            self._recent_results.append(size)
+            if block is not None:
+                return self.view(block, layout)
+        return np.empty(layout.shape, layout.dtype)
+
+    def take(self, size: int, *, reuse: bool = True) -> Block | None:
+        pool = self.pool
+        if reuse and (block := pool.take(size)) is not None:
+            return block
+        if pool.used + size > pool.limit:
+            return None
+        self._retired += (slab.handle for slab in pool.shed(down_to=pool.limit - pool.slab_size(size)))
+        pages = Pages.allocate(pool.slab_size(size))
+        pages.keeper = self
+        pool.add(pages.address, size, pages)
+        self._dispatcher.tidy_later()
+        return pool.take(size)
+
+    @staticmethod
+    def view(block: Block, layout: Layout) -> NDArray[Any]:
+        pages: Pages = block.slab.handle
+        root = np.frombuffer(pages, np.uint8, layout.nbytes, block.address - pages.address)
+        weakref.finalize(root, id, block).atexit = False  # Every view keeps `root` alive, and this keeps the block.
+        return root.view(layout.dtype).reshape(layout.shape)
+
+    async def pin(self, pages: Pages, device: "Device") -> None:
+        if device.backend.kind not in pages.pins:
+            await device.open()
+            async with lock_for(self):
+                if self._retired and not device.gpu.long_flights():
+                    await self._unpin_retired(device)
+                await device.offload(pages.pin, device.backend)
+
+    async def tidy(self, idle_for: float) -> None:
+        self._retired += (slab.handle for slab in self.pool.shed(idle_for=idle_for))
+        self._retired = [pages for pages in self._retired if pages.pins]
+        opened = [device for device in self._dispatcher.devices if device.is_open]
+        if self._retired and not any(device.gpu.hazards for device in opened):
+            await self._unpin_retired(opened[0])
+
+    @property
+    def is_tidy(self) -> bool:
+        return not self.pool.reserved and not self._retired
+
+    async def _unpin_retired(self, device: "Device") -> None:
+        while self._retired:
+            await device.offload(self._retired.pop().unpin)
+
+    def close(self) -> None:
+        """Arrays that the caller still holds stay valid, as ordinary memory."""
+        for pages in (*self._retired, *(slab.handle for slab in self.pool.slabs)):
+            pages.unpin()
+            pages.keeper = None
+        self._retired, self.pool = [], Pool(self.pool.limit)

@@ -1,0 +1,191 @@
+"""Accesses in, predecessors out. Nothing here knows what a node does, or when it runs."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any, Final, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from sortedcontainers import SortedKeyList
+
+READ: Final = 1
+WRITE: Final = 2
+READ_WRITE: Final = READ | WRITE
+
+_FEW_READERS = 16
+_OVERLAP_EFFORT = 10_000  # The exact question is NP-complete. Past this much work, the answer is yes.
+
+
+class Node(Protocol):
+    ended: bool
+
+    def follow(self, earlier: Any, needs_output: int) -> None:
+        """Told of each predecessor, possibly more than once."""
+
+
+class History:
+    """The accesses to one thing that a new access can conflict with."""
+
+    __slots__ = ("_prune_at", "readers", "writer")
+
+    def __init__(self) -> None:
+        self.writer: Any = None
+        self.readers: list[Any] = []
+        self._prune_at = _FEW_READERS
+
+    @property
+    def is_being_written(self) -> bool:
+        return self.writer is not None and not self.writer.ended
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.is_being_written and all(reader.ended for reader in reversed(self.readers))
+
+    def precede(self, node: Node, mode: int) -> None:
+        """Makes `node` follow the accesses that it conflicts with."""
+        writer = self.writer
+        if writer is not None and not writer.ended and writer is not node:
+            node.follow(writer, mode & READ)
+        if mode != READ:
+            for reader in self.readers:
+                if not reader.ended and reader is not node:
+                    node.follow(reader, False)
+
+    def record(self, node: Node, mode: int) -> None:
+        """As `precede`, and later accesses will follow `node` in their turn."""
+        writer, readers = self.writer, self.readers
+        if mode == READ:
+            if writer is not None and not writer.ended:
+                self.precede(node, mode)
+            readers.append(node)
+            if len(readers) > self._prune_at:
+                readers[:] = [reader for reader in readers if not reader.ended]
+                self._prune_at = 2 * len(readers) + _FEW_READERS
+        else:
+            if readers or (writer is not None and not writer.ended):
+                self.precede(node, mode)
+                readers.clear()
+            self.writer = node
+
+
+class Extent(NamedTuple):
+    """The bytes that an array covers. `layout` is None if they have no gaps."""
+
+    start: int
+    stop: int
+    layout: tuple[int, tuple[int, ...], tuple[int, ...], int] | None = None  # address, shape, strides, item size
+
+    @classmethod
+    def of(cls, address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> "Extent":
+        start, span, dense = address, itemsize, True
+        for step, length, stride in sorted(zip(map(abs, strides), shape, strides, strict=True)):
+            if length == 0:
+                return cls(address, address)
+            dense = dense and (length == 1 or step <= span)
+            span += step * (length - 1)
+            start += min(stride, 0) * (length - 1)
+        return cls(start, start + span, None if dense else (address, shape, strides, itemsize))
+
+    def overlaps(self, other: "Extent") -> bool:
+        if max(self.start, other.start) >= min(self.stop, other.stop):
+            return False
+        if self.layout is None and other.layout is None:
+            return True
+        try:
+            return np.shares_memory(self._outline(), other._outline(), _OVERLAP_EFFORT)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
+
+    def _outline(self) -> NDArray[Any]:
+        """An array that is never read, since the memory may be a device's."""
+        address, shape, strides, itemsize = self.layout or (self.start, (self.stop - self.start,), (1,), 1)
+        interface = {"data": (address, True), "shape": shape, "strides": strides, "typestr": f"V{itemsize}"}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+class Region:
+    __slots__ = ("extent", "history", "start", "users", "written")
+
+    def __init__(self, extent: Extent, history: History, written: bool) -> None:
+        self.extent = extent
+        self.start = extent.start
+        self.history = history
+        self.written = written
+        self.users = 0
+
+
+class _Index:
+    """Regions by address, shelved by size so that a search knows how far back to look."""
+
+    def __init__(self) -> None:
+        self.shelves: dict[int, Any] = {}
+
+    def add(self, region: Region) -> None:
+        bits = _size_bits(region)
+        if bits not in self.shelves:
+            self.shelves[bits] = SortedKeyList(key=_by_start)
+        self.shelves[bits].add(region)
+
+    def remove(self, region: Region) -> None:
+        bits = _size_bits(region)
+        self.shelves[bits].remove(region)
+        if not self.shelves[bits]:
+            del self.shelves[bits]
+
+    def overlapping(self, extent: Extent) -> Iterator[Region]:
+        for bits, shelf in self.shelves.items():
+            for region in shelf.irange_key(extent.start - (1 << bits), extent.stop - 1):
+                if region.extent == extent or region.extent.overlaps(extent):
+                    yield region
+
+
+_by_start = attrgetter("start")
+
+
+def _size_bits(region: Region) -> int:
+    return (region.extent.stop - region.start).bit_length()
+
+
+class Regions:
+    """The histories of arrays that are known by address, and so may overlap. A region lasts while it has users."""
+
+    def __init__(self) -> None:
+        self._exact: dict[Extent, Region] = {}
+        self._read = _Index()
+        self._written = _Index()
+
+    @property
+    def any_written(self) -> bool:
+        return bool(self._written.shelves)
+
+    def is_being_written(self, extent: Extent) -> bool:
+        return any(region.history.is_being_written for region in self._written.overlapping(extent))
+
+    def record(self, node: Node, extent: Extent, mode: int) -> Region:
+        """Makes `node` follow what it conflicts with. The caller must `leave` the region when the node has ended."""
+        own = self.enter(extent, written=mode != READ)
+        for index in (self._written,) if mode == READ else (self._written, self._read):
+            for region in index.overlapping(extent):
+                if region is not own:
+                    region.history.precede(node, mode)
+        own.history.record(node, mode)
+        return own
+
+    def enter(self, extent: Extent, *, written: bool, history: History | None = None) -> Region:
+        region = self._exact.get(extent)
+        if region is None:
+            region = self._exact[extent] = Region(extent, history or History(), written)
+            (self._written if written else self._read).add(region)
+        elif written and not region.written:
+            region.written = True
+            self._read.remove(region)
+            self._written.add(region)
+        region.users += 1
+        return region
+
+    def leave(self, region: Region) -> None:
+        region.users -= 1
+        if not region.users:
+            del self._exact[region.extent]
+            (self._written if region.written else self._read).remove(region)

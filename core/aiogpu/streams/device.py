@@ -1,0 +1,194 @@
+"""One device of a scheduler: its streams, its memory, and which thread may call its driver."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aiogpu.backends.interface import Backend
+from aiogpu.errors import DeviceFaultError
+from aiogpu.kernels.library import Library
+from aiogpu.memory.budget import Budget
+from aiogpu.memory.pages import Pages
+from aiogpu.memory.scratch import SCRATCH_SIZE, Scratch
+from aiogpu.streams.flight import Flight
+from aiogpu.streams.rotation import Rotation
+from aiogpu.streams.stream import Stream
+from aiogpu.workers import Workers
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+
+T = TypeVar("T")
+
+_COUNTER_SPACING = 256  # Each counter has cache lines of its own.
+
+
+class Gpu:
+    """What all devices of the process that name the same hardware share: the driver's one lock.
+
+    A module load waits for every running kernel while it holds that lock, and any thread may start one.
+    """
+
+    def __init__(self) -> None:
+        self.hazards: set[object] = set()  # flights that may be long, and calls that may hold the lock for long
+        self.loading: set[object] = set()  # kernels on their way to being loaded
+
+    def long_flights(self) -> list[Flight]:
+        return [each for each in list(self.hazards) if type(each) is Flight and not each.has_ended]
+
+
+_gpus: dict[tuple[str, int], Gpu] = {}
+
+
+class Device:
+    """`index`, `name`, `memory_total`, `memory_used`, `peers`, `can_access`, `compute_streams`, `transfer_streams`,
+    `barrier_up` and `synchronize` are public."""
+
+    def __init__(
+        self, dispatcher: "Dispatcher", index: int, backend: Backend, computes: int, transfers: int, limit: int | None
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.index = index
+        self.backend = backend
+        self.name = backend.name
+        self.memory_total = backend.memory_total
+        self.short_time = backend.short_time
+        self.horizon = 10 * backend.short_time  # the most that a job waits behind strangers in a stream
+        self.gpu = _gpus.setdefault((backend.kind, backend.ordinal), Gpu())
+        self.compute_streams = tuple(Stream(self, f"device {index} compute {n}") for n in range(computes))
+        self.transfer_streams = tuple(Stream(self, f"device {index} transfer {n}") for n in range(transfers))
+        self.streams = self.compute_streams + self.transfer_streams
+        self.computes = Rotation(self.compute_streams, self.horizon)
+        self.transfers = Rotation(self.transfer_streams, self.horizon) if transfers else self.computes
+        self.memory = Budget(self, min(limit or self.memory_total, self.memory_total))
+        self.library = Library(self)
+        self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
+        self.is_open = False
+        self.fault: DeviceFaultError | None = None
+        self._driver = Workers(f"device {index}")
+        self._open_lock = threading.Lock()
+        self._undo: list[Callable[[], object]] = []
+
+    def __repr__(self) -> str:
+        return f"<Device {self.index}: {self.name}>"
+
+    def __index__(self) -> int:
+        return self.index
+
+    @property
+    def memory_used(self) -> int:
+        """The bytes that this scheduler's `Data` and jobs hold on it."""
+        return self.memory.pool.used
+
+    @property
+    def peers(self) -> tuple["Device", ...]:
+        return tuple(other for other in self.dispatcher.devices if other is not self and self.can_access(other))
+
+    def can_access(self, other: "Device | int") -> bool:
+        """Whether copies between the two go directly, not through the host."""
+        backend = self.dispatcher.device_at(other).backend
+        return backend.kind == self.backend.kind and self.backend.can_access(backend)
+
+    @property
+    def barrier_up(self) -> bool:
+        barrier = self.dispatcher.ledger.barrier
+        return barrier is not None and not barrier.ended
+
+    async def synchronize(self) -> None:
+        """Waits for every job submitted so far that runs here or yet may, and for all else in its streams."""
+        await self.dispatcher.synchronize(self, None)
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether the loop may call the driver itself: no call can block for long, or overtake an earlier one."""
+        return not self.gpu.hazards and not self._driver.backlog
+
+    def call(self, function: Callable[..., object], *args: Any) -> None:
+        """Calls the driver in order, now or on the device's thread. `function` raises nothing."""
+        if self.gpu.hazards or self._driver.backlog:
+            self._driver.post(self._call_and_wake, function, args)
+        else:
+            function(*args)
+
+    def _call_and_wake(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+        function(*args)
+        if len(self._driver.backlog) == 1:
+            self.dispatcher.wake_from_thread()
+
+    async def offload(self, function: Callable[..., T], *args: Any) -> T:
+        """For a driver call that is slow in itself."""
+        hazard = object()
+        self.gpu.hazards.add(hazard)
+        try:
+            return await self.dispatcher.helpers.run(function, *args)
+        finally:
+            self.gpu.hazards.discard(hazard)
+
+    async def lull(self) -> None:
+        """Waits for a moment at which a load or an unpin would not shut other jobs out of the driver for long.
+
+        That is when the long kernels of this moment have ended, and no kernel is waiting for the host.
+        """
+        if self.backend.stalls:
+            earlier = {flight for flight in self.gpu.long_flights() if flight.signalled}
+            await self.dispatcher.poller.until(
+                lambda: not any(flight in earlier or flight.open_ended for flight in self.gpu.long_flights()),
+                eager=False,
+            )
+
+    def look_for_fault(self) -> None:
+        try:
+            self.backend.check()
+        except DeviceFaultError as fault:
+            self.fault = fault
+
+    async def open(self) -> None:
+        if not self.is_open:
+            await self.offload(self.open_now)
+
+    def open_now(self) -> None:
+        with self._open_lock:
+            if not self.is_open:
+                try:
+                    self._open()
+                except BaseException:
+                    self._close()
+                    raise
+                self.is_open = True
+
+    def _open(self) -> None:
+        backend, undo = self.backend, self._undo
+        backend.open()
+        undo.append(backend.close)
+        scratch_total = SCRATCH_SIZE * len(self.compute_streams)
+        pages = Pages.allocate(scratch_total + _COUNTER_SPACING * len(self.streams))
+        pages.pin(backend)
+        undo.append(pages.unpin)
+        mirror = backend.allocate(scratch_total)
+        undo.append(lambda: backend.free(mirror))
+        view = memoryview(pages)
+        for n, stream in enumerate(self.streams):
+            start, counter = min(n * SCRATCH_SIZE, scratch_total), scratch_total + n * _COUNTER_SPACING
+            stop = min(start + SCRATCH_SIZE, scratch_total)
+            stream.scratch = Scratch(view[start:stop], pages.address + start, mirror + start)
+            stream.counter, stream.counter_address = view[counter : counter + 8].cast("Q"), pages.address + counter
+            stream.queue = backend.create_queue()
+            undo.append(stream.queue.close)
+
+    def drain(self) -> None:
+        """Blocks until nothing runs here."""
+        self._driver.stop(wait=True)
+        for stream in self.streams:
+            stream.worker.stop(wait=True)
+            if self.is_open:
+                stream.queue.synchronize()
+
+    def close(self) -> None:
+        """Blocks, and must follow `drain`."""
+        self.library.close()
+        self.memory.close()
+        self._close()
+
+    def _close(self) -> None:
+        while self._undo:
+            self._undo.pop()()

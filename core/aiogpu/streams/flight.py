@@ -1,0 +1,112 @@
+"""Work on a stream that one write of the stream's counter reports, and what such work is known to cost."""
+
+import asyncio
+import math
+from typing import TYPE_CHECKING, Final
+
+from aiogpu.backends.interface import Marker, Queue
+
+if TYPE_CHECKING:
+    from aiogpu.streams.stream import Stream
+    from aiogpu.tasks.task import Task
+
+UNKNOWN: Final = 1e4  # seconds, for work that may take any time; finite, so that loads can be subtracted
+NOT_YET: Final = math.inf
+
+_STEADY_RUNS = 3
+_STEADY_SPREAD = 0.15
+
+
+class Cost:
+    """The run time of one kernel at one size. The host sees a run only now and then, so each gives two bounds."""
+
+    __slots__ = ("floor", "mirrored_runs", "seconds", "streak")
+
+    def __init__(self) -> None:
+        self.seconds = UNKNOWN
+        self.floor = 0.0  # what the last run took at least
+        self.streak = 0  # runs in a row that agreed with `seconds`
+        self.mirrored_runs = 0  # how many more runs get device copies of their small arrays
+
+    @property
+    def is_steady(self) -> bool:
+        return self.streak >= _STEADY_RUNS
+
+    def observe(self, at_least: float, at_most: float) -> None:
+        old = self.seconds
+        self.floor = at_least
+        self.seconds = new = at_most if at_most < old else at_least if at_least > old else old
+        self.streak = self.streak + 1 if abs(new - old) <= _STEADY_SPREAD * old else 0
+
+
+class Milestone:
+    """A marker that the loop can refer to before the device's thread has made it."""
+
+    __slots__ = ("marker",)
+    marker: Marker
+
+    def record(self, queue: Queue) -> None:
+        self.marker = queue.mark()
+
+    def hold(self, queue: Queue) -> None:
+        queue.wait_for(self.marker)
+
+
+class Flight:
+    __slots__ = (
+        "begun",
+        "cost",
+        "depth",
+        "elapsed",
+        "error",
+        "expected",
+        "is_copy",
+        "launches",
+        "milestone",
+        "open_ended",
+        "reads_mapped",
+        "rows",
+        "sent",
+        "short",
+        "signalled",
+        "stream",
+        "tasks",
+        "ticket",
+        "waiters",
+    )
+
+    def __init__(self, stream: "Stream", ticket: int, cost: Cost | None, short: bool) -> None:
+        self.stream = stream
+        self.ticket = ticket
+        self.cost = cost  # None if its time says nothing about one kernel
+        self.short = short
+        self.tasks: list[Task] = []
+        self.expected = 0.0
+        self.launches = self.rows = self.depth = 0
+        self.is_copy = self.open_ended = self.reads_mapped = False
+        self.milestone: Milestone | None = None
+        self.waiters: list[asyncio.Future[None]] | None = None
+        self.elapsed: float | None = None  # set when it lands
+        # The thread that calls the driver sets these.
+        self.sent = NOT_YET  # It began no earlier than this,
+        self.begun = NOT_YET  # and no later than this, unless other work was ahead of it.
+        self.signalled = False
+        self.error: Exception | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stream.counter[0] >= self.ticket
+
+    async def landing(self) -> None:
+        if self.elapsed is None:
+            waiter = asyncio.get_running_loop().create_future()
+            self.waiters = [*(self.waiters or ()), waiter]
+            await waiter
+        if self.error is not None:
+            raise self.error
+
+    def wake_waiters(self) -> None:
+        waiters, self.waiters = self.waiters or (), None
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)

@@ -1,0 +1,147 @@
+"""Reads the counters of busy streams and whatever else is awaited, and says when to look again."""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, NamedTuple
+
+from aiogpu.errors import JobTimeoutError
+from aiogpu.streams.flight import NOT_YET, UNKNOWN
+from aiogpu.streams.stream import Stream
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+
+TICK = 0.001  # the finest that a loop's timers get
+_OVERSLEEP = 0.0013  # how late such a timer can be
+_SPIN_TIME = 0.012  # After this long, to see an end one tick late costs under a tenth of the wait.
+_LONGEST_SLEEP = 0.01
+_CHECK_INTERVAL = 0.02
+
+
+class _Watch(NamedTuple):
+    condition: Callable[[], object]
+    future: asyncio.Future[None]
+    since: float
+
+
+class Poller:
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        self.streams: list[Stream] = []  # those with flights
+        self.watches: list[_Watch] = []
+        self._dispatcher = dispatcher
+        self._next_check = 0.0
+
+    async def until(self, condition: Callable[[], object], *, eager: bool = True) -> None:
+        """Waits for a cheap condition. Unless `eager`, it is only tried when a timer or other work brings a turn."""
+        self._dispatcher.check()
+        if not condition():
+            future = self._dispatcher.loop.create_future()
+            self.watches.append(_Watch(condition, future, clock() - (0 if eager else _SPIN_TIME)))
+            self._dispatcher.wake()
+            await future
+
+    def poll(self, deadline: float) -> None:
+        for stream in self.streams.copy():
+            flights = stream.flights
+            # A flight that is found unfinished was so before the read; one that is found ended was so after it.
+            before = clock()
+            reached = stream.counter[0]
+            while flights and flights[0].ticket <= reached:
+                now = clock()
+                stream.land(now)
+                if now > deadline:
+                    break
+            if not flights:
+                self.streams.remove(stream)
+            elif flights[0].ticket > reached:
+                stream.seen_busy = before
+        if self.watches:
+            self.watches = [watch for watch in self.watches if not _settle(watch)]
+
+    def signal(self) -> None:
+        """Closes the flights that short launches have been joining."""
+        for stream in self.streams:
+            if stream.boarding is not None:
+                stream.signal(stream.boarding)
+
+    def linger(self, seconds: float) -> bool:
+        """Spins for a moment on the last flight sent: its end is nearer than a turn of the loop would be."""
+        stream = self.streams[-1]
+        flight, counter = stream.flights[-1], stream.counter
+        ticket, until = flight.ticket, clock() + seconds
+        if not flight.signalled:
+            return False
+        while counter[0] < ticket:
+            if clock() > until:
+                return False
+        return True
+
+    def pause(self) -> float | None:
+        """Deals with work that is overdue. Returns the seconds until the next poll, or None if nothing is awaited."""
+        if not self.streams and not self.watches:
+            return None
+        now = clock()
+        pause = _LONGEST_SLEEP
+        for stream in self.streams:
+            pause = min(pause, self._attend(stream, now))
+        for watch in self.watches:
+            pause = min(pause, _backoff(now - watch.since))
+        if now > self._next_check and (pause > 0 or now > self._next_check + _CHECK_INTERVAL):
+            self._next_check = now + _CHECK_INTERVAL
+            self._dispatcher.look_for_faults()  # After one, no counter ever moves.
+        return pause
+
+    def _attend(self, stream: Stream, now: float) -> float:
+        flight = stream.flights[0]
+        if flight.has_ended:
+            return 0
+        age, device = stream.age(now), stream.device
+        if flight.begun != NOT_YET:
+            if age > device.horizon + 2 * flight.expected and not flight.is_copy:
+                stream.distrust()
+                device.gpu.hazards.add(flight)
+            if age > TICK:
+                self._enforce_timeouts(stream, age)
+        if not flight.signalled:
+            return _LONGEST_SLEEP  # The thread that signals it wakes the loop.
+        if flight.cost is None or not flight.cost.is_steady or flight.expected >= UNKNOWN:
+            return _backoff(age)
+        remaining = flight.expected - age
+        if remaining > _OVERSLEEP + TICK:
+            return min(remaining - _OVERSLEEP, max(age / 20, TICK))
+        return 0 if remaining > -_OVERSLEEP else _backoff(age)
+
+    def _enforce_timeouts(self, stream: Stream, age: float) -> None:
+        for task in stream.flights[0].tasks:
+            if task.timeout is not None and task.timeout < age and task.error is None:
+                self._dispatcher.ledger.fail(task, timeout_error(task.label, task.timeout))
+
+    def abort(self, error: Exception) -> None:
+        for watch in self.watches:
+            if not watch.future.done():
+                watch.future.set_exception(error)
+        for stream in self.streams:
+            for flight in stream.flights:
+                flight.error, flight.elapsed = error, 0.0
+                flight.wake_waiters()
+                stream.device.gpu.hazards.discard(flight)
+        self.watches, self.streams = [], []
+
+
+def timeout_error(label: str, timeout: float) -> JobTimeoutError:
+    return JobTimeoutError(f"{label} ran past its timeout of {timeout:g} s; it cannot be stopped, and may still run")
+
+
+def _backoff(age: float) -> float:
+    return 0 if age < _SPIN_TIME else max(age / 20, TICK)
+
+
+def _settle(watch: _Watch) -> bool:
+    if not watch.future.done():
+        try:
+            if watch.condition():
+                watch.future.set_result(None)
+        except Exception as error:
+            watch.future.set_exception(error)
+    return watch.future.done()

@@ -1,0 +1,134 @@
+"""Every task that has not ended, and what happens to the others when one is sent, ends or fails."""
+
+from collections import deque
+from collections.abc import Callable
+
+from aiogpu.errors import DependencyError
+from aiogpu.tasks.task import Task
+
+
+class Cancelled(Exception):
+    """The error of a task whose job was cancelled. No caller sees it."""
+
+
+class Ledger:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.live: dict[Task, None] = {}  # in order of submission
+        self.ready: deque[Task] = deque()
+        self.doomed: deque[tuple[Task, Exception]] = deque()  # to be failed before any ready task advances
+        self.barrier: Task | None = None
+        self.entered = self.endings = 0
+        self.submitted = self.done = self.failed = self.cancelled = 0
+        self._wake = wake
+
+    @property
+    def pending(self) -> int:
+        return self.submitted - self.done - self.failed - self.cancelled
+
+    def enter(self, task: Task) -> None:
+        """Takes a task that knows its predecessors."""
+        task.number = self.entered = self.entered + 1
+        self.live[task] = None
+        if task.is_job:
+            self.submitted += 1
+        if self.barrier is not None:
+            self._stand_behind(self.barrier, task)
+        if not task.waiting:
+            self.ready.append(task)
+
+    def _stand_behind(self, barrier: Task, task: Task) -> None:
+        if barrier.ended:
+            self.barrier = None
+        elif task.obeys_barriers:
+            task.follow(barrier, False)
+
+    def resume(self, task: Task) -> None:
+        """Takes a task out of its line, to advance again."""
+        task.line = None
+        self.ready.append(task)
+        self._wake()
+
+    def promote(self, first: Task, priority: int) -> None:
+        unvisited = [first]
+        while unvisited:
+            task = unvisited.pop()
+            if task.priority < priority and not task.started and not task.ended:
+                task.priority = priority
+                unvisited += task.producers or ()
+                if task.line is not None:
+                    self.resume(task)
+
+    def release(self, task: Task) -> None:
+        followers, task.followers = task.followers or (), None
+        for follower in followers:
+            follower.waiting -= 1
+            if not follower.waiting:
+                self.ready.append(follower)
+
+    def end(self, task: Task, result: object) -> None:
+        """Nothing uses the task's memory any more. The caller must see that a turn follows."""
+        task.ended = True
+        self.endings += 1
+        del self.live[task]
+        if task.operands is not None or task.prepared is not False:
+            self._give_back(task)
+        if task.followers is not None:
+            self.release(task)
+        recipient = task.recipient
+        # A history or a job can keep the task for long, so it must keep nothing large.
+        task.arguments = ()
+        task.recipient = task.producers = task.dependents = None
+        if task.error is None:
+            if task.is_job:
+                self.done += 1
+            if recipient is not None and not recipient.done():
+                recipient.set_result(result)
+
+    def cancel(self, task: Task) -> None:
+        if not task.started:
+            self.fail(task, Cancelled())
+
+    def doom(self, task: Task, error: Exception) -> None:
+        """Fails it in the next turn, so that dependents which are submitted meanwhile fail too."""
+        self.doomed.append((task, error))
+        self._wake()
+
+    def fail(self, task: Task, error: Exception) -> None:
+        """Tells the caller now. The task ends later, when it is next met or when the device is through with it."""
+        if task.ended:
+            return
+        if task.error is None:
+            task.error = error
+            if task.is_job and type(error) is Cancelled:
+                self.cancelled += 1
+            elif task.is_job:
+                self.failed += 1
+            if not task.is_active:
+                self._give_back(task)
+                if task.line is not None:
+                    self.resume(task)
+            if task.recipient is not None and not task.recipient.done():
+                task.recipient.set_exception(error)
+        dependents, task.dependents = task.dependents or (), None
+        for dependent in dependents:
+            if not dependent.started:
+                self.doom(dependent, dependency_error(task))
+
+    def _give_back(self, task: Task) -> None:
+        for operand in task.operands or ():
+            operand.release()
+        task.operands, task.arguments = None, ()
+        if task.device is not None:
+            task.device.memory.dismiss(task)
+
+
+def dependency_error(failed: Task) -> DependencyError:
+    cause = failed.error
+    if isinstance(cause, DependencyError):  # Name the first failure, and keep a long chain from nesting.
+        error, cause = DependencyError(*cause.args), cause.__cause__  # type: ignore[assignment]
+    elif isinstance(cause, Cancelled):
+        error, cause = DependencyError(f"this job needed the output of {failed.label}, which was cancelled"), None
+    else:
+        error = DependencyError(f"this job needed the output of {failed.label}, which failed: {cause}")
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,141 @@
+"""One piece of work, as a node in the graph of what must come first."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.memory.operands import Operand
+    from aiogpu.streams.device import Device
+    from aiogpu.streams.flight import Flight
+
+
+class Recipient(Protocol):
+    """Whoever is told the outcome: a `Job`, or something lighter."""
+
+    def done(self) -> bool: ...
+
+    def set_result(self, result: Any, /) -> None: ...
+
+    def set_exception(self, error: Exception, /) -> None: ...
+
+
+class Task:
+    """A task that fails before it starts stays in the graph, empty, so that what follows it still waits for its own
+    predecessors."""
+
+    __slots__ = (
+        "arguments",
+        "chainable",
+        "dependents",
+        "device",
+        "dispatcher",
+        "ended",
+        "error",
+        "flight",
+        "followers",
+        "line",
+        "modes",
+        "name",
+        "number",
+        "operands",
+        "plan",
+        "prepared",
+        "priority",
+        "producers",
+        "recipient",
+        "started",
+        "timeout",
+        "waiting",
+    )
+
+    is_job: ClassVar[bool] = True  # False for our own tasks, which no limit or statistic counts
+    obeys_barriers: ClassVar[bool] = True
+    number: int  # in order of submission
+
+    def __init__(
+        self,
+        dispatcher: "Dispatcher",
+        recipient: Recipient | None,
+        plan: Any = None,
+        arguments: Sequence[Any] = (),
+        modes: Sequence[int] = (),
+    ) -> None:
+        self.dispatcher = dispatcher
+        self.recipient = recipient
+        self.plan = plan  # what to run; each kind of task has its own kind
+        self.arguments = arguments
+        self.modes = modes
+        self.operands: list[Operand] | None = None  # the arguments that are neither numbers nor `Data`
+        self.name: str | None = None
+        self.priority = 0
+        self.timeout: float | None = None
+        self.waiting = 0  # how many predecessors have yet to release it
+        self.producers: list[Task] | None = None  # all its predecessors
+        self.followers: list[Task] | None = None  # the tasks that wait for it
+        self.dependents: list[Task] | None = None  # the tasks that fail if it does
+        self.device: Device | None = None
+        self.line: object = None  # the queue that it stands in; any other that lists it is out of date
+        self.flight: Flight | None = None
+        self.prepared: bool | None = False  # None while its memory is being made ready
+        self.started = False
+        self.chainable = False  # whether a follower may be sent before it ends, to wait on the device
+        self.ended = False
+        self.error: Exception | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or "job"
+
+    @property
+    def place(self) -> int | Literal["host"] | None:
+        return None if self.device is None else self.device.index
+
+    @property
+    def elapsed(self) -> float | None:
+        return None if self.flight is None else self.flight.elapsed
+
+    @property
+    def is_active(self) -> bool:
+        """Whether a device or a thread may be using its memory."""
+        return self.started or self.prepared is None
+
+    def follow(self, earlier: "Task", needs_output: int) -> None:
+        if self.producers is None:
+            self.producers = [earlier]
+        else:
+            self.producers.append(earlier)
+        if not earlier.chainable:
+            self.wait_for(earlier)
+        if needs_output:
+            if earlier.dependents is None:
+                earlier.dependents = [self]
+            else:
+                earlier.dependents.append(self)
+        if earlier.priority < self.priority:
+            self.dispatcher.ledger.promote(earlier, self.priority)
+
+    def wait_for(self, earlier: "Task") -> None:
+        self.waiting += 1
+        if earlier.followers is None:
+            earlier.followers = [self]
+        else:
+            earlier.followers.append(self)
+
+    def outwait_producers(self) -> bool:
+        """Waits for the end of predecessors that released it when they were sent. False if none is left."""
+        for producer in self.producers or ():
+            if not producer.ended:
+                self.wait_for(producer)
+        return self.waiting > 0
+
+    def advance(self) -> None:
+        """Called when no predecessor holds it back, and again whenever it returns to the ready queue."""
+        raise NotImplementedError
+
+    def land(self) -> None:
+        """Called when its flight has ended."""
+        self.dispatcher.ledger.end(self, None)
+
+    def forget_cost(self) -> None:
+        """Called when its flight took far longer than expected, and it may be the cause."""

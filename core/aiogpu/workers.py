@@ -1,0 +1,95 @@
+"""Threads for whatever would block the loop.
+
+They are daemons, unlike those of `concurrent.futures`, so that a call stuck behind a kernel cannot hold up exit.
+"""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, ClassVar, TypeVar
+
+T = TypeVar("T")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Call(asyncio.Future[T]):
+    def cancel(self, msg: object = None) -> bool:
+        """A thread cannot be interrupted, so a cancelled task stays until its call has returned."""
+        return False
+
+
+class Workers:
+    """Up to `limit` threads, started as they are needed. With one, calls run in order."""
+
+    under_way: ClassVar[deque[None]] = deque()  # one entry for each unfinished call in the process
+
+    def __init__(self, name: str, limit: int = 1) -> None:
+        self.backlog: deque[None] = deque()  # A deque, because any thread may add and remove without a lock.
+        self._name = f"aiogpu {name}"
+        self._limit = limit
+        self._threads: list[threading.Thread] = []
+        self._calls: SimpleQueue[list[Any] | None] = SimpleQueue()
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        """For a function that raises nothing."""
+        self._put([function, args, None])
+
+    def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        future: _Call[T] = _Call()
+        self._put([function, args, future])
+        return future
+
+    def stop(self, *, wait: bool = False) -> None:
+        """The threads end once the calls made so far have returned."""
+        threads, self._threads = self._threads, []
+        for _ in threads:
+            self._calls.put(None)
+        for thread in threads if wait else ():
+            thread.join()
+
+    def _put(self, call: list[Any]) -> None:
+        self.backlog.append(None)
+        self.under_way.append(None)
+        self._calls.put(call)
+        if len(self._threads) < min(self._limit, len(self.backlog)):
+            self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
+            self._threads[-1].start()
+
+    def _serve(self) -> None:
+        while (call := self._calls.get()) is not None:
+            self._make(call)
+
+    def _make(self, call: list[Any]) -> None:
+        future = call.pop()
+        try:
+            outcome, failed = call[0](*call[1]), False
+        except BaseException as error:
+            if future is None:
+                raise
+            outcome, failed = deliverable(error), True
+        finally:
+            call.clear()  # The memory that the call held is free by the time that its caller hears of the end.
+            self.backlog.pop()
+            self.under_way.pop()
+        if future is not None:
+            notify(future.get_loop(), future.set_exception if failed else future.set_result, outcome)
+
+
+def notify(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
+    """From any thread. Nobody is left to tell if the loop has closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *args)
+
+
+def deliverable(error: BaseException) -> Exception:
+    """A future refuses `StopIteration`, and `SystemExit` and its kin would stop the loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    wrapped = RuntimeError(f"the function raised {error!r}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,0 +1,110 @@
+"""What is particular to the CPU device: its compilers, and what it refuses."""
+
+import gc
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from backend_rig import address, geometry, pointers
+
+from aiogpu.backends.cpu import CpuBackend, HostToolchain
+from aiogpu.backends.interface import Unit
+from aiogpu.errors import ArgumentError, CompileError
+from aiogpu.kernels.kernel import Kernel
+
+EMPTY = Unit("__global__ void k() {}", {}, (), ("k",))
+
+
+@pytest.fixture
+def backend():
+    return CpuBackend()
+
+
+@pytest.mark.parametrize(
+    ("header", "body", "refusal"),
+    [
+        ("stddef.h", 'asm volatile("exit;");', "kernel.cu:2: the CPU device does not support inline PTX"),
+        ("stddef.h", "k<<<1, 1>>>();", "support launches from a kernel"),
+        ("cub/cub.cuh", "", "support CUB"),
+        ("curand_kernel.h", "", "support cuRAND"),
+        ("mma.h", "", "support WMMA"),
+        ("cuda/atomic", "", "support this part of libcu"),
+        ("stddef.h", "cudaTextureObject_t image; tex2D<float>(image, 0, 0);", "support textures"),
+        ("cooperative_groups.h", "cooperative_groups::this_cluster().sync();", "support clusters"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_by_name(rig, header, body, refusal):
+    with pytest.raises(CompileError, match=refusal):
+        rig.load(f"#include <{header}>\n__global__ void k() {{ {body} }}")
+
+
+def test_a_branch_for_the_gpu_is_not_refused(rig):
+    source = """
+        __global__ void k(int* texture) {
+        #ifdef __AIOGPU_CPU__
+            asm volatile("" ::: "memory");
+            *texture = 1'000 + '"';
+        #else
+            asm("mov.u32 %0, %%laneid;" : "=r"(*texture));
+        #endif
+        }"""
+    x = np.zeros(1, np.int32)
+    rig.run(source, x)
+    assert x[0] == 1034
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (Kernel(EMPTY.source, options=["-fplugin=x"]), "does not know the option -fplugin=x"),
+        (Kernel(EMPTY.source, headers={"../up.h": ""}), "relative and free of `..`"),
+        (Kernel("__device__ void helper(int* x) { *x = 1; }", "helper"), "helper is not a __global__ function"),
+        (Kernel("__device__ void absent();\n__global__ void k() { absent(); }"), "undefined symbol.*absent"),
+    ],
+)
+def test_bad_input_is_a_compile_error(rig, kernel, message):
+    with pytest.raises(CompileError, match=message):
+        rig.load(kernel)
+
+
+@pytest.mark.parametrize(
+    "shape", [geometry(0), geometry(block=65), geometry(shared_mem=1 << 20), geometry(1000, cooperative=True)]
+)
+def test_a_launch_past_a_limit_is_refused(rig, shape):
+    with pytest.raises(ArgumentError):
+        rig.queue.launch(rig.load("__global__ void __launch_bounds__(64) k() {}"), shape, b"")
+
+
+def test_an_unloaded_module_lasts_until_its_launches_have_run(rig):
+    def libraries():
+        gc.collect()
+        return {line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "/aiogpu-" in line}
+
+    binary = rig.backend.toolchain.compile(Unit("__global__ void k(long* x) { *x = 1; }", {}, (), ("k",)))
+    x = rig.pinned([0])
+    with rig.holding(rig.queue):
+        before, module = libraries(), rig.backend.load(binary)
+        (library,) = libraries() - before
+        rig.queue.launch(module.function(binary.symbols["k"]), geometry(), pointers(address(x)))
+        module.unload()
+    assert x[0] == 1
+    assert library not in libraries()
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_cxx_chooses_the_compiler(monkeypatch):
+    usual = HostToolchain().identity
+    monkeypatch.setenv("CXX", "g++ -DCHOSEN")
+    assert HostToolchain().identity != usual
+    with pytest.raises(CompileError, match="as asked"):
+        HostToolchain().compile(Unit("#if CHOSEN && !__clang__\n#error as asked\n#endif", {}, (), ()))
+
+
+@pytest.mark.parametrize(("cxx", "fix"), [("", r"install aiogpu\[cpu\], or set CXX"), ("absent++", "CXX names absent")])
+def test_a_missing_compiler_names_the_fix(monkeypatch, cxx, fix):
+    monkeypatch.setenv("CXX", cxx)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(CompileError, match=fix):
+        HostToolchain().compile(EMPTY)

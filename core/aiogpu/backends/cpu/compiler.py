@@ -15,6 +15,7 @@ from aiogpu.errors import CompileError
 class Compiler(NamedTuple):
     compile: tuple[str, ...]
     link: tuple[str, ...]
+    labels_locals: bool  # g++ ignores the `__asm__` label of an `extern` variable inside a template.
 
 
 def find_compiler() -> Compiler:
@@ -24,10 +25,11 @@ def find_compiler() -> Compiler:
         if (program := shutil.which(command[0])) is None:
             raise CompileError(f"CXX names {command[0]}, which was not found: correct it, or unset it to use ziglang")
         cxx = (os.path.abspath(program), *command[1:])
-        return Compiler(cxx, cxx)
+        return Compiler(cxx, cxx, labels_locals=False)
     if (ziglang := importlib.util.find_spec("ziglang")) and ziglang.origin:
         zig = str(Path(ziglang.origin).with_name("zig"))
-        return Compiler((zig, "c++"), (zig, "cc"))  # To link, `zig c++` would first spend a minute building libc++.
+        # To link, `zig c++` would first spend a minute building libc++.
+        return Compiler((zig, "c++"), (zig, "cc"), labels_locals=True)
     raise CompileError("the CPU device needs a C++ compiler: install aiogpu[cpu], or set CXX to g++ or clang++")
 
 

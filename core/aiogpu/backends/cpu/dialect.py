@@ -20,6 +20,8 @@ _ARRAY = re.compile(r"(\w+)((?:\s*\[[^\]]*\])+)")
 _BRACE = re.compile(r"\b(?:namespace\b[\w\s:]*|extern\s*)\{|[{}]")
 # A host compiler may take `__restrict__` to mean that nothing changes across a barrier.
 _DROPPED = re.compile(rf"__global__\b|{_BOUNDS.pattern}|__restrict(?:__)?\b(?=\s+\w)", re.DOTALL)
+# Its count may be a macro, which the preprocessor leaves unexpanded and then forgets.
+_UNROLL = re.compile(r"^[ \t]*#pragma unroll\b.*", re.MULTILINE)
 
 _ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[\w\s]*\((?!\s*""\s*[:)])')
 _GRID_Z = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|\b(?:this_grid|grid_group|group_index)\b")
@@ -32,11 +34,26 @@ _UNSUPPORTED = {
     "textures and surfaces": r"\b(?:cuda(?:Texture|Surface)Object_t|(?:tex|surf)(?:[123]D|Cubemap)\w*|texture_\w+\.h)",
     "WMMA": r"\b(?:mma\.h|nvcuda|wmma)\b",
     "clusters": r"\b(?:this_cluster|cluster_group|__cluster\w+)",
-    "asynchronous copies": r"\b(?:memcpy_async|cuda_pipeline|__pipeline_\w+|cuda/pipeline)",
+    "asynchronous copies": r"\b(?:memcpy_async|cuda_pipeline|__pipeline_\w+|cuda/pipeline|cuda_awbarrier)",
     "this part of libcu++": r"\bcuda/\w+",
     "8-bit and smaller floats": r"\bcuda_fp[468]\.h",
 }
+# A name that looks like CUDA's, in the words of clang and of g++.
+_CUDA_NAME = r"'(__[a-z]\w+|CUDART_\w+|(?:cyl_bessel_i[01]|erfcx|[jy]n|rnorm|rnorm4d)f?|u?ll(?:min|max))'"
+_GROUPS = r"'(?:cg|cooperative_groups)\b"
+_MISSING = re.compile(
+    rf"(?:undeclared identifier|unknown type name|no arguments to) {_CUDA_NAME}|{_CUDA_NAME} (?:was not|does not name)"
+    rf"|named '(\w+)' in (?:namespace )?{_GROUPS}|'(\w+)' is not a member of {_GROUPS}"
+    r"|cooperative_groups::.* has no member named '(\w+)'|\b(cuda_\w+\.h)(?:' file not found|: No such file)"
+)
+
 _LAUNCH = re.compile(r"(?<!operator)<<<")
+# `s[t] += s[t + 16]; s[t] += s[t + 8];` is right only if a warp runs in lockstep, and here it would be silently wrong.
+_LOCKSTEP = re.compile(
+    r"\b(\w+)\[(\w+)\]\s*\S?=[^;]*\b\1\[\2\s*\+\s*16\][^;]*;"
+    r"[^;]*\b\1\[\2\]\s*\S?=[^;]*\b\1\[\2\s*\+\s*8\]"
+)
+_VOLATILE = re.compile(r"\bvolatile\b")
 
 
 class Source:
@@ -55,27 +72,30 @@ class Source:
         name = entry.partition("<")[0].rpartition("::")[2].strip()
         return any(re.search(rf"\b{re.escape(name)}\b", head) for head in _KERNEL_HEAD.findall(self._code))
 
-    def to_host(self) -> str:
+    def to_host(self, labels_locals: bool) -> str:
         """Plain C++ on the same lines."""
-        for feature, pattern in (("inline PTX", _ASSEMBLY), ("launches from a kernel", _LAUNCH)):
+        refused = {"inline PTX": _ASSEMBLY, "launches from a kernel": _LAUNCH}
+        if self._find(_VOLATILE):  # Without it, the same lines are one thread's own sums.
+            refused["a warp reduction with no `__syncwarp()` between its steps"] = _LOCKSTEP
+        for feature, pattern in refused.items():
             if place := self._find(pattern):
                 raise CompileError(f"{place}: {_refusal(feature)}")
         pieces: list[str] = []
         copied = 0
-        for start, end, replacement in sorted(self._edits()):
+        for start, end, replacement in sorted(self._edits(labels_locals)):
             pieces += self._text[copied:start], replacement, "\n" * self._text.count("\n", start, end)
             copied = end
         return "".join((*pieces, self._text[copied:]))
 
-    def _edits(self) -> Iterator[tuple[int, int, str]]:
-        for match in _DROPPED.finditer(self._code):
+    def _edits(self, labels_locals: bool) -> Iterator[tuple[int, int, str]]:
+        for match in (*_DROPPED.finditer(self._code), *_UNROLL.finditer(self._text)):
             yield *match.span(), ""
         for head in _KERNEL_HEAD.finditer(self._code):
             bounds = " ".join("".join(_BOUNDS.findall(head[0])).split())
             yield head.end(), head.end(), f"if (::aiogpu::cpu::report_bound({bounds})) return;"
         for match in _DYNAMIC_SHARED.finditer(self._code):
             declaration = _STORAGE.sub(" ", match[0])
-            if self._is_in_function(match.start()):  # where g++ ignores a label, if the function is a template
+            if not labels_locals and self._is_in_function(match.start()):
                 declaration = _ARRAY.sub(r"(&\1)\2 = ::aiogpu::cpu::DynamicShared()", declaration)
             else:
                 declaration = "extern __thread" + _ARRAY.sub(r'\g<0> __asm__("aiogpu_dynamic_shared")', declaration)
@@ -113,6 +133,8 @@ def explain(log: str) -> str:
     for feature, pattern in _UNSUPPORTED.items():
         if re.search(pattern, errors):
             return f"{_refusal(feature)}\n{log}"
+    if missing := _MISSING.search(errors):
+        return f"{_refusal(''.join(missing.groups('')))}\n{log}"
     return log
 
 

@@ -41,13 +41,13 @@ class CpuQueue:
         self._add(partial(function.run, geometry, bytes(arguments)))
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self._add(partial(ctypes.memmove, target, source, nbytes))
+        self._add(partial(runtime.access, ctypes.memmove, target, source, nbytes))
 
     def zero(self, address: int, nbytes: int) -> None:
-        self._add(partial(ctypes.memset, address, 0, nbytes))
+        self._add(partial(runtime.access, ctypes.memset, address, 0, nbytes))
 
     def signal(self, address: int, value: int) -> None:
-        self._add(partial(setattr, ctypes.c_uint64.from_address(address), "value", value))
+        self._add(partial(runtime.access, setattr, ctypes.c_uint64.from_address(address), "value", value))
 
     def mark(self) -> Marker:
         marker = CpuMarker()

@@ -4,6 +4,7 @@ import ctypes
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from aiogpu.backends.interface import Geometry, Limits, Toolchain, Unit
@@ -14,6 +15,7 @@ from aiogpu.kernels.cache import Cache
 LIMITS = Limits(threads_per_block=1024, block=(1024, 1024, 64), grid=(2**31 - 1, 65535, 65535), shared_memory=227 << 10)
 
 _start_lock = threading.Lock()
+_access_lock = threading.RLock()
 _native: ctypes.CDLL | None = None
 _fault = ctypes.c_char_p()
 
@@ -33,7 +35,15 @@ def start(toolchain: Toolchain) -> None:
 
 def check() -> None:
     if (cause := _fault.value) is not None:
-        raise DeviceFaultError.caused_by(cause.decode(errors="replace"))
+        with _access_lock:  # Whoever hears of a fault frees memory, so a copy that is under way must end first.
+            raise DeviceFaultError.caused_by(cause.decode(errors="replace"))
+
+
+def access(operation: Callable[..., object], *arguments: object) -> None:
+    """Touches memory from outside a kernel, where a crash would end the process."""
+    with _access_lock:
+        check()
+        operation(*arguments)
 
 
 def launch(entry: object, geometry: Geometry, arguments: bytes) -> None:

@@ -25,6 +25,7 @@ _FLAGS = (
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fno-builtin-printf", "-fno-math-errno"),
     # Kernels get away with type punning and overflow on a GPU, and a null write must fault instead of vanishing.
     *("-fno-strict-aliasing", "-fwrapv", "-fno-delete-null-pointer-checks", "-fsigned-char"),
+    "-Wno-narrowing",  # NVRTC only warns of `float2 point = {i, j}`.
     # Fibers jump between stack frames, and a stack overflow must hit the guard page.
     *("-U_FORTIFY_SOURCE", "-UNDEBUG", "-fcf-protection=none", "-fstack-clash-protection"),
 )
@@ -33,6 +34,7 @@ _LINK_FLAGS = ("-shared", "-s", "-O2", "-Wl,--gc-sections", "-lm", "-pthread")
 _BUILT_IN = (
     *("cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "device_functions.h", "device_launch_parameters.h"),
     *("builtin_types.h", "device_types.h", "vector_functions.h", "vector_types.h"),
+    *("device_atomic_functions.h", "math_functions.h"),
 )
 _STANDARD_LIBRARY = ("array", "cmath", "complex", "cstddef", "cstdint", "limits", "tuple", "type_traits", "utility")
 _STAND_INS = {
@@ -77,7 +79,6 @@ class HostToolchain:
                 synchronizes=b"aiogpu_sync_" in code,
                 prints=b"printf\0" in code,
             ),
-            includes=tuple(map(str, files)),
         )
 
 
@@ -95,7 +96,7 @@ def _build(unit: Unit, included: Sequence[str], folder: Path) -> tuple[dialect.S
 
     cxx = (*compiler.compile, *_FLAGS, "-Iheaders", f"-I{_INCLUDE}", "-Ibuilt-in", *host_flags(unit.options))
     source = dialect.Source(run(folder, *cxx, "-E", "source/unit.cpp").decode(errors="surrogateescape"), _INCLUDE)
-    _write(folder, {"unit.ii": source.to_host()})
+    _write(folder, {"unit.ii": source.to_host(compiler.labels_locals)})
     run(folder, *cxx, "-c", "unit.ii", "-o", "unit.o")
     run(folder, *compiler.link, "unit.o", "-o", "unit.so", *_LINK_FLAGS)
     return source, (folder / "unit.o").read_bytes(), (folder / "unit.so").read_bytes()

@@ -37,7 +37,8 @@ struct thread_block : thread_group {
 
 struct grid_group : thread_group {
     grid_group()
-        : thread_group(num_blocks() * thread_block::size(), block_rank() * thread_block::size() + thread_block::thread_rank(),
+        : thread_group(num_blocks() * thread_block::size(),
+                       block_rank() * thread_block::size() + thread_block::thread_rank(),
                        [](unsigned) { aiogpu_sync_grid(); }) {}
 
     static bool is_valid() { return aiogpu_is_cooperative(); }
@@ -46,6 +47,11 @@ struct grid_group : thread_group {
     static dim3 block_index() { return blockIdx; }
     static dim3 group_dim() { return gridDim; }
     static dim3 dim_blocks() { return gridDim; }
+    static dim3 dim_threads() { return {gridDim.x * blockDim.x, gridDim.y * blockDim.y, gridDim.z * blockDim.z}; }
+    static dim3 thread_index() {
+        return {blockIdx.x * blockDim.x + threadIdx.x, blockIdx.y * blockDim.y + threadIdx.y,
+                blockIdx.z * blockDim.z + threadIdx.z};
+    }
 };
 
 class coalesced_group : public thread_group {
@@ -103,7 +109,8 @@ private:
 
     unsigned by_rank(unsigned chosen) const {
         unsigned ranks = 0;
-        for (unsigned each = 0, rest = lanes; rest; ++each, rest &= rest - 1) ranks |= unsigned(!!(chosen & rest & -rest)) << each;
+        for (unsigned each = 0, rest = lanes; rest; ++each, rest &= rest - 1)
+            ranks |= unsigned(!!(chosen & rest & -rest)) << each;
         return ranks;
     }
 };
@@ -133,5 +140,7 @@ template <class Label> coalesced_group labeled_partition(const coalesced_group& 
 inline coalesced_group binary_partition(const coalesced_group& parent, bool side) { return parent.with_label(side); }
 
 template <class Group> void sync(const Group& group) { group.sync(); }
+template <class Group> auto thread_rank(const Group& group) { return group.thread_rank(); }
+template <class Group> auto group_size(const Group& group) { return group.size(); }
 
 }  // namespace cooperative_groups

@@ -34,6 +34,12 @@ AIOGPU_ATOMIC(atomicXor, old ^ value)
 AIOGPU_EVERY_SCOPE(atomicCAS, old == expected ? value : old, aiogpu::cpu::exactly<Value> expected,
                    aiogpu::cpu::exactly<Value> value)
 
+// As on a GPU, each component is atomic by itself.
+inline float2 atomicAdd(float2* sum, float2 v) { return {atomicAdd(&sum->x, v.x), atomicAdd(&sum->y, v.y)}; }
+inline float4 atomicAdd(float4* sum, float4 v) {
+    return {atomicAdd(&sum->x, v.x), atomicAdd(&sum->y, v.y), atomicAdd(&sum->z, v.z), atomicAdd(&sum->w, v.w)};
+}
+
 #undef AIOGPU_SCOPED
 #undef AIOGPU_EVERY_SCOPE
 #undef AIOGPU_ATOMIC

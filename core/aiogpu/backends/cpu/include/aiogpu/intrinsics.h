@@ -73,7 +73,8 @@ template <class Integer> Integer saturate(double whole) {
 }  // namespace aiogpu::cpu
 
 #define AIOGPU_ROUNDINGS(define, ...) \
-    define(rn, rint, __VA_ARGS__) define(rz, trunc, __VA_ARGS__) define(rd, floor, __VA_ARGS__) define(ru, ceil, __VA_ARGS__)
+    define(rn, rint, __VA_ARGS__) define(rz, trunc, __VA_ARGS__) \
+    define(rd, floor, __VA_ARGS__) define(ru, ceil, __VA_ARGS__)
 #define AIOGPU_TO_INTEGER(mode, round, name, Real, Integer) \
     inline Integer name##_##mode(Real x) { return aiogpu::cpu::saturate<Integer>(round(double(x))); }
 #define AIOGPU_CONVERSIONS(Real, name, Integer)                              \

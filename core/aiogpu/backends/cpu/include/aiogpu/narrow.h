@@ -13,7 +13,8 @@ template <int Fraction> struct Narrow {
         if (isinf(value)) return signed_zero | infinity;
         const int exponent = max(ilogb(value), least_exponent);
         // The leading one of a normal number carries into the exponent's bits.
-        const unsigned magnitude = ((exponent - least_exponent) << Fraction) + fabs(round(ldexp(value, Fraction - exponent)));
+        const unsigned magnitude =
+            ((exponent - least_exponent) << Fraction) + fabs(round(ldexp(value, Fraction - exponent)));
         const bool rounds_to_zero = round(copysign(0.75, value)) == 0;
         return signed_zero | min(magnitude, infinity - rounds_to_zero);
     }
@@ -42,7 +43,8 @@ template <int Fraction> struct Narrow {
     inline bool operator op(const One& a, const One& b) { return float(a) op float(b); }   \
     inline bool __h##name(One a, One b) { return a op b && a == a && b == b; }             \
     inline Two __h##name##2(Two a, Two b) { return {__h##name(a.x, b.x), __h##name(a.y, b.y)}; } \
-    inline bool __hb##name##2(Two a, Two b) { return __h##name(a.x, b.x) && __h##name(a.y, b.y); }
+    inline bool __hb##name##2(Two a, Two b) { return __h##name(a.x, b.x) && __h##name(a.y, b.y); } \
+    inline bool operator op(const Two& a, const Two& b) { return a.x op b.x && a.y op b.y; }
 
 #define AIOGPU_NARROW_FUNCTION(One, Two, name)              \
     inline One h##name(One a) { return name(double(a)); }   \
@@ -57,6 +59,7 @@ template <int Fraction> struct Narrow {
 // The type `One`, its pair `Two`, and the functions that CUDA spells with `name`.
 #define AIOGPU_NARROW(One, Two, name, fraction)                                                                       \
     struct One##_raw { unsigned short x; };                                                                           \
+    struct alignas(4) Two##_raw { unsigned short x, y; };                                                             \
     struct One {                                                                                                      \
         using Format = aiogpu::cpu::Narrow<fraction>;                                                                 \
         unsigned short bits;                                                                                          \
@@ -64,6 +67,9 @@ template <int Fraction> struct Narrow {
         constexpr One(One##_raw raw) : bits(raw.x) {}                                                                 \
         template <class Number, class = aiogpu::cpu::only_if<!__is_class(Number), void>>                              \
         One(Number value) : bits(Format::encode(value)) {}                                                            \
+        template <class Other, class = typename Other::Format> explicit One(const Other& other) : One(float(other)) {}\
+        template <class Self, class = aiogpu::cpu::only_if<__is_same(Self, One), void>>                               \
+        void operator=(const Self& other) volatile { bits = other.bits; }                                             \
         operator float() const { return Format::decode(bits); }                                                       \
         operator One##_raw() const { return {bits}; }                                                                 \
     };                                                                                                                \
@@ -71,6 +77,8 @@ template <int Fraction> struct Narrow {
         One x, y;                                                                                                     \
         Two() = default;                                                                                              \
         constexpr Two(const One& x, const One& y) : x(x), y(y) {}                                                     \
+        constexpr Two(Two##_raw raw) : x(One##_raw{raw.x}), y(One##_raw{raw.y}) {}                                    \
+        operator Two##_raw() const { return {x.bits, y.bits}; }                                                       \
     };                                                                                                                \
                                                                                                                       \
     inline One __float2##name(float a) { return a; }                                                                  \
@@ -108,6 +116,11 @@ template <int Fraction> struct Narrow {
     AIOGPU_NARROW_COMPARISON(One, Two, gt, >) AIOGPU_NARROW_COMPARISON(One, Two, ge, >=)                              \
     inline One operator-(const One& a) { return -float(a); }                                                          \
     inline Two operator-(const Two& a) { return {-a.x, -a.y}; }                                                       \
+    inline One operator+(const One& a) { return a; }                                                                  \
+    inline One& operator++(One& a) { return a += One(1); }                                                            \
+    inline One& operator--(One& a) { return a -= One(1); }                                                            \
+    inline One operator++(One& a, int) { const One old = a; return ++a, old; }                                        \
+    inline One operator--(One& a, int) { const One old = a; return --a, old; }                                        \
     inline Two __h2div(Two a, Two b) { return a / b; }                                                                \
     inline One __hneg(One a) { return -a; }                                                                           \
     inline Two __hneg2(Two a) { return -a; }                                                                          \

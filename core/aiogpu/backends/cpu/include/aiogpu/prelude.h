@@ -6,6 +6,8 @@
 #define __AIOGPU_CPU__ 1
 #define __CUDACC__ 1
 #define __CUDACC_RTC__ 1
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
 #define __CUDA_ARCH__ 900
 
 // dialect.py rewrites these two.
@@ -43,7 +45,20 @@ void* memcpy(void*, const void*, size_t) noexcept;
 void* memset(void*, int, size_t) noexcept;
 }
 
+// A kernel's library is linked without the C++ runtime.
+inline void* operator new(size_t size) { return malloc(size); }
+inline void* operator new[](size_t size) { return malloc(size); }
+inline void operator delete(void* memory) noexcept { free(memory); }
+inline void operator delete[](void* memory) noexcept { free(memory); }
+inline void operator delete(void* memory, size_t) noexcept { free(memory); }
+inline void operator delete[](void* memory, size_t) noexcept { free(memory); }
+template <class = void> void* operator new(size_t, void* place) noexcept { return place; }
+
 #include "types.h"
+
+// CUDA takes `__shared__ alignas(16) float x[4]`, a place where C++ takes only an attribute.
+#define alignas(...) __attribute__((aligned(::aiogpu::cpu::alignment<__VA_ARGS__>())))
+
 #include "runtime.h"
 #include "exports.h"
 #include "math.h"

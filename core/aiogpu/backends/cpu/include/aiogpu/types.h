@@ -25,6 +25,15 @@ AIOGPU_VECTORS(float, float)
 AIOGPU_VECTORS(double, double)
 #undef AIOGPU_VECTORS
 
+#define AIOGPU_ALIGNED(name, Lane, bytes)                                \
+    struct alignas(bytes) name##4_##bytes##a { Lane x, y, z, w; };       \
+    constexpr name##4_##bytes##a make_##name##4_##bytes##a(Lane x, Lane y, Lane z, Lane w) { return {x, y, z, w}; }
+#define AIOGPU_WIDE(name, Lane) AIOGPU_ALIGNED(name, Lane, 16) AIOGPU_ALIGNED(name, Lane, 32)
+AIOGPU_WIDE(long, long) AIOGPU_WIDE(ulong, unsigned long) AIOGPU_WIDE(double, double)
+AIOGPU_WIDE(longlong, long long) AIOGPU_WIDE(ulonglong, unsigned long long)
+#undef AIOGPU_WIDE
+#undef AIOGPU_ALIGNED
+
 struct dim3 {
     unsigned x, y, z;
     constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
@@ -42,6 +51,9 @@ template <bool Condition, class Result> using only_if = typename enabled<Conditi
 
 // Keeps a parameter out of deduction, so that `atomicAdd(floats, 1)` converts its argument.
 template <class Value> using exactly = only_if<sizeof(Value) != 0, Value>;
+
+template <size_t Bytes> constexpr size_t alignment() { return Bytes; }
+template <class Type> constexpr size_t alignment() { return alignof(Type); }
 
 // The bytes of `from`, cut short or padded with zeros.
 template <class To, class From> To reinterpret(const From& from) {

@@ -1,18 +1,19 @@
 """Runs kernels through the bare `Backend` protocol, in ways that are valid on every device."""
 
 import contextlib
+import functools
+import importlib.util
 import mmap
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
-
 from aiogpu.backends.cpu import CpuBackend
-from aiogpu.backends.interface import Backend, Dim3, Function, Geometry, Module, Queue
+from aiogpu.backends.interface import Backend, Dim3, Function, Geometry, Module, Queue, Toolchain
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 # Its patience is ten seconds on the CPU device, and about five on a GPU.
 LATCH = """
@@ -30,6 +31,15 @@ def chosen_backend() -> Backend:
     return CpuBackend()
 
 
+@functools.cache
+def nvrtc() -> Toolchain | None:
+    if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
+        return None
+    from aiogpu.backends.cuda.nvrtc import Nvrtc
+
+    return Nvrtc("sm_90")
+
+
 def address(array: NDArray[Any]) -> int:
     return array.ctypes.data
 
@@ -44,11 +54,12 @@ def pointers(*addresses: int) -> bytes:
 
 
 class Rig(contextlib.ExitStack):
-    """Owns all that it hands out."""
+    """Owns all that it hands out. Each kernel that it loads must also compile with `witness`, to the same layout."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, witness: Toolchain | None = None) -> None:
         super().__init__()
         self.backend = backend
+        self._witness = witness
         self.queue = self.create_queue()
 
     def create_queue(self) -> Queue:
@@ -70,6 +81,10 @@ class Rig(contextlib.ExitStack):
 
     def load(self, kernel: Kernel | str, *, batched: bool = False) -> Function:
         program = build(_as_kernel(kernel), self.backend.toolchain, batched=batched)
+        if self._witness:
+            twin = build(_as_kernel(kernel), self._witness, batched=batched)
+            assert twin.signature.offsets == program.signature.offsets
+            assert twin.has_batched_entry == program.has_batched_entry
         modules: dict[str, Module] = {}
         entries = program.load(self.backend, modules)
         for module in modules.values():

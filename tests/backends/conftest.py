@@ -1,9 +1,8 @@
 from collections.abc import Iterator
 
 import pytest
-from backend_rig import Rig, chosen_backend
-
-from aiogpu.backends.interface import Backend
+from aiogpu.backends.interface import Backend, Toolchain
+from backend_rig import Rig, chosen_backend, nvrtc
 
 
 @pytest.fixture
@@ -16,5 +15,16 @@ def backend() -> Iterator[Backend]:
 
 @pytest.fixture
 def rig(backend: Backend) -> Iterator[Rig]:
-    with Rig(backend) as rig:
+    """On the CPU device, it also compiles every kernel for a GPU."""
+    with Rig(backend, nvrtc() if backend.kind == "cpu" else None) as rig:
         yield rig
+
+
+@pytest.fixture
+def gpu_toolchain() -> Toolchain:
+    return nvrtc() or pytest.skip("needs NVRTC")
+
+
+@pytest.fixture(params=["chosen", "nvrtc"])
+def toolchain(request: pytest.FixtureRequest) -> Toolchain:
+    return request.getfixturevalue("gpu_toolchain") if request.param == "nvrtc" else chosen_backend().toolchain

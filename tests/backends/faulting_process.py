@@ -4,9 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from backend_rig import Rig, address, chosen_backend, geometry, pointers
-
 from aiogpu.errors import DeviceFaultError
+from backend_rig import Rig, address, chosen_backend, geometry, pointers
 
 backend = chosen_backend()
 backend.open()

@@ -1,5 +1,6 @@
 """A fault lasts as long as its process, so each has a process of its own."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -13,8 +14,8 @@ SETUP = "from backend_rig import *; rig = Rig(CpuBackend())"
 
 
 def python(*arguments):
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=60)
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=60)
 
 
 @pytest.mark.parametrize(
@@ -30,15 +31,37 @@ def python(*arguments):
         ("if (blockIdx.x) *null = 1; cooperative_groups::this_grid().sync();", "illegal memory access"),
         pytest.param("if (threadIdx.x) __syncthreads(); else __syncwarp();", "deadlock", marks=cpu_only),
         pytest.param("if (blockIdx.x) cooperative_groups::this_grid().sync();", "deadlock", marks=cpu_only),
-        pytest.param("volatile char* deep = (char*)__builtin_alloca(1 << 30); *deep = 1;", "illegal memory access", marks=cpu_only),
+        pytest.param(
+            "volatile char* deep = (char*)__builtin_alloca(1 << 30); *deep = 1;",
+            "illegal memory access",
+            marks=cpu_only,
+        ),
     ],
 )
 def test_a_fault_is_an_error_that_lasts(body, cause):
     source = f"#include <cassert>\n#include <cooperative_groups.h>\n__global__ void k(int* null) {{\n{body} }}"
-    child = python("faulting_process.py", source)
+    child = python(Path(__file__).with_name("faulting_process.py"), source)
     assert child.returncode == 0, child.stderr
     assert "must restart" in child.stdout
     assert chosen_backend().kind != "cpu" or cause in child.stdout
+
+
+@cpu_only
+def test_memory_may_be_freed_once_a_fault_is_reported():
+    script = f"""{SETUP}; import time
+fault, memory = rig.load("__global__ void k(int* null) {{ *null = 1; }}"), rig.backend.allocate(1 << 28)
+rig.create_queue().zero(memory, 1 << 28)
+time.sleep(0.01)
+try:
+    rig.queue.launch(fault, geometry(), pointers(0))
+    for _ in range(10000): rig.backend.check(), time.sleep(0.001)
+finally:
+    rig.backend.free(memory)
+    time.sleep(0.05)
+"""
+    child = python("-c", script)
+    assert child.returncode == 1
+    assert "DeviceFaultError" in child.stderr
 
 
 @cpu_only

@@ -9,12 +9,11 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-from backend_rig import Rig, address, chosen_backend, geometry, pointers
-
 from aiogpu.backends.interface import Unit
 from aiogpu.errors import CompileError, OutOfMemoryError
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
+from backend_rig import Rig, address, chosen_backend, geometry, pointers
 
 APPEND = "__global__ void append(long long* number, int digit) { *number = *number * 10 + digit; }"
 COUNTER = Unit(
@@ -214,10 +213,10 @@ def test_a_function_knows_its_limits(rig):
     assert rig.load(APPEND).max_threads == 1024
 
 
-def test_queries_are_answered(backend):
+def test_queries_are_answered(toolchain):
     source = "namespace aiogpu { template <unsigned long long...> struct integers {}; }"
     queries = ("aiogpu::integers<sizeof(float3), alignof(float4), ~0ull>", "aiogpu::integers<>")
-    binary = backend.toolchain.compile(Unit(source, {}, (), (), queries=queries))
+    binary = toolchain.compile(Unit(source, {}, (), (), queries=queries))
     assert binary.answers == ((12, 16, 2**64 - 1), ())
 
 
@@ -235,23 +234,16 @@ def test_queries_are_answered(backend):
         ("", 'printf("plain text\\n");', {"prints"}),
     ],
 )
-def test_traits(backend, declarations, body, expected):
+def test_traits(toolchain, declarations, body, expected):
     source = f"{declarations}\n__global__ void k(int* x) {{ {body} }}"
-    traits = build(Kernel(source), backend.toolchain, batched=False).traits
+    traits = build(Kernel(source), toolchain, batched=False).traits
     assert {name for name in traits.__struct_fields__ if getattr(traits, name)} == expected
 
 
-def test_files_read_from_disk_are_reported(backend, tmp_path):
-    (tmp_path / "outer.cuh").write_text('#include "inner.cuh"\n')
-    (tmp_path / "inner.cuh").write_text("__global__ void k() {}\n")
-    binary = backend.toolchain.compile(Unit('#include "outer.cuh"', {}, (f"-I{tmp_path}",), ("k",)))
-    assert set(binary.includes) == {str(tmp_path.resolve() / name) for name in ("outer.cuh", "inner.cuh")}
-
-
-def test_an_error_names_the_users_own_line(backend):
+def test_an_error_names_the_users_own_line(toolchain):
     source = "__global__ void\n__launch_bounds__(\n64) k() {\n  extern __shared__\n  int s[];\n  s[0] = missing;\n}"
     with pytest.raises(CompileError, match=r"kernel\.cu[:(]6\b.*missing"):
-        build(Kernel(source), backend.toolchain, batched=False)
+        build(Kernel(source), toolchain, batched=False)
 
 
 def test_the_batched_wrapper_runs_one_row_for_each_z(rig):

@@ -70,6 +70,7 @@ def test_blocks_and_tiles(rig):
         cg::sync(block);"""
     expected = {
         "place(block)": 6400 + t,
+        "cg::this_grid().thread_index().y * cg::this_grid().dim_threads().x + cg::group_size(tile)": t // 16 * 16 + 8,
         "place(tile)": 800 + t % 8,
         "place(cg::tiled_partition(block, 4))": 400 + t % 4,
         "warp.meta_group_size() * 100 + warp.meta_group_rank() * 10 + tile.meta_group_rank()": 200

@@ -1,25 +1,29 @@
 """What is particular to the CPU device: its compilers, and what it refuses."""
 
 import gc
+import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from backend_rig import address, geometry, pointers
-
 from aiogpu.backends.cpu import CpuBackend, HostToolchain
 from aiogpu.backends.interface import Unit
 from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.kernels.kernel import Kernel
+from backend_rig import Rig, address, geometry, pointers
+
+pytestmark = pytest.mark.host_only
 
 EMPTY = Unit("__global__ void k() {}", {}, (), ("k",))
 
 
 @pytest.fixture
-def backend():
-    return CpuBackend()
+def rig():
+    with Rig(CpuBackend()) as rig:
+        yield rig
 
 
 @pytest.mark.parametrize(
@@ -33,11 +37,43 @@ def backend():
         ("cuda/atomic", "", "support this part of libcu"),
         ("stddef.h", "cudaTextureObject_t image; tex2D<float>(image, 0, 0);", "support textures"),
         ("cooperative_groups.h", "cooperative_groups::this_cluster().sync();", "support clusters"),
+        ("stddef.h", "__vadd4(1, 2);", "support __vadd4"),
+        ("cuda_occupancy.h", "", "support cuda_occupancy.h"),
+        ("cooperative_groups.h", "cooperative_groups::this_grid().barrier_arrive();", "support barrier_arrive"),
+        ("cooperative_groups.h", "namespace cg = cooperative_groups; cg::invoke_one(0, 0);", "support invoke_one"),
+        ("cooperative_groups.h", "using namespace cooperative_groups; tiled_partition<64>(thread_block());", "tiles"),
+        ("stddef.h", "volatile int* s; int t; s[t] += s[t + 16]; s[t] += s[t + 8];", "no `__syncwarp"),
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(rig, header, body, refusal):
     with pytest.raises(CompileError, match=refusal):
         rig.load(f"#include <{header}>\n__global__ void k() {{ {body} }}")
+
+
+def test_a_mistake_is_not_called_a_refusal(rig):
+    with pytest.raises(CompileError, match="misspelt") as error:
+        rig.load("__global__ void k(int* x) { *x = misspelt; }")
+    assert "does not support" not in str(error.value)
+
+
+def test_the_clock_counts_nanoseconds(rig):
+    source = "__global__ void k(long long* t) { t[0] = clock64(); __nanosleep(900000); t[1] = clock64(); }"
+    ticks, before = np.zeros(2, np.int64), time.monotonic_ns()
+    rig.run(source, ticks)
+    assert before < ticks[0] <= ticks[1] - 900_000 < time.monotonic_ns()
+
+
+@pytest.mark.skipif(bool(os.environ.get("CXX")), reason="with CXX, a lambda must capture it by reference")
+def test_a_lambda_sees_dynamic_shared_memory(rig):
+    source = """
+        template <class T> __global__ void k(T* x) {
+            extern __shared__ T tile[];
+            [=] { tile[1] = 7; }();
+            *x = [] { return tile[1]; }();
+        }"""
+    x = np.zeros(1, np.int32)
+    rig.run(Kernel(source, "k<int>"), x, shared_mem=8)
+    assert x[0] == 7
 
 
 def test_a_branch_for_the_gpu_is_not_refused(rig):

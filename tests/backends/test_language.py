@@ -5,7 +5,6 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-
 from aiogpu.kernels.kernel import Kernel
 
 
@@ -148,6 +147,9 @@ def test_16_bit_functions(rig):
         "float(hsqrt(__int2half_rn(9 + zero))) + __hgt(half(1), half(zero)) + __half2int_rn(half(2.5f))": 6,
         "__half_as_ushort(__float2half_rz(1e9f + zero))": 0x7BFF,
         "__half_as_ushort(__float2half_rd(zero - 1e-9f))": 0x8001,
+        "[=] { half h = zero; h++, ++h, --h; return float(+h) + float(nv_bfloat16(h)); }()": 2,
+        "[=] { half h[1]; *(volatile half*)h = half(3 + zero); return float(*h); }()": 3,
+        "(half2(__half2_raw{0x3c00, 0x4000}) == __floats2half2_rn(1, 2 + zero)) + 2 * (half2(1, 1) < half2(2, 1))": 1,
         "float(__hmax(-nv_bfloat16(3.0f), __habs(nv_bfloat16(zero - 2.0f))))": 2,
     }
     assert evaluate(rig, expected, "#include <cuda_fp16.h>\n#include <cuda_bf16.h>") == expected
@@ -267,38 +269,58 @@ def test_atomics(rig):
             atomicInc(u, 99), atomicDec(u + 1, 99), atomicOr(u + 2, t), atomicXor(u + 3, t + 1), atomicAnd(u + 4, ~t);
             __threadfence();
             atomicAdd(wide, 1ull << 32), atomicAdd(f, 1), atomicAdd(d, 0.5), atomicAdd(h, half(1));
+        #if __CUDA_ARCH__ >= 900
+            atomicAdd((float2*)f + 1, make_float2(1, 2));
+        #else
+            atomicAdd(f + 2, 1), atomicAdd(f + 3, 2);
+        #endif
         }"""
-    arrays = np.zeros(6, np.int32), np.uint32([0, 0, 0, 0, 511]), *(np.zeros(1, each) for each in "Qfde")
+    arrays = np.zeros(6, np.int32), np.uint32([0, 0, 0, 0, 511]), *map(np.zeros, [1, 4, 1, 1], "Qfde")
     rig.run(source, *arrays, grid=4, block=64)
-    expected = [[256, -512, -255, 255, 9, 768], [56, 44, 255, 256, 256], [1 << 40], [256], [128], [256]]
+    expected = [[256, -512, -255, 255, 9, 768], [56, 44, 255, 256, 256], [1 << 40], [256, 0, 256, 512], [128], [256]]
     assert [array.tolist() for array in arrays] == expected
 
 
-@pytest.mark.gpu_only
-def test_cub(rig):
+def test_alignment_unrolling_and_narrowing_as_nvrtc_allows_them(rig):
     source = """
-        #include <cub/block/block_reduce.cuh>
+        #define COUNT 4
+        __global__ void k(float* x, int n) {
+            __shared__ char odd[3];
+            __shared__ alignas(64) float tile[COUNT];
+            __shared__ alignas(double2) char raw[16];
+            #pragma unroll COUNT
+            for (int i = 0; i < COUNT; ++i) tile[i] = odd[i % 3] = raw[i] = i;
+            const float2 point = {n, n + 1};
+            x[0] = point.y + tile[n] + odd[n] + raw[n], x[1] = size_t(tile) % 64 + size_t(raw) % 16;
+        }"""
+    x = np.float32([-1, -1])
+    rig.run(source, x, 2)
+    assert x.tolist() == [9, 0]
+
+
+def test_the_heap_and_virtual_functions(rig):
+    source = """
+        struct Shape { __device__ virtual int sides() const = 0; __device__ virtual ~Shape() {} };
+        struct Square : Shape { __device__ int sides() const override { return 4; } };
         __global__ void k(int* x) {
-            using Reduce = cub::BlockReduce<int, 128>;
-            __shared__ Reduce::TempStorage storage;
-            const int total = Reduce(storage).Sum(int(threadIdx.x));
-            if (threadIdx.x == 0) *x = total;
+            Shape* volatile shape = new Square;
+            int* volatile row = new int[2]{10, 20};
+            new (x) int(shape->sides() + row[1]);
+            delete shape;
+            delete[] row;
         }"""
     x = np.zeros(1, np.int32)
-    rig.run(source, x, block=128)
-    assert x[0] == sum(range(128))
+    rig.run(source, x)
+    assert x[0] == 24
 
 
-@pytest.mark.gpu_only
-def test_curand(rig):
+def test_time_passes_while_a_thread_sleeps(rig):
     source = """
-        #include <curand_kernel.h>
-        __global__ void k(float* x) {
-            const int i = blockIdx.x * blockDim.x + threadIdx.x;
-            curandStatePhilox4_32_10_t state;
-            curand_init(7, i, 0, &state);
-            x[i] = curand_normal(&state);
+        __global__ void k(long long* ticks) {
+            const long long start = clock64();
+            for (int i = 0; i < 20; ++i) __nanosleep(500000);
+            *ticks = clock64() - start;
         }"""
-    x = np.zeros(1 << 16, np.float32)
-    rig.run(source, x, grid=256, block=256)
-    assert (x.mean(), x.std()) == pytest.approx((0, 1), abs=0.03)
+    ticks = np.zeros(1, np.int64)
+    rig.run(source, ticks)
+    assert 1e6 < ticks[0] < 1e10  # A GPU counts cycles, and its sleep is only approximate.

@@ -1,0 +1,114 @@
+"""An NVIDIA GPU.
+
+It uses the driver's bare handles. The objects of cuda.core free what they hold when they are dropped, which can block
+whichever thread drops them, and their launch is a fifth slower.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from aiogpu.backends.cuda.driver import Context, call, context_of, count_gpus, is_done
+from aiogpu.backends.cuda.module import CudaModule
+from aiogpu.backends.cuda.nvrtc import Nvrtc
+from aiogpu.backends.cuda.queue import CudaQueue
+from aiogpu.backends.interface import Backend, Binary, Dim3, Limits, Module, Queue, Toolchain
+from aiogpu.errors import ArgumentError
+from aiogpu.ordering import Extent
+
+_PORTABLE_AND_MAPPED = 3
+
+
+class CudaBackend:
+    def __init__(self, ordinal: int) -> None:
+        if ordinal >= (count := count_gpus()):
+            raise ArgumentError(f"there is no cuda:{ordinal}: this process sees {count} GPU{'s' * (count != 1)}")
+        self._device = call(cu.cuDeviceGet, ordinal)
+        self.kind = "cuda"
+        self.ordinal = ordinal
+        self.name: str = call(cu.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode()
+        self.memory_total: int = call(cu.cuDeviceTotalMem, self._device)
+        self.limits = Limits(
+            threads_per_block=self._attribute("MAX_THREADS_PER_BLOCK"),
+            block=self._dimensions("MAX_BLOCK_DIM"),
+            grid=self._dimensions("MAX_GRID_DIM"),
+            shared_memory=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
+        self.toolchain: Toolchain = Nvrtc(f"sm_{major}{minor}")
+        self.short_time = 100e-6
+        self.stalls = True
+        self._processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self._peers = {each for each in range(count) if each == ordinal or self._reaches(each)}
+        self._queues: set[CudaQueue] = set()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cu.cuDeviceGetAttribute, attribute, self._device))
+
+    def _dimensions(self, name: str) -> Dim3:
+        return self._attribute(f"{name}_X"), self._attribute(f"{name}_Y"), self._attribute(f"{name}_Z")
+
+    def _reaches(self, ordinal: int) -> bool:
+        return bool(call(cu.cuDeviceCanAccessPeer, self._device, call(cu.cuDeviceGet, ordinal)))
+
+    @functools.cached_property
+    def _context(self) -> Context:
+        return context_of(self.ordinal)
+
+    def can_access(self, other: Backend) -> bool:
+        return other.kind == self.kind and other.ordinal in self._peers
+
+    def open(self) -> None:
+        self.check()
+        pool = call(cu.cuDeviceGetMemPool, self._device)
+        for peer in self._peers - {self.ordinal}:
+            access = cu.CUmemAccessDesc()
+            access.location.type, access.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, peer
+            access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            cu.cuMemPoolSetAccess(pool, [access], 1)  # If this is refused, the driver copies through the host.
+
+    def close(self) -> None:
+        """Queues, modules and memory are each released by their own call."""
+
+    def check(self) -> None:
+        for stream in (self._context.allocations, *(queue.stream for queue in self._queues.copy())):
+            is_done(cu.cuStreamQuery, stream)
+
+    def create_queue(self) -> Queue:
+        return CudaQueue(self._context, self._queues)
+
+    def load(self, binary: Binary) -> Module:
+        return CudaModule(self._context, binary, self.limits.shared_memory, self._processors)
+
+    def allocate(self, nbytes: int) -> int:
+        with self._context:
+            address = call(cu.cuMemAllocAsync, nbytes, self._context.allocations)
+            call(cu.cuStreamSynchronize, self._context.allocations)
+        return int(address)
+
+    def free(self, address: int) -> None:
+        with self._context:  # Unlike `cuMemFree`, this does not wait for running kernels.
+            call(cu.cuMemFreeAsync, address, self._context.allocations)
+            call(cu.cuStreamSynchronize, self._context.allocations)
+
+    def pin(self, address: int, nbytes: int) -> None:
+        self._context.call(cu.cuMemHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)
+
+    def unpin(self, address: int) -> None:
+        self._context.call(cu.cuMemHostUnregister, address)
+
+    def array(
+        self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None, owner: object
+    ) -> Any:
+        import cupy
+
+        start, stop = address, address + math.prod(shape) * dtype.itemsize
+        if strides is not None:
+            start, stop, _ = Extent.of(address, shape, strides, dtype.itemsize)
+        memory = cupy.cuda.UnownedMemory(start, stop - start, owner, self.ordinal)
+        with cupy.cuda.Device(self.ordinal):
+            return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, address - start), strides)

@@ -1,0 +1,77 @@
+"""The driver's errors as ours, and each GPU's context."""
+
+import functools
+import os
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from aiogpu.errors import ArgumentError, DeviceFaultError, Error, OutOfMemoryError
+
+_STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+_KINDS: dict[int, type[Error]] = {1: ArgumentError, 2: OutOfMemoryError, 701: ArgumentError, 720: ArgumentError}
+_NOT_READY = 600
+_NO_GPU = (34, 100)  # a stub of the driver; a driver with no device
+
+
+def failure(status: Any, doing: str) -> Error:
+    description = cu.cuGetErrorString(status)[1] or b"unknown error"
+    cause = f"{status.name}: {description.decode()}"
+    if int(status) in _STICKY:
+        return DeviceFaultError.caused_by(cause)
+    return _KINDS.get(int(status), Error)(f"{doing} failed with {cause}")
+
+
+def call(function: Any, *arguments: object) -> Any:
+    """Returns the first result, if there is one."""
+    results = function(*arguments)
+    if results[0]:
+        raise failure(results[0], function.__name__)
+    return results[1] if len(results) > 1 else None
+
+
+def is_done(query: Any, subject: object) -> bool:
+    (status,) = query(subject)
+    if status and int(status) != _NOT_READY:
+        raise failure(status, query.__name__)
+    return not status
+
+
+def count_gpus() -> int:
+    # Streams that share a hardware queue wait for each other, and by default there are only eight.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    (status,) = cu.cuInit(0)
+    if int(status) in _NO_GPU:
+        return 0
+    if status:
+        raise failure(status, "starting CUDA")
+    return int(call(cu.cuDeviceGetCount))
+
+
+class Context:
+    """The primary context, which CuPy and PyTorch use too. It is current only during a call, and is never released."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.handle = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal))
+        self.spare_streams: list[Any] = []
+        self.allocations = self.take_stream()  # Nothing else enters it, so to wait for it takes no time.
+
+    def __enter__(self) -> None:
+        call(cu.cuCtxPushCurrent, self.handle)
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def call(self, function: Any, *arguments: object) -> Any:
+        with self:
+            return call(function, *arguments)
+
+    def take_stream(self) -> Any:
+        try:
+            return self.spare_streams.pop()
+        except IndexError:
+            return self.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+
+context_of = functools.cache(Context)

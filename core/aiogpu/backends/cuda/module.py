@@ -1,0 +1,57 @@
+"""A loaded binary and its kernels."""
+
+import functools
+import itertools
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from aiogpu.backends.cuda.driver import Context, call
+from aiogpu.backends.interface import Binary
+
+_ATTRIBUTE = cu.CUfunction_attribute
+
+
+class CudaFunction:
+    """Made with its context current."""
+
+    def __init__(self, context: Context, handle: Any, shared_memory: int, processors: int) -> None:
+        self.handle = handle
+        self._context = context
+        self._processors = processors
+        call(cu.cuFuncLoad, handle)  # Or the first launch would load it, and wait for every running kernel.
+        self.max_threads: int = call(cu.cuFuncGetAttribute, _ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, handle)
+        self.static_shared_memory: int = call(
+            cu.cuFuncGetAttribute, _ATTRIBUTE.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
+        )
+        dynamic = shared_memory - self.static_shared_memory
+        call(cu.cuFuncSetAttribute, handle, _ATTRIBUTE.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic)
+
+    def resident_blocks(self, threads: int, shared_mem: int) -> int:
+        occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return int(self._context.call(occupancy, self.handle, threads, shared_mem)) * self._processors
+
+    @functools.cached_property
+    def parameter_offsets(self) -> list[int]:
+        """The driver tells their number only by refusing the index after the last."""
+        answers = (cu.cuFuncGetParamInfo(self.handle, index) for index in itertools.count())
+        return [offset for _, offset, _ in itertools.takewhile(lambda answer: not answer[0], answers)]
+
+
+class CudaModule:
+    def __init__(self, context: Context, binary: Binary, shared_memory: int, processors: int) -> None:
+        self._context = context
+        self._shared_memory = shared_memory
+        self._processors = processors
+        self._handle = context.call(cu.cuModuleLoadData, binary.image)
+
+    def function(self, symbol: str) -> CudaFunction:
+        with self._context:
+            handle = call(cu.cuModuleGetFunction, self._handle, symbol.encode())
+            return CudaFunction(self._context, handle, self._shared_memory, self._processors)
+
+    def variable(self, symbol: str) -> int:
+        return int(self._context.call(cu.cuModuleGetGlobal, self._handle, symbol.encode()))
+
+    def unload(self) -> None:
+        self._context.call(cu.cuModuleUnload, self._handle)

@@ -1,0 +1,64 @@
+"""All that jobs of one kernel and shape have in common, worked out once."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.kernels.geometry import Request
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.library import Launcher
+from aiogpu.kernels.signature import Parameter, Signature
+from aiogpu.ordering import READ, READ_WRITE, History
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+_MOST_PLANS = 4096
+
+
+class Plan:
+    __slots__ = ("count", "globals", "kernel", "launchers", "modes", "parameters", "request", "signature")
+
+    def __init__(self, kernel: Kernel, request: Request, devices: int, globals: History | None) -> None:
+        self.kernel = kernel
+        self.request = request
+        self.globals = globals  # of the variables in its module, if it has any
+        self.launchers: list[Launcher | None] = [None] * devices
+        # The rest is known once it has been compiled.
+        self.signature: Signature | None = None
+        self.parameters: Sequence[Parameter] = ()
+        self.modes: Sequence[int] = ()
+        self.count = -1
+
+    def learn(self, signature: Signature) -> None:
+        self.signature, self.parameters, self.count = signature, signature.parameters, len(signature.parameters)
+        self.modes = tuple(READ_WRITE if each.writes else READ for each in self.parameters)
+
+    def launcher(self, device: "Device") -> Launcher | None:
+        """None if the device has yet to load the kernel."""
+        if self.launchers[device.index] is None and (loaded := device.library.find(self.kernel)) is not None:
+            self.learn(loaded.program.signature)
+            self.launchers[device.index] = loaded.launcher(self.request, device)
+        return self.launchers[device.index]
+
+
+class Plans(dict[tuple[Any, ...], Plan]):
+    """By the kernel's key and the options, as the caller spelt them."""
+
+    def __init__(self, devices: Sequence["Device"]) -> None:
+        self._devices = devices
+        self._globals: dict[str, History] = {}
+
+    def make(self, kernel: Kernel, *options: Any) -> Plan:
+        request = Request.of(*options)
+        plan = self.get((kernel.key, request))
+        if plan is None:
+            shared = self._globals.setdefault(kernel.module_key, History()) if kernel.stateful else None
+            plan = Plan(kernel, request, len(self._devices), shared)
+            if loaded := next(filter(None, (device.library.find(kernel) for device in self._devices)), None):
+                plan.learn(loaded.program.signature)
+        if len(self) > _MOST_PLANS:
+            self.clear()
+        self[kernel.key, request] = plan
+        if all(getattr(option, "__hash__", None) for option in options):
+            self[kernel.key, *options] = plan
+        return plan

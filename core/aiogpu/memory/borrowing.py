@@ -1,0 +1,73 @@
+"""Marks NumPy arrays read-only while jobs hold them, so that a write in the meantime raises."""
+
+import contextlib
+from collections import Counter
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_marks: Counter[int] = Counter()  # by the id of the array, which its borrowers keep alive
+_marked_roots: Counter[int] = Counter()
+
+
+def mark(array: NDArray[Any]) -> bool:
+    """Says whether it did, in which case the caller must `unmark` it."""
+    if id(array) not in _marks:
+        if not array.flags.writeable or not _allow_writes(array):  # Some, such as a tensor's, could not be undone.
+            return False
+        array.flags.writeable = False
+    _marks[id(array)] += 1
+    _marked_roots[id(_root(array))] += 1
+    return True
+
+
+def unmark(array: NDArray[Any]) -> None:
+    _count_down(_marked_roots, id(_root(array)))
+    if not _count_down(_marks, id(array)):
+        _allow_writes(array)
+
+
+def writable(array: NDArray[Any]) -> NDArray[Any] | None:
+    """A view that stays writable whatever is marked. None if the array is read-only by its owner's choice.
+
+    A view that was taken of a marked array is born read-only, and that is not its owner's choice.
+    """
+    if array.flags.writeable:
+        return array.view(np.ndarray)
+    if id(_root(array)) not in _marked_roots or 0 in array.strides:
+        return None
+    interface = {
+        "data": (array.ctypes.data, False),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"V{array.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)
+
+
+def _allow_writes(array: NDArray[Any]) -> bool:
+    """NumPy refuses that to a view of a read-only array, so a marked base is let off for a moment."""
+    with contextlib.ExitStack() as stack:
+        base = array.base
+        if isinstance(base, np.ndarray) and id(base) in _marks and _allow_writes(base):
+            stack.callback(base.setflags, write=False)
+        try:
+            array.flags.writeable = True
+        except ValueError:
+            return False
+    return True
+
+
+def _root(array: NDArray[Any]) -> NDArray[Any]:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _count_down(counter: Counter[int], key: int) -> int:
+    counter[key] -= 1
+    if not counter[key]:
+        del counter[key]
+    return counter[key]

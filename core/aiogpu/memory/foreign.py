@@ -1,0 +1,95 @@
+"""Arrays of other libraries, as NumPy arrays or as descriptions of GPU memory."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.errors import ArgumentError
+from aiogpu.kernels.values import show
+
+_DLPACK_GPU = (2, 13)  # device and managed memory
+
+
+class GpuArray(NamedTuple):
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...] | None  # None if it is C-contiguous
+    ordinal: int
+    stream: int  # whose work may still be making it
+
+
+def is_tensor(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.Tensor)
+
+
+def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
+    """None if it is no array."""
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(thing, cupy.ndarray):
+        return _from_cupy(thing)
+    try:
+        if is_tensor(thing):
+            return _from_torch(thing)
+        if hasattr(type(thing), "__dlpack__") or hasattr(thing, "__cuda_array_interface__"):
+            return _from_protocol(thing)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{show(type(thing))} cannot be used as an array: {error}") from error
+    return None
+
+
+def current_streams(ordinal: int) -> set[int]:
+    """Those of the array libraries that are in use."""
+    cupy, torch, streams = sys.modules.get("cupy"), sys.modules.get("torch"), set()
+    if hasattr(cupy, "ndarray") and hasattr(cupy, "cuda"):  # Another thread may be halfway through the import.
+        streams.add(cupy.cuda.get_current_stream(ordinal).ptr)  # type: ignore[union-attr]
+    if torch is not None and torch.cuda.is_initialized():
+        streams.add(torch.cuda.current_stream(ordinal).cuda_stream)
+    return streams
+
+
+def _from_cupy(array: Any) -> GpuArray:
+    ordinal, strides = array.data.device_id, None if array.flags.c_contiguous else array.strides
+    stream = sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
+    return GpuArray(array, array.data.ptr, array.shape, array.dtype, strides, ordinal, stream)
+
+
+def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
+    torch = sys.modules["torch"]
+    if tensor.is_conj() or tensor.is_neg():
+        raise ValueError("its memory holds other values than it shows; call resolve_conj() and resolve_neg() first")
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    if not tensor.is_cuda:
+        if dtype.kind in "biufc" and dtype.isbuiltin == 1:
+            return np.from_dlpack(tensor.detach())
+        raw = tensor.detach().view(getattr(torch, f"int{8 * dtype.itemsize}"))  # DLPack to NumPy lacks bfloat16.
+        return np.from_dlpack(raw).view(dtype)
+    strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
+    ordinal = tensor.device.index
+    stream = torch.cuda.current_stream(ordinal).cuda_stream
+    return GpuArray(tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, stream)
+
+
+def _from_protocol(thing: Any) -> NDArray[Any] | GpuArray:
+    speaks_dlpack = hasattr(thing, "__dlpack__")
+    if speaks_dlpack and thing.__dlpack_device__()[0] not in _DLPACK_GPU:
+        return np.from_dlpack(thing)
+    import cupy
+
+    if speaks_dlpack:
+        return _from_cupy(cupy.from_dlpack(thing))  # The exporter orders CuPy's current stream after its own work.
+    # CuPy would block on the interface's stream, so it is not told of one.
+    interface = dict(thing.__cuda_array_interface__)
+    stream = interface.pop("stream", None)
+    array = _from_cupy(cupy.asarray(_Interface(interface, thing)))
+    return array if stream is None else array._replace(stream=stream)
+
+
+class _Interface:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__cuda_array_interface__ = interface
+        self._owner = owner

@@ -1,0 +1,169 @@
+"""Copies between the host and devices. Each holds `keep` until the device is through with the memory."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.backends.interface import Queue
+from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.pages import Pages
+from aiogpu.memory.pool import Block
+from aiogpu.memory.scratch import SMALL
+from aiogpu.streams import errands
+from aiogpu.streams.flight import Flight
+from aiogpu.workers import CORES
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+    from aiogpu.tasks.task import Task
+
+LANES = min(CORES, 8)  # One thread copies at a fifth of the speed of the bus.
+_CHUNK = 4 << 20
+_SMALLEST_CHUNK = 512 << 10
+
+_Piece = tuple[int, NDArray[Any]]  # a part of a host array, and its address on the device
+
+
+async def upload(device: "Device", address: int, array: NDArray[Any], keep: object, task: "Task | None") -> None:
+    await _carry(device, address, array, keep, task, upward=True)
+
+
+async def download(device: "Device", address: int, array: NDArray[Any], keep: object) -> None:
+    """Goes ahead of uploads, since it ends a job and frees its memory."""
+    await _carry(device, address, array, keep, None, upward=False)
+
+
+async def copy_between(source: "Device", target: "Device", origin: Block, copy: Block, nbytes: int) -> None:
+    flight = await _claim(target, None, (origin, copy))
+    flight.stream.send(flight, flight.stream.queue.copy, copy.address, origin.address, nbytes)
+    await _finish(flight)
+    target.dispatcher.moved[source.index, target.index] += nbytes
+
+
+async def repack(device: "Device", array: GpuArray, block: Block, task: "Task | None", *, gather: bool) -> None:
+    """Copies an array of any strides into a block, or back. CuPy may have to compile and load a kernel for that."""
+    flight = await _claim(device, task, (array, block))
+    device.gpu.hazards.add(flight)
+    await _on_threads(flight, 1, _repack, device, flight.stream.queue, array, block, gather)
+
+
+async def _carry(
+    device: "Device", address: int, array: NDArray[Any], keep: object, task: "Task | None", *, upward: bool
+) -> None:
+    pinned, pages = device.dispatcher.pinned, Pages.under(array)
+    if array.nbytes <= SMALL:
+        await _by_errands(device, address, array, keep, upward)
+    elif pages is not None and pinned.owns(pages) and array.flags.c_contiguous:
+        await pinned.pin(pages, device)
+        flight = await _claim(device, task, (keep, array))
+        ends = (address, array.ctypes.data) if upward else (array.ctypes.data, address)
+        flight.stream.send(flight, flight.stream.queue.copy, *ends, array.nbytes)
+        await _finish(flight)
+    elif not await _staged(device, address, array, keep, task, upward):
+        await _by_errands(device, address, array, keep, upward)
+    device.dispatcher.moved[("host", device.index) if upward else (device.index, "host")] += array.nbytes
+
+
+async def _by_errands(device: "Device", address: int, array: NDArray[Any], keep: object, upward: bool) -> None:
+    for start, piece in _pieces(address, array, SMALL):
+        await errands.run(device, errands.put if upward else errands.fetch, start, piece, keep)
+
+
+async def _staged(
+    device: "Device", address: int, array: NDArray[Any], keep: object, task: "Task | None", upward: bool
+) -> bool:
+    """Through pinned chunks. False if `pinned_limit` leaves no room for even one."""
+    pinned = device.dispatcher.pinned
+    size = pinned.pool.block_size(min(_CHUNK, pinned.pool.limit // 32))
+    chunk = min(max(-(-array.nbytes // LANES), _SMALLEST_CHUNK), size)
+    flight = await _claim(device, task, keep)
+    try:
+        wanted = min(-(-array.nbytes // chunk), LANES) if size >= SMALL else 0
+        blocks = [block for _ in range(wanted) if (block := pinned.take(size)) is not None]
+        for block in blocks:
+            await pinned.pin(block.slab.handle, device)
+    except BaseException:
+        flight.stream.signal(flight)
+        raise
+    pieces = deque(_pieces(address, array, chunk))
+    await _on_threads(flight, len(blocks), _run_lane, flight.stream.queue, pieces, deque(blocks), upward)
+    return bool(blocks)
+
+
+def _run_lane(queue: Queue, pieces: deque[_Piece], blocks: deque[Block], upward: bool) -> None:
+    block = blocks.pop()
+    pages = block.slab.handle
+    while True:
+        try:
+            address, piece = pieces.popleft()
+        except IndexError:
+            return
+        staged = np.ndarray(piece.shape, piece.dtype, pages, block.address - pages.address)
+        if upward:
+            staged[...] = piece
+        queue.copy(*((address, block.address) if upward else (block.address, address)), piece.nbytes)
+        queue.mark().wait()
+        if not upward:
+            piece[...] = staged
+
+
+def _pieces(address: int, array: NDArray[Any], limit: int) -> Iterator[_Piece]:
+    """Views of at most `limit` bytes that cover the array in C order."""
+    if array.flags.c_contiguous:
+        array = array.reshape(-1).view(np.uint8)
+    elif array.itemsize > limit:
+        array = array[..., None].view(np.uint8)
+    if array.size:
+        row = array.nbytes // len(array)
+        rows = limit // row
+        for index in range(0, len(array), rows or 1):
+            if rows:
+                yield address + index * row, array[index : index + rows]
+            else:
+                yield from _pieces(address + index * row, array[index], limit)
+
+
+def _repack(device: "Device", queue: Queue, array: GpuArray, block: Block, gather: bool) -> None:
+    itemsize = array.dtype.itemsize
+    if array.strides is None:
+        ends = (block.address, array.address) if gather else (array.address, block.address)
+        queue.copy(*ends, math.prod(array.shape) * itemsize)
+        return
+    unit = math.gcd(8, itemsize, array.address, *array.strides)  # as integers, since CuPy cannot copy every dtype
+    shape, dtype = (*array.shape, itemsize // unit), np.dtype(f"u{unit}")
+    with queue.current():
+        strided = device.backend.array(array.address, shape, dtype, (*array.strides, unit), array.owner)
+        packed = device.backend.array(block.address, shape, dtype, None, block)
+        target, source = (packed, strided) if gather else (strided, packed)
+        target[...] = source
+
+
+async def _claim(device: "Device", task: "Task | None", keep: object) -> Flight:
+    flight = await device.transfers.claim(*((math.inf, 0) if task is None else (task.priority, task.number)))
+    flight.is_copy = True
+    flight.keeps = keep
+    return flight
+
+
+async def _on_threads(flight: Flight, count: int, function: Callable[..., object], *args: Any) -> None:
+    stream = flight.stream
+    calls = [stream.device.dispatcher.copiers.run(stream.attempt, flight, function, args) for _ in range(count)]
+    try:
+        for call in calls:
+            await call
+    except BaseException:
+        await asyncio.gather(*calls)  # The threads are still using the arrays.
+        stream.signal(flight)
+        raise
+    await _finish(flight)
+
+
+async def _finish(flight: Flight) -> None:
+    flight.stream.signal(flight)
+    flight.stream.device.dispatcher.wake()
+    await flight.landing()

@@ -1,0 +1,87 @@
+"""Waiting for the caller's own streams and events."""
+
+import functools
+import importlib
+from collections.abc import Awaitable, Callable
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.backends.interface import Marker
+from aiogpu.errors import ArgumentError
+from aiogpu.kernels.values import show
+from aiogpu.streams.stream import Stream
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+
+Wait = Callable[[], Awaitable[None]]
+
+_PER_THREAD_STREAM = 2
+
+
+class Probe:
+    """Asks the driver a question until the answer is yes, from whichever thread may call it."""
+
+    def __init__(self, device: "Device", question: Callable[[], object]) -> None:
+        self.answered = False
+        self._device = device
+        self._question = question
+        self._error: Exception | None = None
+        self._asking = False
+        self._since = self._next = clock()
+
+    def ask(self) -> bool:
+        if not self._asking and not self.answered and clock() >= self._next:
+            self._asking = True
+            self._device.call(self.ask_now)
+        if self._error is not None:
+            raise self._error
+        return self.answered
+
+    def ask_now(self) -> None:
+        try:
+            self.answered = bool(self._question())
+        except Exception as error:
+            self._error = error
+            self._device.look_for_fault()
+        now = clock()
+        self._next, self._asking = now + (now - self._since) / 40, False
+
+    async def wait(self) -> None:
+        await self._device.dispatcher.poller.until(self.ask)
+
+
+def after_marker(device: "Device", mark: Callable[[], Marker | None], *, on_this_thread: bool = False) -> Wait | None:
+    """Marks a stream at once, or as soon as the driver can be called. None if there is nothing to wait for."""
+    marked = functools.cache(mark)
+    probe = Probe(device, lambda: (marker := marked()) is None or marker.done())
+    if on_this_thread:
+        probe.ask_now()
+    return None if probe.ask() else probe.wait
+
+
+def after_stream(device: "Device", handle: int, owner: object = None) -> Wait | None:
+    cuda, ordinal = importlib.import_module("aiogpu.backends.cuda"), device.backend.ordinal
+
+    def mark(_owner: object = owner) -> Any:
+        return cuda.mark_foreign(handle, ordinal)
+
+    return after_marker(device, mark, on_this_thread=handle == _PER_THREAD_STREAM)
+
+
+def after(dispatcher: "Dispatcher", thing: Any) -> Wait | None:
+    """For a stream or an event of CuPy, PyTorch, cuda.core or aiogpu."""
+    if isinstance(thing, Stream):
+        return thing.synchronize
+    device = dispatcher.device_on(getattr(thing, "device_id", getattr(thing, "device_index", None)))
+    if hasattr(thing, "cuda_stream"):
+        return after_stream(device, thing.cuda_stream, thing)
+    if hasattr(thing, "__cuda_stream__"):
+        return after_stream(device, thing.__cuda_stream__()[1], thing)
+    if hasattr(thing, "record") and hasattr(thing, "query"):
+        return Probe(device, thing.query).wait
+    for name in ("is_done", "done"):  # Both call the driver, so they are looked for on the type.
+        if hasattr(type(thing), name) and not callable(getattr(type(thing), name)):
+            return Probe(device, functools.partial(getattr, thing, name)).wait
+    raise ArgumentError(f"expected a stream or an event of CuPy, PyTorch or cuda.core, got {show(thing)}")

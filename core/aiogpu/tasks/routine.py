@@ -1,0 +1,95 @@
+"""Tasks of our own, which take a place in the order of jobs."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from aiogpu.errors import DependencyError
+from aiogpu.job import Job
+from aiogpu.tasks.task import Task
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+
+T = TypeVar("T")
+
+_BELOW_ALL = -(2**63)
+
+
+class Routine(Task):
+    """Runs a coroutine function, if it has one, once its predecessors have ended."""
+
+    __slots__ = ()
+    is_job = False
+
+    def __init__(self, dispatcher: "Dispatcher", name: str, action: Callable[[], Awaitable[Any]] | None = None) -> None:
+        super().__init__(dispatcher, None, action)
+        self.name = name
+
+    def enter(self) -> None:
+        self.dispatcher.ledger.enter(self)
+        self.dispatcher.wake()
+
+    def enter_as_job(self) -> Job:
+        self.recipient = job = Job(loop=self.dispatcher.loop)
+        job._task = self
+        self.enter()
+        return job
+
+    def advance(self) -> None:
+        if not self.outwait_producers():
+            action, self.plan, self.started = self.plan, None, True
+            if action is None:
+                self.dispatcher.ledger.end(self, None)
+            else:
+                self.dispatcher.conclude(self, action)
+
+
+class Wait(Routine):
+    """It does no work, so it has no part in barriers, and hurries nothing."""
+
+    __slots__ = ()
+    obeys_barriers = False
+
+    def __init__(self, dispatcher: "Dispatcher", name: str, action: Callable[[], Awaitable[Any]] | None = None) -> None:
+        super().__init__(dispatcher, name, action)
+        self.priority = _BELOW_ALL
+
+    def hold(self, task: Task) -> None:
+        task.follow(self, True)
+        self.enter()
+
+
+def join(dispatcher: "Dispatcher", tasks: Iterable[Task]) -> Job:
+    wait = Wait(dispatcher, "a wait")
+    for task in tasks:
+        wait.follow(task, False)
+    return wait.enter_as_job()
+
+
+def barrier(dispatcher: "Dispatcher") -> Job:
+    ledger, routine = dispatcher.ledger, Routine(dispatcher, "a barrier")
+    routine.priority = _BELOW_ALL
+    for task in reversed(ledger.live):
+        if task is ledger.barrier:  # It stands for all that came before it.
+            break
+        if task.obeys_barriers:
+            routine.follow(task, False)
+    job = routine.enter_as_job()
+    ledger.barrier = routine
+    return job
+
+
+def after_future(future: asyncio.Future[Any]) -> Callable[[], Awaitable[None]]:
+    async def outcome() -> None:
+        await asyncio.wait([future])
+        if future.cancelled():
+            raise DependencyError("this job was to run after a future, which was cancelled")
+        future.result()
+
+    return outcome
+
+
+async def awaited(job: Awaitable[T]) -> T:
+    """For a call that takes its place in the order at once, and can still be given to `create_task`."""
+    return await job

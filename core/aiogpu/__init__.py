@@ -1,0 +1,58 @@
+"""Await CUDA kernels and CuPy functions. To import this makes no CUDA call."""
+
+from aiogpu.arguments import each, out, read, rw, write
+from aiogpu.backends.discovery import device_count
+from aiogpu.errors import (
+    ArgumentError,
+    BusyError,
+    ClosedError,
+    CompileError,
+    DataLostError,
+    DependencyError,
+    DeviceFaultError,
+    Error,
+    JobTimeoutError,
+    OutOfMemoryError,
+    OverloadedError,
+)
+from aiogpu.functions import Function, function
+from aiogpu.job import Job
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.signature import Parameter
+from aiogpu.memory.data import Data
+from aiogpu.scheduler import Scheduler
+from aiogpu.streams.device import Device
+from aiogpu.streams.flags import Checkbits, Flag
+from aiogpu.streams.stream import Stream, StreamState
+
+__all__ = [
+    "ArgumentError",
+    "BusyError",
+    "Checkbits",
+    "ClosedError",
+    "CompileError",
+    "Data",
+    "DataLostError",
+    "DependencyError",
+    "Device",
+    "DeviceFaultError",
+    "Error",
+    "Flag",
+    "Function",
+    "Job",
+    "JobTimeoutError",
+    "Kernel",
+    "OutOfMemoryError",
+    "OverloadedError",
+    "Parameter",
+    "Scheduler",
+    "Stream",
+    "StreamState",
+    "device_count",
+    "each",
+    "function",
+    "out",
+    "read",
+    "rw",
+    "write",
+]

@@ -105,12 +105,13 @@ class Extent(NamedTuple):
 
 
 class Region:
-    __slots__ = ("extent", "history", "start", "users", "written")
+    __slots__ = ("extent", "history", "is_shared", "start", "users", "written")
 
-    def __init__(self, extent: Extent, history: History, written: bool) -> None:
+    def __init__(self, extent: Extent, history: History | None, written: bool) -> None:
         self.extent = extent
         self.start = extent.start
-        self.history = history
+        self.history = history or History()
+        self.is_shared = history is not None  # Others reach the history directly, so it must list every access.
         self.written = written
         self.users = 0
 
@@ -168,14 +169,14 @@ class Regions:
         for index in (self._written,) if mode == READ else (self._written, self._read):
             for region in index.overlapping(extent):
                 if region is not own:
-                    region.history.precede(node, mode)
+                    (region.history.record if region.is_shared else region.history.precede)(node, mode)
         own.history.record(node, mode)
         return own
 
     def enter(self, extent: Extent, *, written: bool, history: History | None = None) -> Region:
         region = self._exact.get(extent)
         if region is None:
-            region = self._exact[extent] = Region(extent, history or History(), written)
+            region = self._exact[extent] = Region(extent, history, written)
             (self._written if written else self._read).add(region)
         elif written and not region.written:
             region.written = True

@@ -39,7 +39,6 @@ class Binary(msgspec.Struct, frozen=True):
     symbols: dict[str, str]  # for each entry and variable of the unit
     answers: tuple[tuple[int, ...], ...]  # for each query
     traits: Traits
-    includes: tuple[str, ...] = ()  # files of the user's that were read from disk
 
 
 class Toolchain(Protocol):
@@ -95,6 +94,9 @@ class Marker(Protocol):
     def done(self) -> bool: ...
 
     def wait(self) -> None: ...
+
+    def flush(self) -> None:
+        """As `wait`, and what earlier kernels printed is out."""
 
 
 class Queue(Protocol):

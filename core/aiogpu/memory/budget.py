@@ -1,6 +1,7 @@
 """A device's memory, within its limit: a task takes all that it needs at once, and idle `Data` makes way."""
 
 import asyncio
+import contextlib
 import heapq
 import itertools
 import threading
@@ -9,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from aiogpu.errors import OutOfMemoryError
-from aiogpu.memory.data import Copy, Data
+from aiogpu.memory.copies import Copies
 from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.pool import Block, Pool, Slab
 
@@ -23,14 +24,14 @@ _AHEAD = 8  # tasks that may hold memory before they start; more would only take
 class Budget:
     def __init__(self, device: "Device", limit: int) -> None:
         self.pool = Pool(limit)
-        self.residents: weakref.WeakSet[Data] = weakref.WeakSet()
+        self.residents: weakref.WeakSet[Copies] = weakref.WeakSet()
         self.evictions = 0
         self._device = device
-        self._holders: dict[Task, Collection[Data]] = {}  # tasks that have reserved, and the data that must stay
+        self._holders: dict[Task, Collection[Copies]] = {}  # tasks that have reserved, and the data that must stay
         self._admitted: set[Task] = set()
         self._applicants: list[tuple[int, int, int, Task, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
-        self._victims: list[weakref.ref[Data]] = []  # the best last
+        self._victims: list[weakref.ref[Copies]] = []  # the best last
         self._closing = threading.RLock()
 
     def check_fit(self, label: str, sizes: Iterable[int]) -> None:
@@ -73,14 +74,20 @@ class Budget:
             return None
         block = pool.take(size)
         if block is None and self._device.is_calm and pool.reserved + pool.slab_size(size) <= pool.limit:
-            try:
-                self._add(self._device.backend.allocate(pool.slab_size(size)), size)
-            except OutOfMemoryError:
-                return None
-            block = pool.take(size)
+            with contextlib.suppress(OutOfMemoryError):
+                return self.take_now(nbytes)
         return block
 
-    async def reserve(self, task: "Task", data: Collection[Data], sizes: Sequence[int]) -> list[Block]:
+    def take_now(self, nbytes: int) -> Block:
+        """Calls the driver on this thread, and evicts nothing."""
+        pool, size = self.pool, self.pool.block_size(nbytes)
+        if pool.used + size > pool.limit:
+            raise OutOfMemoryError(f"device {self._device.index} has no room for {nbytes:,} more bytes")
+        while (block := pool.take(size)) is None:
+            self._add(self._device.backend.allocate(pool.slab_size(size)), size)
+        return block
+
+    async def reserve(self, task: "Task", data: Collection[Copies], sizes: Sequence[int]) -> list[Block]:
         """Gives each of `data` a place here until the task ends, and returns a block for each of `sizes`.
 
         One task reserves at a time, and one that has reserved never needs more. So memory cannot deadlock.
@@ -96,7 +103,7 @@ class Budget:
             wanted = [self.pool.block_size(size) for size in (*sizes, *(each.nbytes for each in homeless))]
             blocks = await self._obtain(task, wanted)
         for each, block in zip(homeless, blocks[len(sizes) :], strict=True):
-            each._add_copy(device, Copy(block))
+            each._add_copy(device, block)
         return blocks[: len(sizes)]
 
     async def _obtain(self, task: "Task", sizes: Sequence[int]) -> list[Block]:
@@ -138,10 +145,10 @@ class Budget:
         self.pool.add(address, size)
         self._device.dispatcher.tidy_later()
 
-    def _in_use(self) -> set[Data]:
+    def _in_use(self) -> set[Copies]:
         """Found by a search, because eviction is rare and a count would cost every job."""
         flying = (task for stream in self._device.streams for flight in stream.flights for task in flight.tasks)
-        used = {argument for task in flying for argument in task.arguments if type(argument) is Data}
+        used = {argument for task in flying for argument in task.arguments if isinstance(argument, Copies)}
         return used.union(*self._holders.values())
 
     async def _evict(self, nbytes: int) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Layout
 from aiogpu.errors import OutOfMemoryError
-from aiogpu.memory.locks import lock_for
+from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block, Pool
 from aiogpu.memory.scratch import SMALL
@@ -26,8 +26,9 @@ class PinnedMemory:
         self._retired: list[Pages] = []  # out of the pool, but still pinned
         self._recent_results: deque[int] = deque(maxlen=16)
 
-    def owns(self, pages: Pages | None) -> bool:
-        return pages is not None and pages.keeper is self
+    def pages_of(self, array: NDArray[Any]) -> Pages | None:
+        pages = Pages.under(array)
+        return pages if pages is not None and pages.keeper is self else None
 
     def array(self, layout: Layout) -> NDArray[Any]:
         """Zeros."""
@@ -73,6 +74,12 @@ class PinnedMemory:
         root = np.frombuffer(pages, np.uint8, layout.nbytes, block.address - pages.address)
         weakref.finalize(root, id, block).atexit = False  # Every view keeps `root` alive, and this keeps the block.
         return root.view(layout.dtype).reshape(layout.shape)
+
+    def pin_at_once(self, pages: Pages, device: "Device") -> bool:
+        """Whether they are pinned, or were few enough to pin here and now."""
+        if len(pages) <= SMALL and device.is_open and device.is_calm and not is_locked(self):
+            pages.pin(device.backend)
+        return device.backend.kind in pages.pins
 
     async def pin(self, pages: Pages, device: "Device") -> None:
         if device.backend.kind not in pages.pins:

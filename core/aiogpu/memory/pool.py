@@ -59,7 +59,7 @@ class Pool:
         return self._used
 
     def block_size(self, nbytes: int) -> int:
-        """Rounded up, so that arrays of nearly one size share blocks: by a sixteenth at most, and less near the limit."""
+        """Rounded up, so that nearly equal arrays share blocks: by a sixteenth at most, and less near the limit."""
         step = max(1 << max(min(nbytes.bit_length() - 5, self.limit.bit_length() - 11), 0), ALIGNMENT)
         return max(nbytes + -nbytes % step, ALIGNMENT)
 

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from aiogpu.backends.interface import Queue
 from aiogpu.memory.foreign import GpuArray
-from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block
 from aiogpu.memory.scratch import SMALL
 from aiogpu.streams import errands
@@ -55,10 +54,10 @@ async def repack(device: "Device", array: GpuArray, block: Block, task: "Task | 
 async def _carry(
     device: "Device", address: int, array: NDArray[Any], keep: object, task: "Task | None", *, upward: bool
 ) -> None:
-    pinned, pages = device.dispatcher.pinned, Pages.under(array)
+    pinned = device.dispatcher.pinned
     if array.nbytes <= SMALL:
         await _by_errands(device, address, array, keep, upward)
-    elif pages is not None and pinned.owns(pages) and array.flags.c_contiguous:
+    elif array.flags.c_contiguous and (pages := pinned.pages_of(array)) is not None:
         await pinned.pin(pages, device)
         flight = await _claim(device, task, (keep, array))
         ends = (address, array.ctypes.data) if upward else (array.ctypes.data, address)

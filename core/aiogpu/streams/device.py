@@ -1,15 +1,16 @@
 """One device of a scheduler: its streams, its memory, and which thread may call its driver."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aiogpu.backends.interface import Backend
+from aiogpu.backends.interface import Backend, Marker
 from aiogpu.errors import DeviceFaultError
 from aiogpu.kernels.library import Library
 from aiogpu.memory.budget import Budget
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.scratch import SCRATCH_SIZE, Scratch
+from aiogpu.streams import foreign
 from aiogpu.streams.flight import Flight
 from aiogpu.streams.rotation import Rotation
 from aiogpu.streams.stream import Stream
@@ -17,6 +18,7 @@ from aiogpu.workers import Workers
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+    from aiogpu.tasks.task import Task
 
 T = TypeVar("T")
 
@@ -35,6 +37,10 @@ class Gpu:
 
     def long_flights(self) -> list[Flight]:
         return [each for each in list(self.hazards) if type(each) is Flight and not each.has_ended]
+
+    def may_wait_for_host(self) -> bool:
+        """Whether to start a kernel that may do so. It would shut out pending loads, unless another already does."""
+        return not self.loading or any(flight.open_ended for flight in self.long_flights())
 
 
 _gpus: dict[tuple[str, int], Gpu] = {}
@@ -57,12 +63,16 @@ class Device:
         self.gpu = _gpus.setdefault((backend.kind, backend.ordinal), Gpu())
         self.compute_streams = tuple(Stream(self, f"device {index} compute {n}") for n in range(computes))
         self.transfer_streams = tuple(Stream(self, f"device {index} transfer {n}") for n in range(transfers))
-        self.streams = self.compute_streams + self.transfer_streams
+        self.errand_stream = Stream(self, f"device {index} errands")
+        self.streams = (self.errand_stream, *self.compute_streams, *self.transfer_streams)
+        self.errands = Rotation([self.errand_stream], self.horizon)
         self.computes = Rotation(self.compute_streams, self.horizon)
         self.transfers = Rotation(self.transfer_streams, self.horizon) if transfers else self.computes
+        self.rotations = tuple(dict.fromkeys((self.errands, self.transfers, self.computes)))
         self.memory = Budget(self, min(limit or self.memory_total, self.memory_total))
         self.library = Library(self)
         self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
+        self.states: dict[object, Any] = {}  # what the `setup` of each function has built
         self.is_open = False
         self.fault: DeviceFaultError | None = None
         self._driver = Workers(f"device {index}")
@@ -96,7 +106,25 @@ class Device:
 
     async def synchronize(self) -> None:
         """Waits for every job submitted so far that runs here or yet may, and for all else in its streams."""
-        await self.dispatcher.synchronize(self, None)
+        self.dispatcher.admit()
+        tasks = (task for task in self.dispatcher.ledger.live if task.obeys_barriers)
+        await self.synchronize_streams(self.streams, [task for task in tasks if task.place in (None, self.index)])
+
+    async def synchronize_streams(self, streams: Sequence[Stream], tasks: Sequence["Task"] = ()) -> None:
+        self.dispatcher.admit()
+        self.dispatcher.hurry()
+        waits = [foreign.after_marker(self, stream.queue.mark) for stream in streams if self.is_open]
+        flying = [task for stream in streams for flight in stream.flights for task in flight.tasks]
+        await self.dispatcher.join([*tasks, *flying])
+        for wait in filter(None, waits):
+            await wait()
+
+    def marker_after(self, flight: Flight) -> Marker:
+        """Blocks while the device's thread catches up."""
+        milestone, caught_up = flight.stream.milestone(flight), threading.Event()
+        flight.stream.device.call(caught_up.set)
+        caught_up.wait()
+        return milestone.marker
 
     @property
     def is_calm(self) -> bool:
@@ -136,6 +164,10 @@ class Device:
                 eager=False,
             )
 
+    def ask_for_fault(self) -> None:
+        if self.is_open and not self._driver.backlog:
+            self.call(self.look_for_fault)
+
     def look_for_fault(self) -> None:
         try:
             self.backend.check()
@@ -160,7 +192,7 @@ class Device:
         backend, undo = self.backend, self._undo
         backend.open()
         undo.append(backend.close)
-        scratch_total = SCRATCH_SIZE * len(self.compute_streams)
+        scratch_total = SCRATCH_SIZE * (1 + len(self.compute_streams))
         pages = Pages.allocate(scratch_total + _COUNTER_SPACING * len(self.streams))
         pages.pin(backend)
         undo.append(pages.unpin)
@@ -185,6 +217,7 @@ class Device:
 
     def close(self) -> None:
         """Blocks, and must follow `drain`."""
+        self.states.clear()
         self.library.close()
         self.memory.close()
         self._close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 from aiogpu.backends.interface import Marker, Queue
@@ -55,12 +56,14 @@ class Milestone:
 class Flight:
     __slots__ = (
         "begun",
+        "callbacks",
         "cost",
         "depth",
         "elapsed",
         "error",
         "expected",
         "is_copy",
+        "keeps",
         "launches",
         "milestone",
         "open_ended",
@@ -72,7 +75,6 @@ class Flight:
         "stream",
         "tasks",
         "ticket",
-        "waiters",
     )
 
     def __init__(self, stream: "Stream", ticket: int, cost: Cost | None, short: bool) -> None:
@@ -85,7 +87,8 @@ class Flight:
         self.launches = self.rows = self.depth = 0
         self.is_copy = self.open_ended = self.reads_mapped = False
         self.milestone: Milestone | None = None
-        self.waiters: list[asyncio.Future[None]] | None = None
+        self.keeps: object = None  # memory that must not be used again before it lands
+        self.callbacks: list[Callable[[], object]] | None = None
         self.elapsed: float | None = None  # set when it lands
         # The thread that calls the driver sets these.
         self.sent = NOT_YET  # It began no earlier than this,
@@ -97,16 +100,20 @@ class Flight:
     def has_ended(self) -> bool:
         return self.stream.counter[0] >= self.ticket
 
+    def on_landing(self, callback: Callable[[], object]) -> None:
+        if self.callbacks is None:
+            self.callbacks = []
+        self.callbacks.append(callback)
+
     async def landing(self) -> None:
         if self.elapsed is None:
-            waiter = asyncio.get_running_loop().create_future()
-            self.waiters = [*(self.waiters or ()), waiter]
-            await waiter
+            landed = asyncio.Event()
+            self.on_landing(landed.set)
+            await landed.wait()
         if self.error is not None:
             raise self.error
 
-    def wake_waiters(self) -> None:
-        waiters, self.waiters = self.waiters or (), None
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+    def call_back(self) -> None:
+        callbacks, self.callbacks = self.callbacks or (), None
+        for callback in callbacks:
+            callback()

@@ -2,20 +2,23 @@
 
 import functools
 import importlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.backends.interface import Marker
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
+from aiogpu.memory.foreign import current_streams
 from aiogpu.streams.stream import Stream
+from aiogpu.tasks.routine import Wait
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
     from aiogpu.streams.device import Device
+    from aiogpu.tasks.task import Task
 
-Wait = Callable[[], Awaitable[None]]
+Waiting = Callable[[], Awaitable[None]]
 
 _PER_THREAD_STREAM = 2
 
@@ -52,7 +55,7 @@ class Probe:
         await self._device.dispatcher.poller.until(self.ask)
 
 
-def after_marker(device: "Device", mark: Callable[[], Marker | None], *, on_this_thread: bool = False) -> Wait | None:
+def after_marker(device: "Device", mark: Callable[[], Marker | None], *, on_this_thread: bool = False) -> Waiting | None:
     """Marks a stream at once, or as soon as the driver can be called. None if there is nothing to wait for."""
     marked = functools.cache(mark)
     probe = Probe(device, lambda: (marker := marked()) is None or marker.done())
@@ -61,7 +64,7 @@ def after_marker(device: "Device", mark: Callable[[], Marker | None], *, on_this
     return None if probe.ask() else probe.wait
 
 
-def after_stream(device: "Device", handle: int, owner: object = None) -> Wait | None:
+def after_stream(device: "Device", handle: int, owner: object = None) -> Waiting | None:
     cuda, ordinal = importlib.import_module("aiogpu.backends.cuda"), device.backend.ordinal
 
     def mark(_owner: object = owner) -> Any:
@@ -70,7 +73,19 @@ def after_stream(device: "Device", handle: int, owner: object = None) -> Wait | 
     return after_marker(device, mark, on_this_thread=handle == _PER_THREAD_STREAM)
 
 
-def after(dispatcher: "Dispatcher", thing: Any) -> Wait | None:
+def follow_streams(task: "Task", device: "Device", handles: Iterable[int]) -> None:
+    """It waits on the host, since in a stream of ours it would hold up other jobs for who knows how long."""
+    for handle in handles:
+        if waiting := after_stream(device, handle):
+            Wait(task.dispatcher, "the caller's stream", waiting).hold(task)
+
+
+def follow_current_streams(task: "Task", device: "Device") -> None:
+    if device.backend.kind == "cuda":
+        follow_streams(task, device, current_streams(device.backend.ordinal))
+
+
+def after(dispatcher: "Dispatcher", thing: Any) -> Waiting | None:
     """For a stream or an event of CuPy, PyTorch, cuda.core or aiogpu."""
     if isinstance(thing, Stream):
         return thing.synchronize

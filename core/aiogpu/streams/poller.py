@@ -11,6 +11,7 @@ from aiogpu.streams.stream import Stream
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+    from aiogpu.tasks.ledger import Ledger
 
 TICK = 0.001  # the finest that a loop's timers get
 _OVERSLEEP = 0.0013  # how late such a timer can be
@@ -65,13 +66,24 @@ class Poller:
             if stream.boarding is not None:
                 stream.signal(stream.boarding)
 
-    def linger(self, seconds: float) -> bool:
-        """Spins for a moment on the last flight sent: its end is nearer than a turn of the loop would be."""
+    def linger(self, ledger: "Ledger", seconds: float) -> bool:
+        """Spins for a moment on the last flight sent, if its end matters more than a turn of the loop.
+
+        It does for a lone short job. And a kernel is only known to be short once it has been seen to end promptly.
+        """
+        if not self.streams:
+            return False
         stream = self.streams[-1]
         flight, counter = stream.flights[-1], stream.counter
-        ticket, until = flight.ticket, clock() + seconds
-        if not flight.signalled:
+        if not flight.signalled or len(stream.flights) > 1:
             return False
+        if not flight.short:
+            if flight.cost is None or flight.cost.floor > stream.device.short_time:
+                return False
+            seconds = stream.device.short_time
+        elif len(ledger.live) > 1:
+            return False
+        ticket, until = flight.ticket, clock() + seconds
         while counter[0] < ticket:
             if clock() > until:
                 return False
@@ -124,7 +136,7 @@ class Poller:
         for stream in self.streams:
             for flight in stream.flights:
                 flight.error, flight.elapsed = error, 0.0
-                flight.wake_waiters()
+                flight.call_back()
                 stream.device.gpu.hazards.discard(flight)
         self.watches, self.streams = [], []
 

@@ -28,6 +28,10 @@ class Rotation:
     def wait(self, waiter: Waiter, priority: float, number: int) -> None:
         heapq.heappush(self.waiters, (-priority, number, next(self._arrivals), waiter))
 
+    @property
+    def is_backed_up(self) -> bool:
+        return min(map(_load, self.streams)) >= self._horizon
+
     def choose(self, preferred: Stream | None) -> Stream | None:
         """Never a stream with much ahead in it: there a job could be neither cancelled nor overtaken."""
         if preferred is not None and preferred.has_room(self._horizon):
@@ -66,7 +70,7 @@ class Rotation:
 
     def abort(self, error: Exception) -> None:
         for *_, waiter in self.waiters:
-            if isinstance(waiter, _Claim) and not waiter.done():
+            if isinstance(waiter, asyncio.Future) and not waiter.done():
                 waiter.set_exception(error)
         self.waiters.clear()
 

@@ -77,7 +77,7 @@ class Stream:
 
     async def synchronize(self) -> None:
         """Waits for all that is in the stream, whoever put it there."""
-        await self.device.dispatcher.synchronize(self.device, self)
+        await self.device.synchronize_streams([self])
 
     def age(self, now: float) -> float:
         """How long the first flight has run, at least."""
@@ -85,6 +85,19 @@ class Stream:
 
     def has_room(self, load: float) -> bool:
         return self.load < load and self.depth < _MAX_DEPTH and self.scratch.has_room
+
+    def time_until(self, flight: Flight) -> float:
+        """The seconds that are expected to pass before it ends."""
+        seconds = self.load
+        for later in reversed(self.flights):
+            if later is flight:
+                break
+            seconds -= later.expected
+        return seconds
+
+    def can_hold(self, flight: Flight, other: "Device") -> bool:
+        """Whether a stream of another device can wait for the flight. Its thread must not get ahead of ours."""
+        return other.backend.kind == self.device.backend.kind and hasattr(self.milestone(flight), "marker")
 
     def board(self, cost: Cost | None, expected: float, short: bool) -> Flight:
         """The flight for one more launch. The poller signals a short one; any other is for the caller to `signal`."""
@@ -184,8 +197,9 @@ class Stream:
                 self.device.dispatcher.ledger.fail(task, flight.error)
         for task in tasks:
             task.land()
-        if flight.waiters is not None:
-            flight.wake_waiters()
+        if flight.callbacks is not None:
+            flight.call_back()
+        flight.keeps = None
         if not self.flights:
             self.scratch.reset()
 

@@ -72,6 +72,7 @@ class Ledger:
         del self.live[task]
         if task.operands is not None or task.prepared is not False:
             self._give_back(task)
+            task.forget()
         if task.followers is not None:
             self.release(task)
         recipient = task.recipient
@@ -85,6 +86,7 @@ class Ledger:
                 recipient.set_result(result)
 
     def cancel(self, task: Task) -> None:
+        task.give_up()
         if not task.started:
             self.fail(task, Cancelled())
 
@@ -105,19 +107,29 @@ class Ledger:
                 self.failed += 1
             if not task.is_active:
                 self._give_back(task)
+                for producer in task.producers or ():
+                    producer.give_up()
                 if task.line is not None:
                     self.resume(task)
             if task.recipient is not None and not task.recipient.done():
                 task.recipient.set_exception(error)
         dependents, task.dependents = task.dependents or (), None
         for dependent in dependents:
-            if not dependent.started:
-                self.doom(dependent, dependency_error(task))
+            self.doom(dependent, dependency_error(task))
+
+    def abort(self, error: Exception) -> None:
+        """Ends every task at once. Flights and threads hold the memory that they may still be using."""
+        for task in list(self.live):
+            task.dependents = task.followers = task.line = None
+            self.fail(task, type(error)(*error.args))
+            self.end(task, None)
+        self.ready.clear()
+        self.doomed.clear()
 
     def _give_back(self, task: Task) -> None:
         for operand in task.operands or ():
             operand.release()
-        task.operands, task.arguments = None, ()
+        task.operands, task.arguments = [], ()
         if task.device is not None:
             task.device.memory.dismiss(task)
 

@@ -19,12 +19,14 @@ _BELOW_ALL = -(2**63)
 class Routine(Task):
     """Runs a coroutine function, if it has one, once its predecessors have ended."""
 
-    __slots__ = ()
+    __slots__ = ("running",)
     is_job = False
 
     def __init__(self, dispatcher: "Dispatcher", name: str, action: Callable[[], Awaitable[Any]] | None = None) -> None:
         super().__init__(dispatcher, None, action)
         self.name = name
+        self.operands = []
+        self.running: asyncio.Task[Any] | None = None
 
     def enter(self) -> None:
         self.dispatcher.ledger.enter(self)
@@ -42,7 +44,10 @@ class Routine(Task):
             if action is None:
                 self.dispatcher.ledger.end(self, None)
             else:
-                self.dispatcher.conclude(self, action)
+                self.running = self.dispatcher.conclude(self, action)
+
+    def forget(self) -> None:
+        self.plan = self.running = None
 
 
 class Wait(Routine):
@@ -58,6 +63,11 @@ class Wait(Routine):
     def hold(self, task: Task) -> None:
         task.follow(self, True)
         self.enter()
+
+    def give_up(self) -> None:
+        self.plan = None
+        if self.running is not None:
+            self.running.cancel()
 
 
 def join(dispatcher: "Dispatcher", tasks: Iterable[Task]) -> Job:

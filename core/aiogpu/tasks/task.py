@@ -137,5 +137,11 @@ class Task:
         """Called when its flight has ended."""
         self.dispatcher.ledger.end(self, None)
 
+    def forget(self) -> None:
+        """Called when it has ended. A history or a job can keep it for long, so it must keep nothing large."""
+
+    def give_up(self) -> None:
+        """Called when it is cancelled, or a follower has failed. A task that exists only to wait can stop."""
+
     def forget_cost(self) -> None:
         """Called when its flight took far longer than expected, and it may be the cause."""

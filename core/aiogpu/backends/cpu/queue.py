@@ -27,6 +27,8 @@ class CpuMarker:
         while not self.done():  # After a fault, no marker is reached.
             self.reached.wait(_FAULT_CHECK_INTERVAL)
 
+    flush = wait  # Kernels print at once.
+
 
 class CpuQueue:
     handle = None

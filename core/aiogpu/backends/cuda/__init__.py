@@ -2,6 +2,6 @@
 
 from aiogpu.backends.cuda.backend import CudaBackend
 from aiogpu.backends.cuda.driver import count_gpus
-from aiogpu.backends.cuda.queue import mark_foreign
+from aiogpu.backends.cuda.queue import hold_foreign, mark_foreign
 
-__all__ = ["CudaBackend", "count_gpus", "mark_foreign"]
+__all__ = ["CudaBackend", "count_gpus", "hold_foreign", "mark_foreign"]

@@ -4,12 +4,12 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from aiogpu.backends.cuda.driver import Context, call, context_of, failure, is_done
+from aiogpu.backends.cuda.driver import Context, call, context_of, is_done
 from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.interface import Geometry
 
@@ -18,6 +18,7 @@ _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 _DEFAULT_STREAMS = (0, 1, 2)  # These handles mean a stream of whichever context is current.
 
 _launch, _write_value = cu.cuLaunchKernel, cu.cuStreamWriteValue64
+_libc = ctypes.CDLL(None)  # The driver prints through C's buffered stdout.
 _pointer = functools.lru_cache(maxsize=256)(cu.CUdeviceptr)
 
 
@@ -41,6 +42,10 @@ class CudaMarker:
     def wait(self) -> None:
         call(cu.cuEventSynchronize, self.event[1])
 
+    def flush(self) -> None:
+        self.wait()
+        _libc.fflush(None)
+
 
 _spare_events: dict[int, list[Any]] = {}  # by context; each event comes with the list that it returns to
 
@@ -62,6 +67,12 @@ def mark_foreign(handle: int, ordinal: int) -> CudaMarker | None:
         return None if is_done(cu.cuStreamQuery, stream) else CudaMarker(stream)
     finally:
         cu.cuCtxPopCurrent()
+
+
+def hold_foreign(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> None:
+    """Makes a stream of the caller's wait."""
+    for marker in markers:
+        context_of(ordinal).call(cu.cuStreamWaitEvent, cu.CUstream(handle), marker.event[1], 0)
 
 
 class CudaQueue:
@@ -117,9 +128,8 @@ class CudaQueue:
         self._context.call(cu.cuStreamWaitEvent, self.stream, marker.event[1], 0)
 
     def synchronize(self) -> None:
-        (status,) = cu.cuStreamSynchronize(self.stream)
-        if status:
-            raise failure(status, "waiting for a stream")
+        self._context.call(cu.cuStreamSynchronize, self.stream)
+        _libc.fflush(None)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, int(self.stream)

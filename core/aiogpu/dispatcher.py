@@ -1,0 +1,305 @@
+"""The running state of a scheduler, and the turn of the loop in which its tasks move on."""
+
+import asyncio
+import contextvars
+import functools
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from time import perf_counter as clock
+from typing import Any, NamedTuple, TypeVar
+
+from aiogpu.arguments import integer
+from aiogpu.backends.interface import Backend
+from aiogpu.errors import ArgumentError, ClosedError, DeviceFaultError
+from aiogpu.job import Job
+from aiogpu.kernels.plan import Plans
+from aiogpu.memory.pinned import PinnedMemory
+from aiogpu.memory.transfers import LANES
+from aiogpu.ordering import Regions
+from aiogpu.streams.device import Device
+from aiogpu.streams.poller import Poller
+from aiogpu.tasks import routine
+from aiogpu.tasks.host import Host
+from aiogpu.tasks.ledger import Ledger
+from aiogpu.tasks.task import Task
+from aiogpu.workers import CORES, Workers, deliverable, notify
+
+T = TypeVar("T")
+
+_SLICE = 0.0004  # the most that a turn spends on landing tasks, and again on sending them
+_LINGER = 25e-6
+_TIDY_INTERVAL = 1.0
+_IDLE_BEFORE_FREEING = 2.0
+
+
+class Settings(NamedTuple):
+    compute_streams: int
+    transfer_streams: int
+    memory_limit: int | None
+    pinned_limit: int
+    batching: bool
+
+
+class Dispatcher:
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, backends: Sequence[Backend], settings: Settings) -> None:
+        self.ledger = Ledger(self.wake)
+        self.poller = Poller(self)
+        self.regions = Regions()
+        self.pinned = PinnedMemory(self, settings.pinned_limit)
+        self.devices = tuple(Device(self, index, backend, *settings[:3]) for index, backend in enumerate(backends))
+        self.only_device = self.devices[0] if len(self.devices) == 1 else None
+        self.gpus = tuple({each.gpu: each for each in self.devices if each.backend.kind == "cuda"}.values())
+        self.turns = itertools.count()  # for the devices
+        self.plans = Plans(self.devices)
+        self.batching = settings.batching
+        self.host = Host()
+        self.helpers = Workers("helper", 16)
+        self.compilers = Workers("compiler", CORES)
+        self.copiers = Workers("copier", 2 * LANES)
+        self.launches = 0
+        self.moved: Counter[tuple[int | str, int | str]] = Counter()  # bytes, by source and target
+        self.open_loop: asyncio.AbstractEventLoop | None = None  # `loop`, while it takes new work
+        self.refusal: Exception | None = ClosedError("the scheduler has not started: use `async with`, or await start()")
+        self.error: Exception | None = None  # why it has stopped for good
+        self.spawned: set[asyncio.Task[Any]] = set()
+        self.awake = False  # whether a turn is due or under way
+        self._rotations = tuple(rotation for device in self.devices for rotation in device.rotations)
+        self._shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
+        self._context = contextvars.Context()
+        self._process = os.getpid()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = 0.0
+        self._tidying: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._in_turn = False
+
+    def start(self) -> None:
+        self.loop = self.open_loop = asyncio.get_running_loop()
+        self.refusal = None
+
+    def admit(self) -> None:
+        """For a call of the caller's that brings new work."""
+        if self.open_loop is None or asyncio._get_running_loop() is not self.open_loop:
+            self.check_open()
+            self.check()
+
+    def check_open(self) -> None:
+        if self._process != os.getpid():
+            raise ClosedError("a scheduler does not survive fork(); use the spawn or forkserver start method")
+        if self.refusal is not None:
+            raise type(self.refusal)(*self.refusal.args)
+
+    def check(self) -> None:
+        """For anything that is about to wait."""
+        if self.error is not None:
+            raise type(self.error)(*self.error.args)
+        if (loop := asyncio._get_running_loop()) is not self.loop:
+            self.move_to(loop)
+
+    def move_to(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        """As when `asyncio.run` is called again."""
+        if self._process != os.getpid():
+            self.check_open()
+        if loop is None or self.loop.is_running():
+            raise ClosedError("a scheduler must be called in its event loop; from a thread, use run_coroutine_threadsafe")
+        for task in self.ledger.live:
+            task.recipient = None
+        self.loop, self.open_loop = loop, self.open_loop and loop
+        self.awake, self._timer, self._tidying = False, None, None
+        self.wake()
+        self.tidy_later()
+
+    def device_at(self, device: Any) -> Device:
+        index = integer('device, unless it is "host",', device)
+        if index >= len(self.devices):
+            raise ArgumentError(f"there is no device {index}: the scheduler has {len(self.devices)}")
+        return self.devices[index]
+
+    def device_on(self, ordinal: int | None) -> Device:
+        """One through which to ask the driver about that GPU."""
+        return next((each for each in self.gpus if each.backend.ordinal == ordinal), (*self.gpus, *self.devices)[0])
+
+    def wake(self) -> None:
+        if not self.awake:
+            self.awake = True
+            self.loop.call_soon(self.turn, context=self._context)
+
+    def wake_from_thread(self) -> None:
+        notify(self.loop, self.wake)
+
+    def hurry(self) -> None:
+        """Sends what can be sent without waiting for the turn that is due."""
+        if self.awake and not self._in_turn and asyncio._get_running_loop() is self.loop:
+            self._send(clock() + _SLICE)
+
+    def turn(self) -> None:
+        if self.error is not None:
+            return
+        ledger, poller, pause = self.ledger, self.poller, None
+        endings, self._in_turn = ledger.endings, True
+        try:
+            if poller.streams or poller.watches:
+                poller.poll(clock() + _SLICE)
+            launches = self.launches
+            unfinished = self._send(clock() + _SLICE)
+            if self.launches != launches and not self._shares_the_gil and poller.linger(ledger, _LINGER):
+                poller.poll(clock() + _SLICE)
+                unfinished = bool(poller.streams or ledger.ready) or self._send(clock() + _SLICE)
+            pause = 0 if unfinished else poller.pause()
+            if pause == 0 and not unfinished and endings == ledger.endings and self.launches == launches:
+                self._give_way()
+        except Exception as error:
+            self.abort(error if isinstance(error, DeviceFaultError) else ClosedError(f"the scheduler broke: {error!r}"))
+            raise
+        finally:
+            self._in_turn = False
+        if pause == 0 or ledger.ready or ledger.doomed:
+            self.loop.call_soon(self.turn, context=self._context)
+        else:
+            self.awake = False
+            if pause is not None:
+                self._sleep(pause)
+        for device in self.devices:
+            if device.fault is not None:
+                self.abort(device.fault)
+
+    def _send(self, deadline: float) -> bool:
+        """Says whether the deadline cut it short."""
+        ledger, ready, doomed = self.ledger, self.ledger.ready, self.ledger.doomed
+        in_time = True
+        while in_time:
+            advanced = 0
+            while (ready or doomed) and advanced < 256:
+                advanced += 1
+                if doomed:
+                    ledger.fail(*doomed.popleft())
+                    continue
+                task = ready.popleft()
+                if task.error is None:
+                    try:
+                        task.advance()
+                    except Exception as error:
+                        self.reject(task, error)
+                elif not task.ended and not task.outwait_producers():
+                    ledger.end(task, None)
+                if not advanced & 15 and clock() > deadline:
+                    break
+            for rotation in self._rotations:
+                while rotation.waiters and rotation.deal():
+                    if clock() > deadline + _SLICE:
+                        in_time = False
+                        break
+            if not ready and not doomed:
+                break
+            in_time = in_time and clock() < deadline
+        self.poller.signal()
+        return not in_time
+
+    def _give_way(self) -> None:
+        """A loop that spins takes the GIL back before a waiting thread has woken."""
+        if Workers.under_way or self._shares_the_gil:
+            time.sleep(0)
+
+    def _sleep(self, seconds: float) -> None:
+        due = clock() + seconds
+        if self._timer is None or due < self._timer_due:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._timer_due = self.loop.call_later(seconds, self._ring, context=self._context), due
+
+    def _ring(self) -> None:
+        self._timer = None
+        if not self.awake:
+            self.awake = True
+            self.turn()
+
+    def reject(self, task: Task, error: Exception) -> None:
+        """Fails a task that stands in no line."""
+        self.ledger.resume(task)
+        self._fail(task, error)
+
+    def _fail(self, task: Task, error: Exception) -> None:
+        if isinstance(error, DeviceFaultError):
+            self.devices[0].fault = error
+            self.wake()
+        self.ledger.fail(task, error)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self.loop.create_task(coroutine, context=self._context)
+        self.spawned.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self.spawned.discard(task)
+        if not task.cancelled():
+            task.exception()  # Whoever needs it is told through `blame`.
+
+    def blame(self, task: Task, work: asyncio.Task[Any]) -> None:
+        """Fails the task if work that was done for it has failed."""
+        if work.cancelled():
+            self._fail(task, ClosedError(f"the event loop ended before {task.label} did"))
+        elif (error := work.exception()) is not None:
+            self._fail(task, deliverable(error))
+
+    def conclude(self, task: Task, action: Callable[[], Awaitable[Any]]) -> asyncio.Task[Any]:
+        """Ends the task with the outcome of a coroutine function."""
+        work = self.spawn(_call(action))
+        work.add_done_callback(functools.partial(self._concluded, task))
+        return work
+
+    def _concluded(self, task: Task, work: asyncio.Task[Any]) -> None:
+        self.blame(task, work)
+        if not task.ended:
+            self.ledger.end(task, None if task.error else work.result())
+            self.wake()
+
+    def join(self, tasks: Iterable[Task]) -> Job:
+        self.check()
+        return routine.join(self, tasks)
+
+    async def progress(self) -> None:
+        """Waits until a task has ended, or for a moment."""
+        endings, until = self.ledger.endings, clock() + 0.005
+        await self.poller.until(lambda: self.ledger.endings != endings or clock() > until, eager=False)
+
+    def look_for_faults(self) -> None:
+        for device in self.devices:
+            device.ask_for_fault()
+
+    def tidy_later(self) -> None:
+        if self._tidying is None and self.error is None and not self.loop.is_closed():
+            self._tidying = self.loop.call_later(_TIDY_INTERVAL, self._start_tidying, context=self._context)
+
+    def _start_tidying(self) -> None:
+        self._tidying = self.spawn(self._tidy())
+
+    async def _tidy(self) -> None:
+        for device in self.devices:
+            await device.memory.tidy(_IDLE_BEFORE_FREEING)
+        await self.pinned.tidy(_IDLE_BEFORE_FREEING)
+        self._tidying = None
+        if not self.pinned.is_tidy or any(device.memory.pool.reserved for device in self.devices):
+            self.tidy_later()
+
+    def abort(self, error: Exception) -> None:
+        """Ends every await with this error."""
+        if self.error is None:
+            self.error, self.open_loop, self.awake = error, None, True
+            self.refusal = self.refusal or error
+            for handle in filter(None, (self._timer, self._tidying)):
+                handle.cancel()
+            self.poller.abort(error)
+            self.ledger.abort(error)
+            for device in self.devices:
+                device.memory.abort(error)
+                for rotation in device.rotations:
+                    rotation.abort(error)
+
+
+async def _call(action: Callable[[], Awaitable[T]]) -> T:
+    return await action()

@@ -1,0 +1,173 @@
+"""An array that lives wherever it is needed."""
+
+import math
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import Layout
+from aiogpu.errors import ArgumentError, DataLostError
+from aiogpu.kernels.values import Unfit, cast, gather, show
+from aiogpu.memory import lending
+from aiogpu.memory.copies import Copies
+from aiogpu.memory.foreign import GpuArray, adopt
+from aiogpu.memory.locks import is_locked, lock_for
+from aiogpu.memory.operands import DeviceArray, HostArray
+from aiogpu.memory.scratch import SMALL
+from aiogpu.ordering import READ, WRITE
+from aiogpu.streams.foreign import follow_current_streams
+from aiogpu.tasks import placement
+from aiogpu.tasks.routine import Routine, awaited
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+    from aiogpu.tasks.task import Task
+
+
+class Data(Copies):
+    """Made by `Scheduler.upload` and `Scheduler.zeros`. Each call takes its place among the jobs when it is made."""
+
+    __slots__ = ("_dispatcher", "_freed", "_keeper", "_loans")
+
+    def __init__(self, dispatcher: "Dispatcher", layout: Layout) -> None:
+        super().__init__(layout)
+        self._dispatcher = dispatcher
+        self._keeper: Dispatcher | None = dispatcher  # None while a job must call `_record` to use it
+        self._freed = False
+        self._loans = 0
+
+    def __repr__(self) -> str:
+        return f"<Data {self.shape} {self.dtype}{' freed' * self._freed}>"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
+        """Its value, in a new NumPy array or in `out`."""
+        routine = self._routine("Data.get", lambda: self._read(target))
+        target = None
+        if out is not None:
+            if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
+                raise ArgumentError(f"out must be an array of {self.dtype} with shape {self.shape}, got {show(out)}")
+            target = HostArray(out, WRITE)
+            target.require_writable("out")
+            routine.operands = [target]
+            target.borrow(routine)
+        self._record(routine, READ)
+        return awaited(routine.enter_as_job())
+
+    def set(self, values: Any) -> Coroutine[Any, Any, None]:
+        """Takes an array of its shape and dtype, or a list."""
+        routine = self._routine("Data.set", lambda: self._write(source, routine))
+        array = as_array(values, self.dtype)
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise ArgumentError(
+                f"this Data takes an array of {self.dtype} with shape {self.shape}, "
+                f"got one of {array.dtype} with shape {array.shape}"
+            )
+        source = HostArray(array, READ) if isinstance(array, np.ndarray) else DeviceArray(array, READ)
+        if self._lent_on is not None or isinstance(source, DeviceArray):
+            routine.device = placement.only_choice(self._dispatcher, [self, source])
+        routine.operands = [source]
+        source.borrow(routine)
+        self._record(routine, WRITE)
+        return awaited(routine.enter_as_job())
+
+    def free(self) -> None:
+        """Gives its memory back once the jobs submitted so far are through with it. To drop it does the same."""
+        if self._freed:
+            return
+        self._freed, self._keeper = True, None
+        if self._history.is_idle and not is_locked(self):
+            self._drop_all()
+        elif self._dispatcher.error is None:
+            routine = Routine(self._dispatcher, "Data.free", self._drop_when_still)
+            self._history.record(routine, WRITE)
+            routine.enter()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return lending.dlpack_device(lending.lender(self))
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        """Shares its device memory. The consumer's stream is ordered after the jobs submitted so far."""
+        self._dispatcher.admit()
+        self._check(self._dispatcher)
+        return lending.export(self, stream, options)
+
+    def _routine(self, name: str, action: Any) -> Routine:
+        self._dispatcher.admit()
+        self._check(self._dispatcher)
+        return Routine(self._dispatcher, name, action)
+
+    def _check(self, dispatcher: "Dispatcher") -> None:
+        if self._freed:
+            raise DataLostError(f"{self!r} cannot be used after free()")
+        if self._dispatcher is not dispatcher:
+            if self._dispatcher.error is not None:
+                raise DataLostError(f"{self!r} was lost when its scheduler closed")
+            raise ArgumentError(f"{self!r} belongs to another scheduler")
+
+    def _record(self, task: "Task", mode: int) -> None:
+        self._check(task.dispatcher)
+        self._history.record(task, mode)
+        if self._lent_on is not None:  # The caller may have work of its own on it.
+            follow_current_streams(task, self._lent_on)
+
+    async def _read(self, out: HostArray | None) -> NDArray[Any]:
+        if out is None:
+            array = self._dispatcher.pinned.result(Layout(self.shape, self.dtype, self.nbytes))
+        else:
+            assert out.target is not None
+            array = out.target
+        async with lock_for(self):
+            if self._host is None and self._source() is not None:
+                await self._download(array)
+            else:
+                value = np.zeros((), self.dtype) if self._host is None else self._host
+                if self.nbytes <= SMALL:
+                    np.copyto(array, value)
+                else:
+                    await self._dispatcher.helpers.run(np.copyto, array, value)
+        return array if out is None else out.array
+
+    async def _write(self, source: HostArray | DeviceArray, task: "Task") -> None:
+        if isinstance(source, HostArray) and self.nbytes <= SMALL and self._lent_on is None:
+            async with lock_for(self):
+                return self._replace(np.array(source.source(), order="C"))
+        device: Device = task.device or self._lent_on or next(iter(self._copies), None) or placement.in_turn(task)
+        task.device, task.prepared = device, True
+        await device.open()
+        await device.memory.reserve(task, [self], ())
+        async with lock_for(self):
+            await source.fill(device, await self._copies[device].arrived(), task)
+            self._keep_only(device)
+        self._pulls = True
+        return None
+
+    async def _drop_when_still(self) -> None:
+        async with lock_for(self):
+            self._drop_all()
+
+
+def as_array(values: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any] | GpuArray:
+    """Numbers and lists take `dtype`. An array keeps its own."""
+    if isinstance(values, Data):
+        raise ArgumentError(f"expected an array or a list, got {values!r}; await its get() first")
+    array = values if isinstance(values, np.ndarray) else adopt(values)
+    try:
+        return array if array is not None else gather(values) if dtype is None else _cast(values, dtype)
+    except Unfit as got:
+        raise ArgumentError(f"expected an array, or numbers that fit {dtype or 'one'}, got {got}") from None
+
+
+def _cast(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    array = gather(values)
+    return array if array.dtype == dtype else cast(array, dtype)

@@ -1,0 +1,243 @@
+"""The array arguments of a job other than `Data`: how each is ordered, reaches the device and comes back."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import Out, check_dtype
+from aiogpu.errors import ArgumentError
+from aiogpu.memory import borrowing, transfers
+from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.pages import Pages
+from aiogpu.memory.pool import Block
+from aiogpu.memory.scratch import SMALL
+from aiogpu.ordering import READ, WRITE, Extent, Region
+from aiogpu.streams import errands, foreign
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+    from aiogpu.tasks.task import Task
+
+
+class Operand:
+    """On the device it is in a stream's scratch, in a block of its own, or where it always was."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    mode = READ
+    is_copied = True
+    needs_block = False
+    in_scratch = False
+    twin: "Operand | None" = None  # another argument that is the same array, and whose copy this one shares
+    block: Block | None = None
+    offset = 0  # in scratch
+    address = 0  # where it always was
+    pages: Pages | None = None  # that the device must be able to reach
+    is_late = False  # whether an earlier job has yet to write it
+    writes_host = False  # If so, no follower may be sent before the job has ended.
+    _region: Region | None = None
+
+    def extent(self) -> Extent | None:
+        return None
+
+    def borrow(self, task: "Task") -> None:
+        """Orders the task after what it conflicts with."""
+
+    def lies_as(self) -> object:
+        """Equal for arrays that list the same bytes in the same order."""
+        return self
+
+    def root(self) -> "Operand":
+        return self if self.twin is None else self.twin.root()
+
+    def order(self, task: "Task", mode: int) -> None:
+        extent = self.extent()
+        if extent is not None and extent.start < extent.stop:
+            self._regions = task.dispatcher.regions
+            self._region = self._regions.record(task, extent, mode)
+
+    def contents(self) -> bytes:
+        """For scratch."""
+        raise NotImplementedError
+
+    def take_back(self, scratch: memoryview) -> None:
+        """From scratch, if the job may have written it."""
+
+    async def fill(self, device: "Device", block: Block, task: "Task") -> None:
+        raise NotImplementedError
+
+    async def collect(self, device: "Device", block: Block) -> None:
+        """From its block, if the job may have written it."""
+
+    def release(self) -> None:
+        self.block = None
+        if self._region is not None:
+            self._regions.leave(self._region)
+            self._region = None
+
+
+class Result(Operand):
+    mode = WRITE
+    array: NDArray[Any]
+
+    def __init__(self, out: Out) -> None:
+        self.shape, self.dtype, self.nbytes = out
+
+    def contents(self) -> bytes:
+        return bytes(self.nbytes)
+
+    def take_back(self, scratch: memoryview) -> None:
+        self.array = np.ndarray(self.shape, self.dtype, scratch, self.offset).copy()
+
+    async def fill(self, device: "Device", block: Block, task: "Task") -> None:
+        await errands.run(device, errands.zero, block.address, self.nbytes, block)
+
+    async def collect(self, device: "Device", block: Block) -> None:
+        self.array = device.dispatcher.pinned.result(Out(self.shape, self.dtype, self.nbytes))
+        await transfers.download(device, block.address, self.array, block)
+
+
+class HostArray(Operand):
+    snapshot: bytes | None = None
+    target: NDArray[Any] | None = None  # what results are written to
+    is_tensor = False
+    label = "an array"
+    _marked = False
+    _extent: Extent | None = None
+
+    def __init__(self, array: NDArray[Any], mode: int) -> None:
+        self.array = array
+        self.mode = mode
+        self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
+        if self.dtype.hasobject or not self.nbytes:
+            check_dtype(self.dtype)
+        if mode != READ:
+            self.target = borrowing.writable(array)
+            self.writes_host = self.target is not None
+
+    def extent(self) -> Extent:
+        if self._extent is None:
+            array = self.array
+            address = array.ctypes.data
+            if array.flags.c_contiguous:
+                self._extent = Extent(address, address + self.nbytes)
+            else:
+                self._extent = Extent.of(address, self.shape, array.strides, array.itemsize)
+        return self._extent
+
+    def lies_as(self) -> object:
+        return self.extent(), self.array.flags.c_contiguous or (self.shape, self.array.strides)
+
+    def require_writable(self, what: str) -> None:
+        if self.target is None:
+            raise ArgumentError(f"{what} must be writable, got a read-only one")
+
+    def borrow(self, task: "Task") -> None:
+        regions = task.dispatcher.regions
+        self.is_late = regions.any_written and regions.is_being_written(self.extent())
+        if self.is_late or self.nbytes > SMALL:
+            self._marked = borrowing.mark(self.array)
+        else:
+            self.snapshot = self.array.tobytes()
+        if self.writes_host or self.snapshot is None:
+            self.order(task, self.mode if self.writes_host else READ)
+
+    def contents(self) -> bytes:
+        if self.snapshot is None:
+            self.snapshot = self.array.tobytes()
+        return self.snapshot
+
+    def source(self) -> NDArray[Any]:
+        """The values that the job is to see."""
+        return self.array if self.snapshot is None else np.ndarray(self.shape, self.dtype, self.snapshot)
+
+    def take_back(self, scratch: memoryview) -> None:
+        self.write_back(scratch[self.offset : self.offset + self.nbytes].tobytes())
+
+    def write_back(self, contents: bytes) -> None:
+        """An input that merely lacks its `const` is left alone, since the caller may be using it again."""
+        if contents != self.snapshot:
+            if self.target is None:
+                raise self._was_written()
+            self.target[...] = np.ndarray(self.shape, self.dtype, contents)
+
+    async def fill(self, device: "Device", block: Block, task: "Task") -> None:
+        await transfers.upload(device, block.address, self.source(), block, task)
+
+    async def collect(self, device: "Device", block: Block) -> None:
+        if self.target is not None and self.snapshot is None:
+            return await transfers.download(device, block.address, self.target, block)
+        fetched = np.empty(self.shape, self.dtype)
+        await transfers.download(device, block.address, fetched, block)
+        if self.snapshot is not None:
+            self.write_back(fetched.tobytes())
+        elif not await device.dispatcher.helpers.run(_same_bytes, fetched, self.array):
+            raise self._was_written()
+        return None
+
+    def _was_written(self) -> ArgumentError:
+        return ArgumentError(f"the job wrote to {self.label}, which cannot be written back; pass a writable array")
+
+    def release(self) -> None:
+        if self._marked:
+            self._marked = False
+            borrowing.unmark(self.array)
+        super().release()
+
+
+class InPlace(HostArray):
+    """Host memory that is not copied: a flag, a pinned array that a kernel polls, or what `uses` declares."""
+
+    is_copied = False
+
+    def __init__(self, array: NDArray[Any], mode: int, pages: Pages | None) -> None:
+        super().__init__(array, mode)
+        self.pages = pages
+        self.address = array.ctypes.data
+
+    def borrow(self, task: "Task") -> None:
+        self.writes_host = self.mode != READ
+        self.is_late = task.dispatcher.regions.is_being_written(self.extent())
+        self.order(task, self.mode)
+
+
+class DeviceArray(Operand):
+    is_copied = False
+
+    def __init__(self, array: GpuArray, mode: int) -> None:
+        self.array = array
+        self.mode = mode
+        self.address, self.shape, self.dtype = array.address, array.shape, array.dtype
+        self.nbytes = math.prod(array.shape) * array.dtype.itemsize
+
+    def extent(self) -> Extent:
+        if self.array.strides is None:
+            return Extent(self.address, self.address + self.nbytes)
+        return Extent.of(self.address, self.shape, self.array.strides, self.dtype.itemsize)
+
+    def lies_as(self) -> object:
+        return self.extent(), self.array.strides and (self.shape, self.array.strides)
+
+    def borrow(self, task: "Task") -> None:
+        self.order(task, self.mode)
+        others = (each for each in task.operands or () if type(each) is DeviceArray and each is not self)
+        if all(other.array.stream != self.array.stream for other in others):
+            foreign.follow_streams(task, task.dispatcher.device_on(self.array.ordinal), [self.array.stream])
+
+    def pack(self) -> None:
+        """Has it copied, because a kernel cannot take it as it lies."""
+        self.is_copied = self.is_late = True
+        self.writes_host = self.mode != READ
+
+    async def fill(self, device: "Device", block: Block, task: "Task") -> None:
+        await transfers.repack(device, self.array, block, task, gather=True)
+
+    async def collect(self, device: "Device", block: Block) -> None:
+        await transfers.repack(device, self.array, block, None, gather=False)
+
+
+def _same_bytes(fetched: NDArray[Any], original: NDArray[Any]) -> bool:
+    return np.array_equal(fetched[..., None].view(np.uint8), np.asarray(original)[..., None].view(np.uint8))

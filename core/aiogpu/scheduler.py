@@ -1,0 +1,200 @@
+"""The front door."""
+
+import asyncio
+import inspect
+import math
+import os
+from asyncio import _get_running_loop
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiogpu import closing, mapping
+from aiogpu.arguments import Layout, ShapeLike, check_dtype, integer, layout
+from aiogpu.backends.discovery import device_names, find_backends
+from aiogpu.dispatcher import Dispatcher, Settings
+from aiogpu.errors import ArgumentError, ClosedError, DeviceFaultError, OverloadedError
+from aiogpu.functions import name_of
+from aiogpu.job import Job
+from aiogpu.kernels.geometry import Size
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.signature import Parameter
+from aiogpu.kernels.values import show
+from aiogpu.memory.data import Data
+from aiogpu.stats import snapshot
+from aiogpu.streams import foreign
+from aiogpu.streams.device import Device
+from aiogpu.streams.flags import Checkbits, Flag
+from aiogpu.tasks import routine
+from aiogpu.tasks.kernel import KernelTask
+from aiogpu.tasks.options import Options
+from aiogpu.tasks.recipe import Recipe, enter
+
+_SMALLEST_LIMIT = 256
+
+
+class Scheduler:
+    """Runs jobs on `devices`, with the results of running them one at a time in the order of their submission.
+
+    `devices` defaults to `AIOGPU_DEVICES`, or else to every GPU, or else to the CPU device. `memory_limit` is in bytes
+    for each device. `pinned_limit` defaults to a quarter of the host's memory.
+    """
+
+    def __init__(
+        self,
+        devices: str | Iterable[str] | None = None,
+        *,
+        compute_streams: int = 4,
+        transfer_streams: int = 2,
+        memory_limit: int | None = None,
+        pinned_limit: int | None = None,
+        max_pending: int | None = None,
+        batching: bool = True,
+    ) -> None:
+        if pinned_limit is None:
+            pinned_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+        self._names = device_names(devices)
+        self._settings = Settings(
+            integer("compute_streams", compute_streams, 1, 64),
+            integer("transfer_streams", transfer_streams, 0, 64),
+            None if memory_limit is None else integer("memory_limit", memory_limit, _SMALLEST_LIMIT),
+            integer("pinned_limit", pinned_limit),
+            None if max_pending is None else integer("max_pending", max_pending, 1),
+            bool(batching),
+        )
+        self._dispatcher: Dispatcher | None = None
+
+    async def start(self) -> None:
+        """Finds the devices. Each is opened at its first use. A closed scheduler can be started again."""
+        closing.check_process()
+        if self._dispatcher is None or self._dispatcher.is_spent:
+            backends = await asyncio.to_thread(find_backends, self._names)
+            if self._dispatcher is None or self._dispatcher.is_spent:
+                self._dispatcher = Dispatcher(backends, self._settings)
+        if not self._dispatcher.has_started:
+            self._dispatcher.start()
+            closing.register(self._dispatcher)
+
+    async def aclose(self) -> None:
+        """Waits for the jobs submitted so far, and frees everything."""
+        await closing.close(self._dispatcher, drain=True)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await closing.close(self._dispatcher, drain=error is None)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self._found().devices
+
+    def submit(
+        self,
+        work: Kernel | Callable[..., Any],
+        /,
+        *args: Any,
+        threads: Size | None = None,
+        grid: Size | None = None,
+        block: Size | None = None,
+        shared_mem: int = 0,
+        cooperative: bool = False,
+        device: int | Device | Literal["host"] | None = None,
+        after: Any = None,
+        uses: Any = None,
+        priority: int = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Job:
+        """Queues a kernel or a function at once. A bad option raises here; a bad argument fails the job."""
+        dispatcher, loop = self._dispatcher, _get_running_loop()
+        if dispatcher is None or loop is not dispatcher.open_loop or loop is None:
+            dispatcher = self._found()
+            try:
+                dispatcher.admit()
+            except DeviceFaultError as fault:
+                return routine.failed(dispatcher, name or name_of(work), fault)
+        if dispatcher.max_pending is not None:
+            dispatcher.check_room()
+        job = Job(loop=loop)
+        if type(work) is Kernel and device is after is uses is timeout is name is None and not priority:
+            try:  # The usual job has no need of a `Recipe`, which would cost it a microsecond.
+                plan = dispatcher.plans[work.key, threads, grid, block, shared_mem, cooperative]
+            except (KeyError, TypeError):
+                plan = dispatcher.plans.make(work, threads, grid, block, shared_mem, cooperative)
+            job._task = enter(KernelTask(dispatcher, job, plan, [*args], plan.modes), None)
+        else:
+            shape = threads, grid, block, shared_mem, cooperative
+            job._task = Recipe(dispatcher, work, shape, device, after, uses, priority, timeout, name).make(job, [*args])
+        return job
+
+    async def map(self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any) -> list[Any]:
+        """One job for each item of the `each` arguments. It takes the options of `submit`, and keeps the order."""
+        return await mapping.Run(self._admitted(), work, args, options, return_exceptions).gather()
+
+    def imap(self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any) -> AsyncIterator[Any]:
+        """As `map`, but it yields the results as they come, and reads only so far ahead."""
+        return mapping.Run(self._admitted(), work, args, options, return_exceptions).stream()
+
+    async def compile(self, kernel: Kernel) -> list[Parameter]:
+        """Compiles a kernel and loads it on every device."""
+        dispatcher = self._admitted()
+        if not isinstance(kernel, Kernel):
+            raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
+        loads = [device.library.ensure(kernel) for device in dispatcher.devices]
+        loaded = await routine.Wait(dispatcher, "compile", lambda: asyncio.gather(*loads)).enter_as_job()
+        return list(loaded[0].program.signature.parameters)
+
+    def upload(self, array: Any) -> Coroutine[Any, Any, Data]:
+        """A copy of an array, as `Data`."""
+        return Data._upload(self._admitted(), array)
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> Data:
+        """`Data` that takes no memory until it is used."""
+        return Data._create(self._open(), layout(shape, dtype))
+
+    def pinned(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> NDArray[Any]:
+        """A NumPy array of zeros that devices copy with no staging."""
+        return self._open().pinned.array(layout(shape, dtype))
+
+    def flag(self) -> Flag:
+        return Flag(self._open())
+
+    def checkbits(self, blocks: int) -> Checkbits:
+        return Checkbits(self._open(), blocks)
+
+    def wait(self, stream_or_event: Any) -> Coroutine[Any, Any, None]:
+        """Waits for an event, or for what is in a stream now. Either may be CuPy's, PyTorch's or cuda.core's."""
+        dispatcher = self._admitted()
+        wait = routine.Wait(dispatcher, "a wait", foreign.after(dispatcher, stream_or_event))
+        return routine.awaited(wait.enter_as_job())
+
+    def barrier(self) -> Job:
+        """Later jobs start only when all earlier ones have ended, whether or not it is awaited."""
+        return routine.barrier(self._admitted())
+
+    def stats(self) -> dict[str, Any]:
+        return snapshot(self._found())
+
+    def _found(self) -> Dispatcher:
+        if self._dispatcher is None:
+            closing.check_process()
+            self._dispatcher = Dispatcher(find_backends(self._names), self._settings)
+        return self._dispatcher
+
+    def _open(self) -> Dispatcher:
+        dispatcher = self._found()
+        if dispatcher.open_loop is None:
+            dispatcher.check_open()
+        return dispatcher
+
+    def _admitted(self) -> Dispatcher:
+        dispatcher = self._found()
+        dispatcher.admit()
+        return dispatcher

@@ -1,0 +1,29 @@
+"""What a scheduler has done and holds, as plain values."""
+
+from typing import Any
+
+from aiogpu.dispatcher import Dispatcher
+from aiogpu.memory.pool import Pool
+
+
+def snapshot(dispatcher: Dispatcher) -> dict[str, Any]:
+    ledger = dispatcher.ledger
+    return {
+        "jobs": {name: getattr(ledger, name) for name in ("submitted", "pending", "done", "failed", "cancelled")},
+        "launches": dispatcher.launches,
+        "bytes_moved": {f"{source}->{target}": count for (source, target), count in dispatcher.moved.items()},
+        "pinned": _use(dispatcher.pinned.pool),
+        "devices": [
+            {
+                "name": device.name,
+                "memory": _use(device.memory.pool),
+                "evictions": device.memory.evictions,
+                "busy_streams": sum(not each.done() for each in (*device.compute_streams, *device.transfer_streams)),
+            }
+            for device in dispatcher.devices
+        ],
+    }
+
+
+def _use(pool: Pool) -> dict[str, int]:
+    return {"used": pool.used, "reserved": pool.reserved, "limit": pool.limit}

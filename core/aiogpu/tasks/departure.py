@@ -1,0 +1,51 @@
+"""What must go into a stream around a launch or a function, when its arguments are not simply there."""
+
+from typing import Any
+
+from aiogpu.memory.data import Data
+from aiogpu.memory.pool import Block
+from aiogpu.ordering import READ
+from aiogpu.streams.flight import Cost, Flight
+from aiogpu.streams.stream import Stream
+from aiogpu.tasks.call import Call
+
+
+class Departure:
+    __slots__ = ("device", "keeps", "stream", "waits")
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.device = stream.device
+        self.waits: list[Flight] = []
+        self.keeps: list[Any] = []
+
+    def accept(self, call: Call) -> bool:
+        """False if its data is not here after all, in which case it will advance again."""
+        if not call.fetch(self.device):
+            return False
+        if call.producers is not None:
+            self.waits += call.producers_in_flight()
+        if call.prepared:
+            self.device.memory.make_way(call)
+        return True
+
+    def block_of(self, data: Data, mode: int) -> Block:
+        return data._use(self.device, mode != READ, self.waits, self.keeps)
+
+    def board(self, cost: Cost | None, expected: float, short: bool) -> Flight:
+        """A flight that waits once for each other stream that it must."""
+        stream, latest = self.stream, {}
+        for flight in self.waits:
+            if flight.stream is not stream and flight.ticket >= latest.get(flight.stream, flight).ticket:
+                latest[flight.stream] = flight
+        if latest:
+            ahead = max(other.time_until(flight) for other, flight in latest.items())
+            if ahead > self.device.horizon:  # The wait would pass for the kernel's own time.
+                cost, expected, short = None, expected + ahead, False
+        milestones = [other.milestone(flight) for other, flight in latest.items()]
+        flight = stream.board(cost, expected, short)
+        for milestone in milestones:
+            stream.send(flight, milestone.hold, stream.queue)
+        if self.keeps:
+            flight.keeps = (flight.keeps, self.keeps)
+        return flight

@@ -1,0 +1,160 @@
+"""A Python function as a job, on a device's stream."""
+
+import contextvars
+import inspect
+import sys
+from collections.abc import Callable
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiogpu.errors import ArgumentError
+from aiogpu.functions import Function, name_of
+from aiogpu.memory.data import Data
+from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
+from aiogpu.memory.pool import Block
+from aiogpu.ordering import READ, READ_WRITE
+from aiogpu.streams.flight import UNKNOWN, Flight
+from aiogpu.streams.foreign import follow_current_streams
+from aiogpu.streams.stream import Stream
+from aiogpu.tasks.call import Call
+from aiogpu.tasks.departure import Departure
+from aiogpu.workers import notify
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+
+
+class PythonCall(Call):
+    __slots__ = ("context", "given", "returned")
+
+    def __init__(self, dispatcher: "Dispatcher", recipient: Any, work: Any, arguments: list[Any]) -> None:
+        super().__init__(dispatcher, recipient, work, arguments)
+        self.name = name_of(work)
+        self.context: contextvars.Context | None = contextvars.copy_context()
+        self.operands = []
+        self.given = len(arguments)
+        self.returned: Any = None
+
+    def take(self) -> None:
+        self.modes = []
+        for position, argument in enumerate(self.arguments):
+            self.arguments[position], mode = self.capture(argument, READ_WRITE)
+            self.modes.append(mode)
+
+    def call(self, states: dict[object, Any], settle: Callable[[], object], values: list[Any]) -> None:
+        """On its thread."""
+        work, context = self.plan, self.context
+        assert context is not None
+        body = work.bind(states, settle) if isinstance(work, Function) else work
+        self.begin()
+        returned = context.run(body, *values)
+        if inspect.iscoroutine(returned):
+            returned.close()
+            raise ArgumentError(f"{self.label} returned a coroutine; a job must be a plain function")
+        outs = [value for value, argument in zip(values, self.arguments, strict=False) if type(argument) is Result]
+        self.returned = None if any(returned is each for each in outs) else returned
+
+    def begin(self) -> None:
+        """Its timeout counts from now."""
+
+    def results(self) -> Any:
+        """What it returned, or its `out` arrays, or both in that order."""
+        outs = [operand.array for operand in self.operands or () if type(operand) is Result]
+        results = outs if outs and self.returned is None else [self.returned, *outs]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def forget(self) -> None:
+        self.plan = self.context = self.returned = None
+
+
+def presented(array: Any, argument: Any, mode: int) -> Any:
+    """A tensor stays a tensor. What is only read is read-only, where the library can say so."""
+    if isinstance(argument, HostArray) and argument.is_tensor:
+        torch = sys.modules["torch"]
+        raw = torch.from_dlpack(array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array)
+        return raw.view(getattr(torch, array.dtype.name))
+    if mode == READ and isinstance(array, np.ndarray):
+        array = array.view()
+        array.flags.writeable = False
+    return array
+
+
+class FunctionTask(PythonCall):
+    __slots__ = ()
+
+    def arrange(self) -> None:
+        self.alias(self.operands or ())
+        for operand in self.own_operands():
+            operand.needs_block = operand.is_copied
+        self.check_fit()
+        # It may reach arrays that it was not given, and CuPy may hand it memory that the caller's work still reads.
+        for device in self.dispatcher.gpus if self.device is None else [self.device]:
+            follow_current_streams(self, device)
+
+    def advance(self) -> None:
+        device, operands = self.device or self.choose_device(), self.operands or ()
+        if any(operand.is_late for operand in operands) and self.outwait_producers():
+            return
+        if not self.prepared and (not device.is_open or any(each.needs_block or each.pages for each in operands)):
+            self.prepare(device)
+        elif self.fetch(device) and not self.chain(device, False):
+            self.stand_in(device.computes, self.board)
+
+    def board(self, stream: Stream) -> None:
+        departure = Departure(stream)
+        if not departure.accept(self):
+            return
+        blocks = [
+            departure.block_of(argument, mode) if type(argument) is Data else _block_of(argument)
+            for argument, mode in zip(self.arguments, self.modes, strict=True)
+        ]
+        self.flight = flight = departure.board(None, UNKNOWN, False)
+        self.started = True
+        flight.tasks.append(self)
+        stream.device.gpu.hazards.add(flight)
+        # By way of the device's thread, so that it comes after what is still on its way to the stream.
+        stream.device.call(stream.worker.post, self._run, flight, list(self.arguments), blocks)
+
+    def _run(self, flight: Flight, arguments: list[Any], blocks: list[Block | None]) -> None:
+        flight.stream.attempt(flight, self._call_in, (flight.stream, arguments, blocks))
+        arguments.clear()
+        blocks.clear()
+        flight.stream.write_ticket(flight)
+        notify(self.dispatcher.loop, self._returned)
+
+    def _call_in(self, stream: Stream, arguments: list[Any], blocks: list[Block | None]) -> None:
+        device, values = stream.device, []
+        with stream.queue.current():
+            for argument, mode, block in zip(arguments[: self.given], self.modes, blocks, strict=False):
+                if block is not None:
+                    array = device.backend.array(block.address, argument.shape, argument.dtype, None, block)
+                    values.append(presented(array, argument, mode))
+                else:
+                    values.append(argument.array.owner if type(argument) is DeviceArray else argument)
+            self.call(device.states, stream.queue.synchronize, values)
+
+    def begin(self) -> None:
+        assert self.flight is not None
+        self.flight.begun = clock()
+
+    def _returned(self) -> None:
+        assert self.flight is not None
+        if not self.ended and self.flight.error is None:
+            self.let_followers_go()
+        self.dispatcher.wake()
+
+    def land(self) -> None:
+        if self.error is None and any(each.needs_block and each.mode != READ for each in self.operands or ()):
+            self.dispatcher.conclude(self, self._finish)
+        else:
+            self.dispatcher.ledger.end(self, None if self.error else self.results())
+
+    async def _finish(self) -> Any:
+        await self.collect()
+        return self.results()
+
+
+def _block_of(argument: object) -> Block | None:
+    return argument.root().block if isinstance(argument, Operand) else None

@@ -1,0 +1,257 @@
+"""A kernel job, from its arguments to the line in which it waits for a stream."""
+
+import asyncio
+import copy
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import Access
+from aiogpu.errors import ArgumentError
+from aiogpu.kernels.library import Launcher, Loaded
+from aiogpu.kernels.plan import Plan
+from aiogpu.kernels.signature import Parameter
+from aiogpu.memory.data import Data
+from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
+from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
+from aiogpu.ordering import READ, READ_WRITE, WRITE
+from aiogpu.streams.flags import Mapped
+from aiogpu.streams.flight import UNKNOWN
+from aiogpu.streams.stream import Stream
+from aiogpu.tasks.call import Call
+from aiogpu.tasks.launch import Line, launch
+from aiogpu.tasks.routine import Wait
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+
+class KernelTask(Call):
+    """If `operands` is None, every pointer argument is `Data`, and every other is a number that needs no conversion."""
+
+    __slots__ = ("unchecked",)
+
+    plan: Plan
+    unchecked: int | None  # how many arguments it was given, if they have yet to meet the kernel's signature
+
+    @property
+    def label(self) -> str:
+        return self.name or self.plan.kernel.label
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether it may be waiting for the host, or the host for a signal from it."""
+        return any(operand.pages is not None for operand in self.operands or ())
+
+    def take(self) -> None:
+        """Checks and orders its arguments."""
+        plan, arguments, dispatcher = self.plan, self.arguments, self.dispatcher
+        if len(arguments) != plan.count:
+            return self._take_on_trust()
+        self.unchecked = None
+        for parameter, argument in zip(plan.parameters, arguments):  # noqa: B905  # The keyword costs as much again.
+            kind = type(argument)
+            if kind is Data:
+                if argument.dtype is parameter.array_dtype and argument._keeper is dispatcher:
+                    argument._history.record(self, READ_WRITE if parameter.writes else READ)
+                    continue
+            elif kind is int:
+                if parameter.low <= argument <= parameter.high:
+                    continue
+            elif kind is float and abs(argument) <= parameter.float_limit:
+                continue
+            self._take_other(parameter, argument)
+        return None
+
+    def _take_other(self, parameter: Parameter, argument: Any) -> None:
+        position = parameter.position
+        if not parameter.is_pointer:
+            self.arguments[position] = parameter.convert(argument)
+            return
+        self.arguments[position], mode = self.capture(argument, self.modes[position])
+        if mode != self.modes[position]:
+            self.modes = [*self.modes[:position], mode, *self.modes[position + 1 :]]
+        self._check(parameter)
+
+    def _take_on_trust(self) -> None:
+        """The text says which pointers it may write, and the check follows the compile."""
+        kernel, self.modes = self.plan.kernel, []
+        for position, argument in enumerate(self.arguments):
+            argument, mode = self.capture(argument, READ_WRITE if kernel.may_write(position) else READ)
+            self.arguments[position] = copy.deepcopy(argument) if isinstance(argument, list | np.void) else argument
+            self.modes.append(mode)
+        self.unchecked = len(self.arguments)
+        if self.plan.signature is not None:
+            self.plan.signature.check_count(len(self.arguments))
+        for device in self.dispatcher.devices:
+            if device is (self.device or self.dispatcher.only_device) or (self.device is None and device.is_open):
+                device.library.load(kernel)
+
+    def _check(self, parameter: Parameter) -> None:
+        position = parameter.position
+        argument = self.arguments[position]
+        if parameter.is_pointer and isinstance(argument, list | tuple):
+            array = parameter.to_array(argument)
+            array.flags.writeable = False
+            self.arguments[position] = operand = HostArray(array, self.modes[position])
+            operand.label = f"the list given for {parameter.name}"
+            self.hold(operand)
+        elif isinstance(argument, Operand | Data):
+            if not parameter.is_pointer and type(argument) is HostArray and not argument.is_late:
+                self.arguments[position] = parameter.convert(argument.source())
+            elif argument.dtype is not parameter.array_dtype:
+                parameter.check_array(argument.dtype, argument.nbytes)
+            if type(argument) is DeviceArray and (argument.array.strides or argument.address % parameter.alignment):
+                argument.pack()
+            elif type(argument) is InPlace and argument.address % parameter.alignment:
+                raise ArgumentError(f"the pinned array for {parameter.name} is not aligned for {parameter.type_name}")
+        else:
+            self.arguments[position] = parameter.convert(argument)
+            if parameter.is_pointer:
+                self.operands = self.operands or []
+
+    def capture_host(self, array: NDArray[Any], mode: int, hidden: bool) -> HostArray:
+        if array.base is not None and array.nbytes <= SMALL and (pages := self.dispatcher.pinned.pages_of(array)):
+            signals = "volatile" in self.plan.kernel.source or any(map(_is_flag, self.arguments))
+            if signals and array.flags.c_contiguous:  # The kernel or the host may look at it while the other runs.
+                return InPlace(array, mode, pages)
+        return super().capture_host(array, mode, hidden) if hidden else HostArray(array, mode)
+
+    def capture_flag(self, flag: Mapped) -> Operand:
+        pages = self.dispatcher.pinned.pages_of(flag._array)
+        if pages is None:
+            raise ArgumentError(f"{flag!r} belongs to another scheduler, or to this one before it was closed")
+        operand = InPlace(flag._array, READ, pages)
+        self.operands = [*(self.operands or ()), operand]
+        return operand
+
+    def arrange(self) -> None:
+        """Called once it has all its arguments, unless they are plain and the kernel has no variables."""
+        if self.plan.globals is not None:  # Each device has its own, so such jobs keep to one.
+            self.plan.globals.record(self, WRITE)
+            self.device = self.device or self.dispatcher.devices[0]
+        if self.operands is not None and self.unchecked is None:
+            self._lay_out(self.operands)
+
+    def _lay_out(self, operands: list[Operand]) -> None:
+        for operand in operands:
+            if operand.mode != READ and type(operand) is not Result and len(operands) > 1:
+                self.alias(operands)
+                break
+        room, is_large = JOB_SCRATCH, False
+        for operand in operands:
+            if operand.is_copied and operand.twin is None:
+                if operand.nbytes <= SMALL and operand.nbytes < room and type(operand) is not DeviceArray:
+                    operand.in_scratch = True
+                    room -= operand.nbytes + ALIGNMENT
+                else:
+                    operand.needs_block = is_large = True
+        if is_large:
+            self.check_fit()
+
+    def advance(self) -> None:
+        device = self.device or self.choose_device()
+        launcher = self.plan.launchers[device.index]
+        if (launcher is None or self.unchecked is not None) and (launcher := self._await_kernel(device)) is None:
+            return
+        is_short = launcher.cost.seconds < device.short_time
+        is_alone = self.timeout is not None
+        for operand in self.operands or ():
+            if not operand.in_scratch or operand.is_late:
+                if not self._operands_are_ready(device):
+                    return
+                is_alone = is_alone or self.is_open_ended
+                break
+        if not is_short and not self.fetch(device):  # A short one can afford to find that out when it leaves.
+            return
+        if self.producers is not None and self.chain(device, is_short and not is_alone):
+            return
+        key = (launcher, self.priority, is_alone) if is_alone or self.priority else launcher
+        line = device.lines.get(key)
+        if line is None:
+            computes = device.computes
+            if not self.dispatcher.ledger.ready and not computes.waiters:  # Nothing could join or overtake it.
+                stream = computes.choose(None if self.producers is None else self.preferred_stream())
+                if stream is not None:
+                    launch(launcher, stream, deque((self,)), None, 1)
+                    return
+            line = Line(device, key, launcher, self, is_alone)
+        self.line = line
+        line.tasks.append(self)
+
+    def _await_kernel(self, device: "Device") -> Launcher | None:
+        launcher = self.plan.launcher(device)
+        if launcher is None:
+            self.line = loading = device.library.load(self.plan.kernel)
+            loading.add_done_callback(self._kernel_loaded)
+        elif self.unchecked is not None:
+            launcher.signature.check_count(self.unchecked)
+            self.unchecked = None
+            for parameter in launcher.signature.parameters:
+                self._check(parameter)
+            if self.operands is not None:
+                self._lay_out(self.operands)
+        return launcher
+
+    def _kernel_loaded(self, loading: asyncio.Task[Loaded]) -> None:
+        if self.line is loading:
+            self.dispatcher.ledger.resume(self)
+            self.dispatcher.blame(self, loading)
+
+    def _operands_are_ready(self, device: "Device") -> bool:
+        operands, pinned, gpu = self.operands or (), self.dispatcher.pinned, device.gpu
+        if any(operand.is_late for operand in operands) and self.outwait_producers():
+            return False
+        for operand in operands:
+            unplaced = operand.needs_block and operand.block is None
+            if unplaced or (operand.pages is not None and not pinned.pin_at_once(operand.pages, device)):
+                self.prepare(device)
+                return False
+        if self.is_open_ended and device.backend.stalls and not gpu.may_wait_for_host():
+            Wait(self.dispatcher, "a load", lambda: self.dispatcher.poller.until(gpu.may_wait_for_host)).hold(self)
+            return False
+        return True
+
+    def board(self, stream: Stream) -> None:
+        launcher = self.plan.launchers[stream.device.index]
+        assert launcher is not None
+        launch(launcher, stream, deque((self,)), None, 1)
+
+    def land(self) -> None:
+        ledger = self.dispatcher.ledger
+        if self.operands is None or self.error is not None:
+            return ledger.end(self, None)
+        assert self.flight is not None
+        stream = self.flight.stream
+        needs_time = self.plan.launchers[stream.device.index].prints  # type: ignore[union-attr]
+        try:
+            for operand in self.operands:
+                if operand.mode != READ:
+                    if operand.in_scratch:
+                        operand.take_back(stream.scratch.view)
+                    needs_time = needs_time or operand.needs_block
+        except Exception as error:
+            ledger.fail(self, error)
+            return ledger.end(self, None)
+        if needs_time:
+            self.dispatcher.conclude(self, self._finish)
+            return None
+        return ledger.end(self, self.results())
+
+    async def _finish(self) -> Any:
+        assert self.flight is not None
+        if self.plan.launchers[self.flight.stream.device.index].prints:  # type: ignore[union-attr]
+            await self.dispatcher.helpers.run(self.flight.stream.milestone(self.flight).marker.flush)
+        await self.collect()
+        return self.results()
+
+    def forget_cost(self) -> None:
+        assert self.device is not None
+        self.plan.launchers[self.device.index].cost.seconds = UNKNOWN  # type: ignore[union-attr]
+
+
+def _is_flag(argument: object) -> bool:
+    argument = argument.target if type(argument) is Access else argument
+    return isinstance(argument, Mapped | InPlace)

@@ -1,0 +1,61 @@
+"""The options of `submit` that any kind of job takes."""
+
+import asyncio
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from aiogpu.arguments import integer, seconds
+from aiogpu.errors import ArgumentError
+from aiogpu.job import Job
+from aiogpu.kernels.values import show
+from aiogpu.streams import foreign
+from aiogpu.tasks.ledger import dependency_error
+from aiogpu.tasks.routine import Wait, after_future
+from aiogpu.tasks.task import Task
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+
+
+class Options(NamedTuple):
+    """Checked before any task exists, so that a bad one changes nothing."""
+
+    device: "Device | None"
+    earlier: list[Task]
+    waits: list[foreign.Waiting]
+    priority: int
+    timeout: float | None
+    name: str | None
+
+    @classmethod
+    def of(cls, dispatcher: "Dispatcher", device: Any, after: Any, priority: Any, timeout: Any, name: Any) -> "Options":
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"name must be a string, got {show(name)}")
+        earlier, waits = [], []
+        for thing in () if after is None else after if isinstance(after, list | tuple | set) else [after]:
+            if type(thing) is Job and thing._task.dispatcher is dispatcher:
+                earlier.append(thing._task)
+            elif asyncio.isfuture(thing):
+                waits.append(after_future(thing))
+            elif thing is not None and (waiting := foreign.after(dispatcher, thing)) is not None:
+                waits.append(waiting)
+        return cls(
+            None if device is None else dispatcher.device_at(device),
+            earlier,
+            waits,
+            integer("priority", priority, -math.inf),
+            None if timeout is None else seconds("timeout", timeout),
+            name,
+        )
+
+    def apply(self, task: Task) -> None:
+        task.device, task.priority, task.timeout = self.device, self.priority, self.timeout
+        task.name = self.name or task.name
+        for earlier in self.earlier:
+            if earlier.error is not None:
+                task.dispatcher.ledger.doom(task, dependency_error(earlier))
+            elif not earlier.ended:
+                task.follow(earlier, True)
+        for waiting in self.waits:
+            Wait(task.dispatcher, "what it was to run after", waiting).hold(task)

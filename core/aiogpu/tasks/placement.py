@@ -1,0 +1,64 @@
+"""Which device runs a task."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.errors import ArgumentError
+from aiogpu.memory.copies import Copies
+from aiogpu.memory.operands import DeviceArray
+from aiogpu.ordering import READ
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+    from aiogpu.tasks.task import Task
+
+
+def only_choice(dispatcher: "Dispatcher", arguments: Iterable[Any], asked: "Device | None" = None) -> "Device | None":
+    """The device that arrays of the caller's tie a task to, if any do."""
+    choices = dispatcher.devices if asked is None else (asked,)
+    tied = False
+    for argument in arguments:
+        if isinstance(argument, DeviceArray):
+            where, gpu = f"cuda:{argument.array.ordinal}", ("cuda", argument.array.ordinal)
+            fitting = tuple(each for each in choices if (each.backend.kind, each.backend.ordinal) == gpu)
+        elif isinstance(argument, Copies) and (lent_on := argument._lent_on) is not None:
+            where, fitting = f"device {lent_on.index}", tuple(each for each in choices if each is lent_on)
+        else:
+            continue
+        if not fitting:
+            names = ", ".join(f"device {each.index} ({each.name})" for each in choices)
+            raise ArgumentError(f"an array on {where} cannot be used by a job that must run on {names}")
+        choices, tied = fitting, True
+    return choices[next(dispatcher.turns) % len(choices)] if tied else asked
+
+
+def place(task: "Task") -> "Device":
+    """Where most of its data is. Data pulls its writers, but only its first reader: the others get replicas."""
+    weights: Counter[Device] = Counter()
+    for argument, mode in zip(task.arguments, task.modes, strict=True):
+        if isinstance(argument, Copies):
+            if mode != READ or argument._pulls:
+                weights.update(dict.fromkeys(argument._holders(), argument.nbytes))
+            argument._pulls = mode != READ
+    if weights:
+        most = max(weights.values())
+        return in_turn(task, [device for device, weight in weights.items() if weight == most])
+    for producer in reversed(task.producers or ()):
+        if producer.device is not None and not producer.ended:
+            return producer.device
+    return in_turn(task)
+
+
+def in_turn(task: "Task", choices: Sequence["Device"] = ()) -> "Device":
+    """Passes over devices that are backed up, or too small, while another is not."""
+    if len(choices) == 1:
+        return choices[0]
+    choices = choices or task.dispatcher.devices
+    first = next(task.dispatcher.turns) % len(choices)
+    needed = sum(getattr(argument, "nbytes", 0) for argument in task.arguments)
+    return min(
+        (*choices[first:], *choices[:first]),
+        key=lambda device: (needed > device.memory.pool.limit, device.computes.is_backed_up),
+    )

@@ -87,13 +87,15 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
         raise ArgumentError(f"a device cannot hold an array of {dtype}")
 
 
-def integer(name: str, value: Any, low: float = 0) -> int:
+def integer(name: str, value: Any, low: float = 0, high: float = math.inf) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise ArgumentError(f"{name} must be an integer, got {show(value)}") from None
     if number < low:
         raise ArgumentError(f"{name} must be at least {low}, got {show(number)}")
+    if number > high:
+        raise ArgumentError(f"{name} must be at most {high}, got {show(number)}")
     return number
 
 

@@ -39,8 +39,10 @@ def register(dispatcher: Dispatcher) -> None:
 
 async def close(dispatcher: Dispatcher, *, drain: bool) -> None:
     """Without `drain`, queued jobs fail at once and running ones get a moment."""
+    if dispatcher.is_closed:
+        return
     closed, ledger = ClosedError("the scheduler is closed"), dispatcher.ledger
-    dispatcher.refusal, dispatcher.open_loop = closed, None
+    dispatcher.refusal, dispatcher.open_loop, dispatcher.is_closed = dispatcher.error or closed, None, True
     try:
         with contextlib.suppress(Error, TimeoutError):
             dispatcher.check()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from aiogpu.arguments import integer
 from aiogpu.backends.interface import Backend
-from aiogpu.errors import ArgumentError, ClosedError, DeviceFaultError
+from aiogpu.errors import ArgumentError, ClosedError, DeviceFaultError, OverloadedError
 from aiogpu.job import Job
 from aiogpu.kernels.plan import Plans
 from aiogpu.memory.pinned import PinnedMemory
@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     transfer_streams: int
     memory_limit: int | None
     pinned_limit: int
+    max_pending: int | None
     batching: bool
 
 
@@ -53,10 +54,12 @@ class Dispatcher:
         self.pinned = PinnedMemory(self, settings.pinned_limit)
         self.devices = tuple(Device(self, index, backend, *settings[:3]) for index, backend in enumerate(backends))
         self.only_device = self.devices[0] if len(self.devices) == 1 else None
+        self.roomiest = max(self.devices, key=lambda device: device.memory.pool.limit)
         self.gpus = tuple({each.gpu: each for each in self.devices if each.backend.kind == "cuda"}.values())
         self.turns = itertools.count()  # for the devices
         self.plans = Plans(self.devices)
         self.batching = settings.batching
+        self.max_pending = settings.max_pending
         self.host = Host()
         self.helpers = Workers("helper", 16)
         self.compilers = Workers("compiler", CORES)
@@ -64,9 +67,12 @@ class Dispatcher:
         self.launches = 0
         self.moved: Counter[tuple[int | str, int | str]] = Counter()  # bytes, by source and target
         self.open_loop: asyncio.AbstractEventLoop | None = None  # `loop`, while it takes new work
-        self.refusal: Exception | None = ClosedError("the scheduler has not started: use `async with`, or await start()")
+        self.refusal: Exception | None = ClosedError(
+            "the scheduler has not started: use `async with`, or await start()"
+        )
         self.error: Exception | None = None  # why it has stopped for good
         self.spawned: set[asyncio.Task[Any]] = set()
+        self.has_started = self.is_closed = False
         self.awake = False  # whether a turn is due or under way
         self._rotations = tuple(rotation for device in self.devices for rotation in device.rotations)
         self._shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
@@ -79,7 +85,7 @@ class Dispatcher:
 
     def start(self) -> None:
         self.loop = self.open_loop = asyncio.get_running_loop()
-        self.refusal = None
+        self.refusal, self.has_started = None, True
 
     def admit(self) -> None:
         """For a call of the caller's that brings new work."""
@@ -93,6 +99,10 @@ class Dispatcher:
         if self.refusal is not None:
             raise type(self.refusal)(*self.refusal.args)
 
+    def check_room(self) -> None:
+        if self.max_pending is not None and self.ledger.pending >= self.max_pending:
+            raise OverloadedError(f"{self.ledger.pending:,} jobs are pending, and max_pending is {self.max_pending:,}")
+
     def check(self) -> None:
         """For anything that is about to wait."""
         if self.error is not None:
@@ -105,7 +115,9 @@ class Dispatcher:
         if self._process != os.getpid():
             self.check_open()
         if loop is None or self.loop.is_running():
-            raise ClosedError("a scheduler must be called in its event loop; from a thread, use run_coroutine_threadsafe")
+            raise ClosedError(
+                "a scheduler must be called in its event loop; from a thread, use run_coroutine_threadsafe"
+            )
         for task in self.ledger.live:
             task.recipient = None
         self.loop, self.open_loop = loop, self.open_loop and loop

@@ -1,36 +1,32 @@
 """The front door."""
 
 import asyncio
-import inspect
-import math
 import os
 from asyncio import _get_running_loop
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from types import TracebackType
 from typing import Any, Literal, Self
 
-import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from aiogpu import closing, mapping
-from aiogpu.arguments import Layout, ShapeLike, check_dtype, integer, layout
+from aiogpu.arguments import ShapeLike, integer, layout
 from aiogpu.backends.discovery import device_names, find_backends
 from aiogpu.dispatcher import Dispatcher, Settings
-from aiogpu.errors import ArgumentError, ClosedError, DeviceFaultError, OverloadedError
+from aiogpu.errors import ArgumentError, DeviceFaultError
 from aiogpu.functions import name_of
 from aiogpu.job import Job
 from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Parameter
 from aiogpu.kernels.values import show
-from aiogpu.memory.data import Data
+from aiogpu.memory.data import Data, create, upload
 from aiogpu.stats import snapshot
 from aiogpu.streams import foreign
 from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
 from aiogpu.tasks import routine
 from aiogpu.tasks.kernel import KernelTask
-from aiogpu.tasks.options import Options
 from aiogpu.tasks.recipe import Recipe, enter
 
 _SMALLEST_LIMIT = 256
@@ -70,9 +66,9 @@ class Scheduler:
     async def start(self) -> None:
         """Finds the devices. Each is opened at its first use. A closed scheduler can be started again."""
         closing.check_process()
-        if self._dispatcher is None or self._dispatcher.is_spent:
+        if self._dispatcher is None or self._dispatcher.is_closed:
             backends = await asyncio.to_thread(find_backends, self._names)
-            if self._dispatcher is None or self._dispatcher.is_spent:
+            if self._dispatcher is None or self._dispatcher.is_closed:
                 self._dispatcher = Dispatcher(backends, self._settings)
         if not self._dispatcher.has_started:
             self._dispatcher.start()
@@ -80,7 +76,7 @@ class Scheduler:
 
     async def aclose(self) -> None:
         """Waits for the jobs submitted so far, and frees everything."""
-        await closing.close(self._dispatcher, drain=True)
+        await self._close(drain=True)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -89,7 +85,11 @@ class Scheduler:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await closing.close(self._dispatcher, drain=error is None)
+        await self._close(drain=error is None)
+
+    async def _close(self, *, drain: bool) -> None:
+        if self._dispatcher is not None and self._dispatcher.has_started:
+            await closing.close(self._dispatcher, drain=drain)
 
     @property
     def devices(self) -> tuple[Device, ...]:
@@ -123,11 +123,11 @@ class Scheduler:
         if dispatcher.max_pending is not None:
             dispatcher.check_room()
         job = Job(loop=loop)
-        if type(work) is Kernel and device is after is uses is timeout is name is None and not priority:
+        if type(work) is Kernel and device is after is uses is name is None and timeout is None and not priority:
             try:  # The usual job has no need of a `Recipe`, which would cost it a microsecond.
                 plan = dispatcher.plans[work.key, threads, grid, block, shared_mem, cooperative]
             except (KeyError, TypeError):
-                plan = dispatcher.plans.make(work, threads, grid, block, shared_mem, cooperative)
+                plan = dispatcher.plans.find(work, (threads, grid, block, shared_mem, cooperative))
             job._task = enter(KernelTask(dispatcher, job, plan, [*args], plan.modes), None)
         else:
             shape = threads, grid, block, shared_mem, cooperative
@@ -147,17 +147,19 @@ class Scheduler:
         dispatcher = self._admitted()
         if not isinstance(kernel, Kernel):
             raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
-        loads = [device.library.ensure(kernel) for device in dispatcher.devices]
-        loaded = await routine.Wait(dispatcher, "compile", lambda: asyncio.gather(*loads)).enter_as_job()
+        loads = [device.library.load(kernel) for device in dispatcher.devices]
+        loaded = await routine.Wait(
+            dispatcher, "compile", lambda: asyncio.shield(asyncio.gather(*loads))
+        ).enter_as_job()
         return list(loaded[0].program.signature.parameters)
 
     def upload(self, array: Any) -> Coroutine[Any, Any, Data]:
         """A copy of an array, as `Data`."""
-        return Data._upload(self._admitted(), array)
+        return upload(self._admitted(), array)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> Data:
         """`Data` that takes no memory until it is used."""
-        return Data._create(self._open(), layout(shape, dtype))
+        return create(self._open(), layout(shape, dtype))
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> NDArray[Any]:
         """A NumPy array of zeros that devices copy with no staging."""

@@ -94,6 +94,8 @@ class Library:
         return self._loading[key]
 
     async def _load(self, kernel: Kernel) -> Loaded:
+        if (loaded := self.find(kernel)) is not None:
+            return loaded
         device, dispatcher = self._device, self._device.dispatcher
         toolchain, batched = device.backend.toolchain, dispatcher.batching
         compiling = dispatcher.compilers.run(lambda: build(kernel, toolchain, batched=batched))

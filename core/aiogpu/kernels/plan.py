@@ -1,5 +1,6 @@
 """All that jobs of one kernel and shape have in common, worked out once."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +49,13 @@ class Plans(dict[tuple[Any, ...], Plan]):
         self._devices = devices
         self._globals: dict[str, History] = {}
 
-    def make(self, kernel: Kernel, *options: Any) -> Plan:
+    def find(self, kernel: Kernel, options: tuple[Any, ...]) -> Plan:
+        try:
+            return self[kernel.key, *options]
+        except (KeyError, TypeError):
+            return self._make(kernel, options)
+
+    def _make(self, kernel: Kernel, options: tuple[Any, ...]) -> Plan:
         request = Request.of(*options)
         plan = self.get((kernel.key, request))
         if plan is None:
@@ -59,6 +66,6 @@ class Plans(dict[tuple[Any, ...], Plan]):
         if len(self) > _MOST_PLANS:
             self.clear()
         self[kernel.key, request] = plan
-        if all(getattr(option, "__hash__", None) for option in options):
+        with contextlib.suppress(TypeError):  # A list is a valid size, but no key.
             self[kernel.key, *options] = plan
         return plan

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Layout
+from aiogpu.arguments import Layout, check_dtype
 from aiogpu.errors import ArgumentError, DataLostError
+from aiogpu.job import Job
 from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.memory import lending
 from aiogpu.memory.copies import Copies
@@ -52,8 +53,7 @@ class Data(Copies):
 
     def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
         """Its value, in a new NumPy array or in `out`."""
-        routine = self._routine("Data.get", lambda: self._read(target))
-        target = None
+        routine, target = self._routine("Data.get"), None
         if out is not None:
             if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
                 raise ArgumentError(f"out must be an array of {self.dtype} with shape {self.shape}, got {show(out)}")
@@ -61,13 +61,16 @@ class Data(Copies):
             target.require_writable("out")
             routine.operands = [target]
             target.borrow(routine)
+        routine.plan = lambda: self._read(target)
         self._record(routine, READ)
         return awaited(routine.enter_as_job())
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
         """Takes an array of its shape and dtype, or a list."""
-        routine = self._routine("Data.set", lambda: self._write(source, routine))
-        array = as_array(values, self.dtype)
+        return awaited(self._set(as_array(values, self.dtype)))
+
+    def _set(self, array: NDArray[Any] | GpuArray) -> Job:
+        routine = self._routine("Data.set")
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ArgumentError(
                 f"this Data takes an array of {self.dtype} with shape {self.shape}, "
@@ -76,10 +79,10 @@ class Data(Copies):
         source = HostArray(array, READ) if isinstance(array, np.ndarray) else DeviceArray(array, READ)
         if self._lent_on is not None or isinstance(source, DeviceArray):
             routine.device = placement.only_choice(self._dispatcher, [self, source])
-        routine.operands = [source]
+        routine.operands, routine.plan = [source], lambda: self._write(source, routine)
         source.borrow(routine)
         self._record(routine, WRITE)
-        return awaited(routine.enter_as_job())
+        return routine.enter_as_job()
 
     def free(self) -> None:
         """Gives its memory back once the jobs submitted so far are through with it. To drop it does the same."""
@@ -102,10 +105,10 @@ class Data(Copies):
         self._check(self._dispatcher)
         return lending.export(self, stream, options)
 
-    def _routine(self, name: str, action: Any) -> Routine:
+    def _routine(self, name: str) -> Routine:
         self._dispatcher.admit()
         self._check(self._dispatcher)
-        return Routine(self._dispatcher, name, action)
+        return Routine(self._dispatcher, name)
 
     def _check(self, dispatcher: "Dispatcher") -> None:
         if self._freed:
@@ -155,6 +158,28 @@ class Data(Copies):
     async def _drop_when_still(self) -> None:
         async with lock_for(self):
             self._drop_all()
+
+
+def create(dispatcher: "Dispatcher", layout: Layout) -> Data:
+    if layout.nbytes > SMALL:
+        dispatcher.roomiest.memory.check_fit("this Data", [layout.nbytes])
+    return Data(dispatcher, layout)
+
+
+def upload(dispatcher: "Dispatcher", values: Any) -> Coroutine[Any, Any, Data]:
+    array = as_array(values)
+    check_dtype(array.dtype)
+    data = create(dispatcher, Layout(array.shape, array.dtype, math.prod(array.shape) * array.dtype.itemsize))
+    if isinstance(array, np.ndarray) and array.nbytes <= SMALL and not dispatcher.regions.any_written:
+        data._host = np.array(array, order="C")
+        return _once(None, data)
+    return _once(data._set(array), data)
+
+
+async def _once(job: Job | None, data: Data) -> Data:
+    if job is not None:
+        await job
+    return data
 
 
 def as_array(values: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any] | GpuArray:

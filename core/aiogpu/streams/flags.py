@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.arguments import integer, layout
-from aiogpu.errors import ArgumentError
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -36,9 +35,7 @@ class Flag(Mapped):
 
     @value.setter
     def value(self, value: int) -> None:
-        if integer("a flag's value", value) >= 2**64:
-            raise ArgumentError(f"a flag's value must fit in 64 bits, got {value}")
-        self._word[0] = int(value)
+        self._word[0] = integer("a flag's value", value, 0, 2**64 - 1)
 
     async def wait(self, at_least: int = 1) -> int:
         """Returns the value, once it is `at_least`."""

@@ -55,7 +55,9 @@ class Probe:
         await self._device.dispatcher.poller.until(self.ask)
 
 
-def after_marker(device: "Device", mark: Callable[[], Marker | None], *, on_this_thread: bool = False) -> Waiting | None:
+def after_marker(
+    device: "Device", mark: Callable[[], Marker | None], *, on_this_thread: bool = False
+) -> Waiting | None:
     """Marks a stream at once, or as soon as the driver can be called. None if there is nothing to wait for."""
     marked = functools.cache(mark)
     probe = Probe(device, lambda: (marker := marked()) is None or marker.done())

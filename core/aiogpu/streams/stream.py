@@ -2,7 +2,7 @@
 
 import enum
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +38,7 @@ class Stream:
     def __init__(self, device: "Device", name: str) -> None:
         self.device = device
         self.name = name
-        self.counter: Any = (0,)
+        self.counter: Sequence[int] = (0,)
         self.flights: deque[Flight] = deque()
         self.boarding: Flight | None = None  # the last flight, while short launches may still join it
         self.load = 0.0  # the seconds that its flights are expected to take

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.arguments import Access, Each, Out
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
 from aiogpu.ordering import READ, READ_WRITE
-from aiogpu.arguments import Access, Each, Out
 from aiogpu.streams.flags import Mapped
 from aiogpu.streams.flight import UNKNOWN, Flight
 from aiogpu.streams.rotation import Rotation
@@ -33,6 +33,14 @@ class Call(Task):
 
     arguments: list[Any]
     modes: list[int]
+
+    def take(self) -> None:
+        """Checks and orders its arguments."""
+        raise NotImplementedError
+
+    def arrange(self) -> None:
+        """Called once it has them all."""
+        raise NotImplementedError
 
     def capture(self, argument: Any, mode: int, *, hidden: bool = False) -> tuple[Any, int]:
         """What stands for an argument from now on, and how it is used. Anything but an array stands for itself."""
@@ -60,7 +68,9 @@ class Call(Task):
             operand = self.capture_host(array, mode, hidden)
             operand.is_tensor = is_tensor(argument)
         elif hidden or (wrapped and not isinstance(argument, list | tuple | None)):
-            raise ArgumentError(f"{'uses=' if hidden else 'read(), write() or rw()'} takes arrays, got {show(argument)}")
+            raise ArgumentError(
+                f"{'uses=' if hidden else 'read(), write() or rw()'} takes arrays, got {show(argument)}"
+            )
         else:
             return argument, mode
         if wrapped and mode != READ and isinstance(operand, HostArray):
@@ -115,7 +125,7 @@ class Call(Task):
 
     def check_fit(self) -> None:
         sizes = [each.nbytes for each in self.own_operands() if each.needs_block]
-        device = self.device or max(self.dispatcher.devices, key=lambda each: each.memory.pool.limit)
+        device = self.device or self.dispatcher.roomiest
         device.memory.check_fit(self.label, sizes + [each.nbytes for each in set(self.data())])
 
     def choose_device(self) -> "Device":

@@ -34,7 +34,8 @@ class Departure:
 
     def board(self, cost: Cost | None, expected: float, short: bool) -> Flight:
         """A flight that waits once for each other stream that it must."""
-        stream, latest = self.stream, {}
+        stream = self.stream
+        latest: dict[Stream, Flight] = {}
         for flight in self.waits:
             if flight.stream is not stream and flight.ticket >= latest.get(flight.stream, flight).ticket:
                 latest[flight.stream] = flight

@@ -46,7 +46,6 @@ class KernelTask(Call):
         return any(operand.pages is not None for operand in self.operands or ())
 
     def take(self) -> None:
-        """Checks and orders its arguments."""
         plan, arguments, dispatcher = self.plan, self.arguments, self.dispatcher
         if len(arguments) != plan.count:
             return self._take_on_trust()
@@ -62,7 +61,10 @@ class KernelTask(Call):
                     continue
             elif kind is float and abs(argument) <= parameter.float_limit:
                 continue
-            self._take_other(parameter, argument)
+            try:
+                self._take_other(parameter, argument)
+            except ArgumentError as error:  # The rest are still taken, so that jobs which need them fail too.
+                dispatcher.ledger.doom(self, error)
         return None
 
     def _take_other(self, parameter: Parameter, argument: Any) -> None:
@@ -128,7 +130,6 @@ class KernelTask(Call):
         return operand
 
     def arrange(self) -> None:
-        """Called once it has all its arguments, unless they are plain and the kernel has no variables."""
         if self.plan.globals is not None:  # Each device has its own, so such jobs keep to one.
             self.plan.globals.record(self, WRITE)
             self.device = self.device or self.dispatcher.devices[0]

@@ -88,7 +88,7 @@ class Cargo(Departure):
         del values[task.plan.count :]
         return values
 
-    def send(self, flight: Flight, launcher: Launcher, rows: list[list[Any]]) -> None:
+    def send(self, flight: Flight, launcher: Launcher, rows: list[Any]) -> None:
         stream, scratch, stop = self.stream, self.stream.scratch, self.stream.scratch.used
         if stop == self.start or not self.is_mirrored:
             flight.reads_mapped = flight.reads_mapped or stop > self.start
@@ -106,7 +106,7 @@ def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line:
     """Sends up to `most` tasks from the front of the queue."""
     device, pointers = stream.device, launcher.pointers
     tasks: list[KernelTask] = []
-    rows: list[list[Any]] = []
+    rows: list[Any] = []
     cargo = None
     while queue and most:
         task = queue.popleft()
@@ -139,7 +139,7 @@ def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line:
         depart(launcher, stream, tasks, rows, cargo)
 
 
-def depart(launcher: Launcher, stream: Stream, tasks: list[Any], rows: list[list[Any]], cargo: Cargo | None) -> None:
+def depart(launcher: Launcher, stream: Stream, tasks: list[Any], rows: list[Any], cargo: Cargo | None) -> None:
     device, cost = stream.device, launcher.cost
     expected = cost.seconds
     short = expected < device.short_time and tasks[0].timeout is None
@@ -178,7 +178,7 @@ def depart(launcher: Launcher, stream: Stream, tasks: list[Any], rows: list[list
             task.let_followers_go()
 
 
-def send_rows(flight: Flight, launcher: Launcher, rows: list[list[Any]]) -> None:
+def send_rows(flight: Flight, launcher: Launcher, rows: list[Any]) -> None:
     stream, signature, geometry = flight.stream, launcher.signature, launcher.geometry
     if len(rows) == 1:
         if launcher.blocks:

@@ -29,8 +29,7 @@ class Ledger:
         """Takes a task that knows its predecessors."""
         task.number = self.entered = self.entered + 1
         self.live[task] = None
-        if task.is_job:
-            self.submitted += 1
+        self.submitted += task.jobs
         if self.barrier is not None:
             self._stand_behind(self.barrier, task)
         if not task.waiting:
@@ -80,8 +79,7 @@ class Ledger:
         task.arguments = ()
         task.recipient = task.producers = task.dependents = None
         if task.error is None:
-            if task.is_job:
-                self.done += 1
+            self.done += task.jobs
             if recipient is not None and not recipient.done():
                 recipient.set_result(result)
 
@@ -101,10 +99,10 @@ class Ledger:
             return
         if task.error is None:
             task.error = error
-            if task.is_job and type(error) is Cancelled:
-                self.cancelled += 1
-            elif task.is_job:
-                self.failed += 1
+            if type(error) is Cancelled:
+                self.cancelled += task.jobs
+            else:
+                self.failed += task.jobs
             if not task.is_active:
                 self._give_back(task)
                 for producer in task.producers or ():

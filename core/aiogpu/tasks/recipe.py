@@ -8,6 +8,7 @@ from aiogpu.functions import Function, name_of
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.values import show
+from aiogpu.tasks.call import Call
 from aiogpu.tasks.function import FunctionTask, PythonCall
 from aiogpu.tasks.host import HostTask
 from aiogpu.tasks.kernel import KernelTask
@@ -55,8 +56,20 @@ class Recipe:
             raise ArgumentError(f"{name_of(work)} is a function, so it takes no threads, grid, block or shared_mem")
         self.options = Options.of(dispatcher, None if on_host else device, after, priority, timeout, name)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a kernel that nothing but its arguments can hold up or set apart."""
+        _, earlier, waits, priority, timeout, _ = self.options
+        extras = earlier or waits or priority or timeout or self.uses is not None
+        return self.plan is not None and self.plan.globals is None and not extras
+
+    @property
+    def most_rows(self) -> int:
+        launchers = filter(None, () if self.plan is None else self.plan.launchers)
+        return min((launcher.most_rows for launcher in launchers), default=1)
+
     def make(self, recipient: Recipient, arguments: list[Any]) -> Task:
-        task: KernelTask | PythonCall
+        task: Call
         if self.plan is None:
             task = self._kind(self._dispatcher, recipient, self._work, arguments)
         else:
@@ -65,7 +78,7 @@ class Recipe:
         return enter(task, self.uses)
 
 
-def enter(task: KernelTask | PythonCall, uses: Any) -> Task:
+def enter(task: Call, uses: Any) -> Task:
     dispatcher = task.dispatcher
     try:
         task.take()

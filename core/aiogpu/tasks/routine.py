@@ -20,7 +20,7 @@ class Routine(Task):
     """Runs a coroutine function, if it has one, once its predecessors have ended."""
 
     __slots__ = ("running",)
-    is_job = False
+    jobs = 0
 
     def __init__(self, dispatcher: "Dispatcher", name: str, action: Callable[[], Awaitable[Any]] | None = None) -> None:
         super().__init__(dispatcher, None, action)
@@ -87,6 +87,14 @@ def barrier(dispatcher: "Dispatcher") -> Job:
             routine.follow(task, False)
     job = routine.enter_as_job()
     ledger.barrier = routine
+    return job
+
+
+def failed(dispatcher: "Dispatcher", name: str, error: Exception) -> Job:
+    job = Job()
+    job._task = task = Routine(dispatcher, name)
+    task.error, task.ended = error, True
+    job.set_exception(error)
     return job
 
 

@@ -49,7 +49,7 @@ class Task:
         "waiting",
     )
 
-    is_job: ClassVar[bool] = True  # False for our own tasks, which no limit or statistic counts
+    jobs = 1  # that it counts as, in limits and statistics
     obeys_barriers: ClassVar[bool] = True
     number: int  # in order of submission
 

@@ -1,0 +1,190 @@
+"""`map` and `imap`: many jobs from one call, with a window of them in flight."""
+
+import asyncio
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Sized
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.arguments import Access, Each
+from aiogpu.errors import ArgumentError
+from aiogpu.tasks.recipe import NO_SHAPE, Recipe
+from aiogpu.tasks.sweep import sweep
+from aiogpu.tasks.task import Task
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+
+_SHAPE = ("threads", "grid", "block", "shared_mem", "cooperative")
+_OPTIONS = frozenset({"device", "after", "uses", "priority", "timeout", "name"})
+_MAP_WINDOW, _IMAP_WINDOW = 4096, 512  # jobs
+_WINDOW_BYTES = 256 << 20
+_OVERLAP = 4  # jobs that are in flight whatever their size, so that uploads, kernels and downloads overlap
+_SLICE = 0.0005
+_END = object()
+
+
+class _Slot:
+    """The recipient of one task, which may stand for several jobs."""
+
+    __slots__ = ("_changed", "count", "error", "finished", "nbytes", "result", "task")
+
+    def __init__(self, changed: asyncio.Event, count: int) -> None:
+        self._changed = changed
+        self.count = count
+        self.nbytes = 0
+        self.finished = False
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.task: Task | None = None
+
+    def done(self) -> bool:
+        return self.finished
+
+    def set_result(self, result: Any) -> None:
+        self.result, self.finished = result, True
+        self._changed.set()
+
+    def set_exception(self, error: Exception) -> None:
+        self.error = error
+        self.set_result(error)
+
+
+class Run:
+    def __init__(
+        self, dispatcher: "Dispatcher", work: Any, args: tuple[Any, ...], options: dict[str, Any], keeps_errors: bool
+    ) -> None:
+        shape = tuple(options.pop(name, default) for name, default in zip(_SHAPE, NO_SHAPE, strict=True))
+        if unknown := options.keys() - _OPTIONS:
+            raise TypeError(f"map and imap take no option {min(unknown)!r}")
+        self._dispatcher = dispatcher
+        self._recipe = Recipe(dispatcher, work, shape, **options)
+        self._keeps_errors = keeps_errors
+        self._template = list(args)
+        self._columns = {n: items for n, argument in enumerate(args) if (items := _items(argument)) is not None}
+        if not self._columns:
+            raise ArgumentError("map and imap need each() around at least one argument")
+        lengths = [len(items) for items in self._columns.values() if isinstance(items, Sized)]
+        if len(set(lengths)) > 1:
+            raise ArgumentError(f"the each() arguments differ in length: {', '.join(map(str, lengths))}")
+        self._is_sized = len(lengths) == len(self._columns)
+        self._slots: deque[_Slot] = deque()
+        self._window = self._count = self._nbytes = 0
+        self._changed, self._has_room = asyncio.Event(), asyncio.Event()
+
+    async def gather(self) -> list[Any]:
+        results: list[Any] = []
+        async with contextlib.aclosing(self._finished_slots(_MAP_WINDOW)) as slots:
+            async for slot in slots:
+                results += [slot.result] * slot.count
+        return results
+
+    async def stream(self) -> AsyncIterator[Any]:
+        async with contextlib.aclosing(self._finished_slots(_IMAP_WINDOW)) as slots:
+            async for slot in slots:
+                for _ in range(slot.count):
+                    yield slot.result
+
+    async def _finished_slots(self, window: int) -> AsyncGenerator[_Slot]:
+        self._window, slots = window, self._slots
+        feeder = asyncio.create_task(self._feed())
+        feeder.add_done_callback(lambda _: self._changed.set())
+        try:
+            while slots or not feeder.done():
+                if not slots or not slots[0].finished:
+                    self._changed.clear()
+                    await self._changed.wait()
+                    continue
+                slot = slots.popleft()
+                if slot.error is not None and not self._keeps_errors:
+                    raise slot.error
+                self._count -= slot.count
+                self._nbytes -= slot.nbytes
+                self._has_room.set()
+                yield slot
+            feeder.result()
+        except Exception:
+            # The caller gets its arrays back before it hears of the error.
+            if (running := self._stop(feeder)) and self._dispatcher.error is None:
+                await self._dispatcher.join(running)
+            raise
+        finally:
+            self._stop(feeder)
+
+    def _stop(self, feeder: asyncio.Task[None]) -> list[Task]:
+        if not feeder.cancel() and not feeder.cancelled():
+            feeder.exception()  # An earlier error has been raised in its place.
+        tasks = [slot.task for slot in self._slots if slot.task is not None and not slot.finished]
+        self._slots.clear()
+        for task in tasks:
+            self._dispatcher.ledger.cancel(task)
+        return [task for task in tasks if task.is_active]
+
+    async def _feed(self) -> None:
+        dispatcher, columns = self._dispatcher, list(self._columns.values())
+        is_async = any(isinstance(items, AsyncIterable) for items in columns)
+        iterators: list[Any] = [aiter(each) if isinstance(each, AsyncIterable) else iter(each) for each in columns]
+        rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(*([] if is_async else iterators), fillvalue=_END)
+        sweeps = self._is_sized and not is_async and self._recipe.is_plain
+        unswept: deque[tuple[Any, ...]] = deque()
+        deadline = clock() + _SLICE
+        while True:
+            while self._count >= self._window or (self._nbytes > _WINDOW_BYTES and self._count >= _OVERLAP):
+                self._has_room.clear()
+                await self._has_room.wait()
+            if clock() > deadline:
+                await asyncio.sleep(0)
+                deadline = clock() + _SLICE
+            if sweeps and not unswept:
+                unswept += itertools.islice(rows, self._recipe.most_rows)
+                if self._sweep(unswept):
+                    continue
+            row = unswept.popleft() if unswept else await _next_row(iterators) if is_async else next(rows, None)
+            if row is None:
+                return
+            while dispatcher.max_pending is not None and dispatcher.ledger.pending >= dispatcher.max_pending:
+                await dispatcher.progress()
+            self._submit(row)
+
+    def _sweep(self, rows: deque[tuple[Any, ...]]) -> bool:
+        if len(rows) < 2:
+            return False
+        self._dispatcher.admit()
+        slot = _Slot(self._changed, len(rows))
+        varying = dict(zip(self._columns, zip(*rows, strict=True), strict=True))
+        slot.task = sweep(self._dispatcher, self._recipe, slot, self._template, varying, len(rows))
+        if slot.task is not None:
+            self._add(slot)
+            rows.clear()
+        return slot.task is not None
+
+    def _submit(self, row: tuple[Any, ...]) -> None:
+        self._dispatcher.admit()
+        arguments = self._template.copy()
+        for position, item in zip(self._columns, row, strict=True):
+            if item is _END:
+                raise ArgumentError(f"the each() arguments differ in length: argument {position} ran out first")
+            wrapper = arguments[position]
+            arguments[position] = Access(item, wrapper.mode) if type(wrapper) is Access else item
+        slot = _Slot(self._changed, 1)
+        slot.task = task = self._recipe.make(slot, arguments)
+        for operand in task.operands or ():
+            slot.nbytes += operand.nbytes
+        self._add(slot)
+
+    def _add(self, slot: _Slot) -> None:
+        self._slots.append(slot)
+        self._count += slot.count
+        self._nbytes += slot.nbytes
+
+
+def _items(argument: Any) -> Iterable[Any] | AsyncIterable[Any] | None:
+    argument = argument.target if type(argument) is Access else argument
+    return argument.items if type(argument) is Each else None
+
+
+async def _next_row(iterators: list[Any]) -> tuple[Any, ...] | None:
+    row = tuple([await anext(each, _END) if hasattr(each, "__anext__") else next(each, _END) for each in iterators])
+    return None if all(item is _END for item in row) else row

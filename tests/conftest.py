@@ -1,0 +1,24 @@
+import pytest
+from support import DEVICE, ON_GPU
+
+from aiogpu import Scheduler
+
+
+def pytest_collection_modifyitems(items):
+    absent = "host_only" if ON_GPU else "gpu_only"
+    for item in items:
+        if item.get_closest_marker(absent):
+            item.add_marker(pytest.mark.skip(reason=absent))
+
+
+@pytest.fixture
+async def scheduler():
+    async with Scheduler([DEVICE]) as scheduler:
+        yield scheduler
+
+
+@pytest.fixture
+async def pair():
+    """A scheduler with two devices."""
+    async with Scheduler([DEVICE, DEVICE]) as scheduler:
+        yield scheduler

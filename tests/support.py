@@ -1,0 +1,44 @@
+"""What the tests share: the device under test, and a few kernels."""
+
+import contextlib
+import os
+
+import aiogpu
+
+DEVICE = os.environ.setdefault("AIOGPU_DEVICES", "cuda:0" if aiogpu.device_count() else "cpu").split(",")[0]
+ON_GPU = DEVICE.startswith("cuda")
+
+INDEX = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
+inc = aiogpu.Kernel(f"__global__ void inc(float* x, int n) {{ {INDEX} if (i < n) x[i] += 1; }}")
+twice = aiogpu.Kernel(
+    f"__global__ void twice(const float* x, float* y, int n) {{ {INDEX} if (i < n) y[i] = 2 * x[i]; }}"
+)
+saxpy = aiogpu.Kernel(
+    f"__global__ void saxpy(float a, const float* x, float* y, int n) {{ {INDEX} if (i < n) y[i] += a * x[i]; }}"
+)
+
+# It waits for the gate, but gives up after ten seconds on the CPU device and about five on a GPU. Then it adds 1 to `x`.
+latch = aiogpu.Kernel("""
+__global__ void latch(volatile unsigned long long* started, const volatile unsigned long long* gate, float* x) {
+    *started = 1;
+    __threadfence_system();
+    for (const long long start = clock64(); !*gate && clock64() - start < 10000000000;) __nanosleep(100000);
+    if (x) *x += 1;
+}
+""")
+
+
+@contextlib.asynccontextmanager
+async def held(scheduler, target=None, **options):
+    """Yields a job that runs until the block ends, and then adds 1 to the first element of `target`.
+
+    A GPU cannot load a kernel meanwhile, so compile beforehand whatever the block awaits.
+    """
+    started, gate = scheduler.flag(), scheduler.flag()
+    job = scheduler.submit(latch, started, gate, target, threads=1, **options)
+    try:
+        await started.wait()
+        yield job
+    finally:
+        gate.value = 1
+    await job.settled()

@@ -1,7 +1,7 @@
 import pytest
-from support import DEVICE, ON_GPU
 
 from aiogpu import Scheduler
+from support import DEVICE, ON_GPU
 
 
 def pytest_collection_modifyitems(items):

@@ -17,7 +17,7 @@ saxpy = aiogpu.Kernel(
     f"__global__ void saxpy(float a, const float* x, float* y, int n) {{ {INDEX} if (i < n) y[i] += a * x[i]; }}"
 )
 
-# It waits for the gate, but gives up after ten seconds on the CPU device and about five on a GPU. Then it adds 1 to `x`.
+# It waits for the gate, for at most ten seconds on the CPU device and about five on a GPU. Then it adds 1 to `x`.
 latch = aiogpu.Kernel("""
 __global__ void latch(volatile unsigned long long* started, const volatile unsigned long long* gate, float* x) {
     *started = 1;

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
 from aiogpu.backends.cpu import CpuBackend
 from aiogpu.backends.interface import Backend, Dim3, Function, Geometry, Module, Queue, Toolchain
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
-from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 # Its patience is ten seconds on the CPU device, and about five on a GPU.
 LATCH = """

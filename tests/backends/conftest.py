@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
 import pytest
-from aiogpu.backends.interface import Backend, Toolchain
 from backend_rig import Rig, chosen_backend, nvrtc
+
+from aiogpu.backends.interface import Backend, Toolchain
 
 
 @pytest.fixture

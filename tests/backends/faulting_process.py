@@ -4,8 +4,9 @@ import sys
 
 import numpy as np
 import pytest
-from aiogpu.errors import DeviceFaultError
 from backend_rig import Rig, address, chosen_backend, geometry, pointers
+
+from aiogpu.errors import DeviceFaultError
 
 backend = chosen_backend()
 backend.open()

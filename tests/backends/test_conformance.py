@@ -9,11 +9,12 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
+from backend_rig import Rig, address, chosen_backend, geometry, pointers
+
 from aiogpu.backends.interface import Unit
 from aiogpu.errors import CompileError, OutOfMemoryError
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
-from backend_rig import Rig, address, chosen_backend, geometry, pointers
 
 APPEND = "__global__ void append(long long* number, int digit) { *number = *number * 10 + digit; }"
 COUNTER = Unit(

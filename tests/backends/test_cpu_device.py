@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backend_rig import Rig, address, geometry, pointers
+
 from aiogpu.backends.cpu import CpuBackend, HostToolchain
 from aiogpu.backends.interface import Unit
 from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.kernels.kernel import Kernel
-from backend_rig import Rig, address, geometry, pointers
 
 pytestmark = pytest.mark.host_only
 

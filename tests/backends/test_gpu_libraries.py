@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
 

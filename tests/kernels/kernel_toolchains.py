@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
 

@@ -2,13 +2,14 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from kernel_toolchains import each_toolchain
+
 from aiogpu.backends.interface import Binary, Traits, Unit
 from aiogpu.errors import CompileError
 from aiogpu.kernels import cache
 from aiogpu.kernels.cache import Cache
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
-from kernel_toolchains import each_toolchain
 
 toolchain = each_toolchain()
 

@@ -1,11 +1,12 @@
 """Compiles for real GPUs, which needs none."""
 
 import pytest
+from kernel_samples import GPU_ONLY, PORTABLE, twice
+from kernel_toolchains import nvrtc
+
 from aiogpu.errors import CompileError
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
-from kernel_samples import GPU_ONLY, PORTABLE, twice
-from kernel_toolchains import nvrtc
 
 SAMPLES = PORTABLE | GPU_ONLY
 

@@ -5,13 +5,14 @@ import ctypes
 
 import numpy as np
 import pytest
+from kernel_samples import PORTABLE
+from kernel_toolchains import each_toolchain
+
 from aiogpu.backends.cpu import CpuBackend
 from aiogpu.backends.interface import Geometry
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import build
-from kernel_samples import PORTABLE
-from kernel_toolchains import each_toolchain
 
 toolchain = each_toolchain()
 

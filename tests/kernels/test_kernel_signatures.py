@@ -7,10 +7,11 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import pytest
-from aiogpu.errors import ArgumentError
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_toolchains import each_toolchain, signature_of
+
+from aiogpu.errors import ArgumentError
 
 toolchain = each_toolchain()
 

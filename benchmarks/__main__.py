@@ -1,0 +1,46 @@
+import argparse
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import uvloop
+
+import aiogpu
+from benchmarks import copies, jobs, quiet, scale
+from benchmarks.harness import Result
+
+CASES = {**jobs.CASES, **copies.CASES, **quiet.CASES, **scale.CASES}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=sys.modules["benchmarks"].__doc__)
+    parser.add_argument("cases", nargs="*", metavar="case", help=f"any of {', '.join(CASES)}; by default, all")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--loop", choices=["uvloop", "asyncio"], default="uvloop", help="for both sides of each case")
+    options = parser.parse_args()
+    if unknown := [name for name in options.cases if name not in CASES]:
+        parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
+    if not aiogpu.device_count():
+        parser.exit(1, "The benchmarks need an NVIDIA GPU.\n")
+
+    card = aiogpu.Scheduler().devices[0].name
+    print(f"{card}, {options.loop}\n{Result.HEADING}")
+    report = {}
+    for name in options.cases or CASES:
+        results = (uvloop if options.loop == "uvloop" else asyncio).run(_run(name))
+        report[name] = [result.as_json() for result in results]
+    if options.json:
+        options.json.write_text(json.dumps({"card": card, "loop": options.loop, "cases": report}, indent=2) + "\n")
+
+
+async def _run(name: str) -> list[Result]:
+    results = []
+    async with aiogpu.Scheduler() as scheduler:
+        async for result in CASES[name](scheduler):
+            print(result.as_row(name), flush=True)
+            results.append(result)
+    return results
+
+
+main()

@@ -22,6 +22,7 @@ from aiogpu.ordering import Regions
 from aiogpu.streams.device import Device
 from aiogpu.streams.poller import Poller
 from aiogpu.tasks import routine
+from aiogpu.tasks.express import Express
 from aiogpu.tasks.host import Host
 from aiogpu.tasks.ledger import Ledger
 from aiogpu.tasks.task import Task
@@ -60,6 +61,8 @@ class Dispatcher:
         self.plans = Plans(self.devices)
         self.batching = settings.batching
         self.max_pending = settings.max_pending
+        self.shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
+        self.express = Express(self)
         self.host = Host()
         self.helpers = Workers("helper", 16)
         self.compilers = Workers("compiler", CORES)
@@ -75,7 +78,6 @@ class Dispatcher:
         self.has_started = self.is_closed = False
         self.awake = False  # whether a turn is due or under way
         self._rotations = tuple(rotation for device in self.devices for rotation in device.rotations)
-        self._shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
         self._context = contextvars.Context()
         self._process = os.getpid()
         self._timer: asyncio.TimerHandle | None = None
@@ -143,10 +145,12 @@ class Dispatcher:
     def wake_from_thread(self) -> None:
         notify(self.loop, self.wake)
 
-    def hurry(self) -> None:
+    def hurry(self, linger: float = 0) -> None:
         """Sends what can be sent without waiting for the turn that is due."""
-        if self.awake and not self._in_turn and asyncio._get_running_loop() is self.loop:
+        if self.error is None and self.awake and not self._in_turn and asyncio._get_running_loop() is self.loop:
             self._send(clock() + _SLICE)
+            if linger and self.poller.linger(self.ledger, linger):
+                self.poller.poll(clock() + _SLICE)
 
     def turn(self) -> None:
         if self.error is not None:
@@ -157,8 +161,9 @@ class Dispatcher:
             if poller.streams or poller.watches:
                 poller.poll(clock() + _SLICE)
             launches = self.launches
+            self.express.review()
             unfinished = self._send(clock() + _SLICE)
-            if self.launches != launches and not self._shares_the_gil and poller.linger(ledger, _LINGER):
+            if self.launches != launches and not self.shares_the_gil and poller.linger(ledger, _LINGER):
                 poller.poll(clock() + _SLICE)
                 unfinished = bool(poller.streams or ledger.ready) or self._send(clock() + _SLICE)
             pause = 0 if unfinished else poller.pause()
@@ -213,7 +218,7 @@ class Dispatcher:
 
     def _give_way(self) -> None:
         """A loop that spins takes the GIL back before a waiting thread has woken."""
-        if Workers.under_way or self._shares_the_gil:
+        if Workers.under_way or self.shares_the_gil:
             time.sleep(0)
 
     def _sleep(self, seconds: float) -> None:
@@ -301,7 +306,7 @@ class Dispatcher:
     def abort(self, error: Exception) -> None:
         """Ends every await with this error."""
         if self.error is None:
-            self.error, self.open_loop, self.awake = error, None, True
+            self.error, self.open_loop, self.awake, self.express.is_open = error, None, True, False
             self.refusal = self.refusal or error
             for handle in filter(None, (self._timer, self._tidying)):
                 handle.cancel()

@@ -128,7 +128,7 @@ class Scheduler:
                 plan = dispatcher.plans[work.key, threads, grid, block, shared_mem, cooperative]
             except (KeyError, TypeError):
                 plan = dispatcher.plans.find(work, (threads, grid, block, shared_mem, cooperative))
-            job._task = enter(KernelTask(dispatcher, job, plan, [*args], plan.modes), None)
+            job._task = enter(KernelTask(dispatcher, job, plan, args, plan.modes), None)
         else:
             shape = threads, grid, block, shared_mem, cooperative
             job._task = Recipe(dispatcher, work, shape, device, after, uses, priority, timeout, name).make(job, [*args])

@@ -48,6 +48,7 @@ class Launcher:
         "cost",
         "entries",
         "geometry",
+        "is_quiet",
         "loaded",
         "most_rows",
         "pointers",
@@ -64,6 +65,7 @@ class Launcher:
         self.pointers = tuple(each.position for each in signature.parameters if each.is_pointer)
         self.prints = loaded.program.traits.prints
         self.blocks, threads = math.prod(geometry.grid), math.prod(geometry.block)
+        self.is_quiet = bool(self.blocks) and not self.prints  # whether a launch is all that it takes
         self.most_rows = 1
         batched = loaded.entries.batched
         if batched and threads <= batched.max_threads and self.blocks and geometry.grid[2] == 1:

@@ -8,7 +8,7 @@ from aiogpu.kernels.geometry import Request
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Launcher
 from aiogpu.kernels.signature import Parameter, Signature
-from aiogpu.ordering import READ, READ_WRITE, History
+from aiogpu.ordering import History
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -17,11 +17,12 @@ _MOST_PLANS = 4096
 
 
 class Plan:
-    __slots__ = ("count", "globals", "kernel", "launchers", "modes", "parameters", "request", "signature")
+    __slots__ = ("count", "globals", "kernel", "launchers", "modes", "parameters", "polls", "request", "signature")
 
     def __init__(self, kernel: Kernel, request: Request, devices: int, globals: History | None) -> None:
         self.kernel = kernel
         self.request = request
+        self.polls = "volatile" in kernel.source  # whether it may look at a pinned array while the host changes it
         self.globals = globals  # of the variables in its module, if it has any
         self.launchers: list[Launcher | None] = [None] * devices
         # The rest is known once it has been compiled.
@@ -32,7 +33,7 @@ class Plan:
 
     def learn(self, signature: Signature) -> None:
         self.signature, self.parameters, self.count = signature, signature.parameters, len(signature.parameters)
-        self.modes = tuple(READ_WRITE if each.writes else READ for each in self.parameters)
+        self.modes = tuple(each.mode for each in self.parameters)
 
     def launcher(self, device: "Device") -> Launcher | None:
         """None if the device has yet to load the kernel."""

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.ctype import CType, Kind
 from aiogpu.kernels.values import Unfit, integer_range, show, to_float, to_integer
+from aiogpu.ordering import READ, READ_WRITE
 
 _POINTER_SIZE = 8
 _ROW_ALIGNMENT = 16
@@ -35,6 +36,7 @@ class Parameter:
         "high",
         "is_pointer",
         "low",
+        "mode",
         "name",
         "position",
         "type_name",
@@ -49,6 +51,7 @@ class Parameter:
         self.type_name = ctype.name
         self.is_pointer = ctype.is_pointer
         self.writes = ctype.is_pointer and not ctype.is_const
+        self.mode = READ_WRITE if self.writes else READ
         self.dtype = dtype = ctype.dtype
         self.alignment = ctype.alignment
         self.array_dtype: np.dtype[Any] | None = None

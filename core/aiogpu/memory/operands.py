@@ -86,6 +86,12 @@ class Result(Operand):
     def __init__(self, out: Out) -> None:
         self.shape, self.dtype, self.nbytes = out
 
+    @classmethod
+    def in_scratch_at(cls, out: Out, offset: int) -> "Result":
+        result = cls(out)
+        result.in_scratch, result.offset = True, offset
+        return result
+
     def contents(self) -> bytes:
         return bytes(self.nbytes)
 

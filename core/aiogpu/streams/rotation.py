@@ -22,7 +22,7 @@ class Rotation:
         self.streams = tuple(streams)
         self.waiters: list[tuple[float, int, int, Waiter]] = []
         self._horizon = horizon
-        self._turns = itertools.cycle(streams)
+        self.turns = itertools.cycle(streams)
         self._arrivals = itertools.count()
 
     def wait(self, waiter: Waiter, priority: float, number: int) -> None:
@@ -37,7 +37,7 @@ class Rotation:
         if preferred is not None and preferred.has_room(self._horizon):
             return preferred
         for _ in self.streams:
-            stream = next(self._turns)
+            stream = next(self.turns)
             if not stream.flights:
                 return stream
         return min((each for each in self.streams if each.has_room(self._horizon)), key=_load, default=None)

@@ -46,9 +46,9 @@ class Stream:
         self.seen_busy = 0.0  # when the poller last found the first flight unfinished
         self.last_landing = 0.0
         self.worker = Workers(name)  # runs functions
-        self._tickets = 0
+        self.tickets = 0
+        self.busy_time = 0.0
         self._earliest_start = 0.0
-        self._busy_time = 0.0
 
     def __repr__(self) -> str:
         return f"<Stream {self.name}>"
@@ -69,7 +69,7 @@ class Stream:
     @property
     def elapsed(self) -> float:
         """The seconds that it has been busy in all."""
-        return self._busy_time + (max(self.age(clock()), 0) if self.flights else 0)
+        return self.busy_time + (max(self.age(clock()), 0) if self.flights else 0)
 
     def done(self) -> bool:
         """Whether the jobs and copies that were sent to it have ended. It never blocks."""
@@ -112,8 +112,8 @@ class Stream:
                 self.milestone(self.flights[-1])  # Whatever joins those later must not wait for this too.
             elif flight is not None:
                 self.signal(flight)
-            self._tickets += 1
-            flight = Flight(self, self._tickets, cost, short)
+            self.tickets += 1
+            flight = Flight(self, self.tickets, cost, short)
             self.flights.append(flight)
             if short:
                 self.boarding = flight
@@ -121,6 +121,12 @@ class Stream:
         flight.expected += expected
         self.load += expected
         return flight
+
+    def adopt(self, flight: Flight) -> None:
+        """Takes a flight that was sent to it, idle, without boarding."""
+        self.device.dispatcher.poller.streams.append(self)
+        self.flights.append(flight)
+        self.load = flight.expected
 
     def expect(self, flight: Flight, expected: float) -> None:
         self.load += expected - flight.expected
@@ -185,7 +191,7 @@ class Stream:
         flight.elapsed = max(now - max(flight.sent, last_landing), 0.0)
         if flight.rows and flight.error is None:
             self._measure(flight, max(at_least, 0.0), now - max(flight.sent, self._earliest_start))
-        self._busy_time += flight.elapsed
+        self.busy_time += flight.elapsed
         self._earliest_start, self.last_landing = seen_busy, now
         self.load = self.load - flight.expected if self.flights else 0.0
         self.depth -= flight.depth

@@ -38,6 +38,10 @@ class Call(Task):
         """Checks and orders its arguments."""
         raise NotImplementedError
 
+    def take_in_full(self) -> None:
+        """As `take`, with no short cut."""
+        self.take()
+
     def arrange(self) -> None:
         """Called once it has them all."""
         raise NotImplementedError
@@ -87,7 +91,8 @@ class Call(Task):
     def capture_flag(self, flag: Mapped) -> object:
         return flag
 
-    def capture_hidden(self, uses: Any) -> None:
+    def take_with(self, uses: Any) -> None:
+        self.take_in_full()
         for used in uses if type(uses) in (list, tuple, set) else [uses]:
             argument, mode = self.capture(used, READ_WRITE, hidden=True)
             self.arguments.append(argument)

@@ -1,14 +1,16 @@
 """A kernel job, from its arguments to the line in which it waits for a stream."""
 
 import asyncio
+import contextlib
 import copy
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Access
+from aiogpu.arguments import Access, Out
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.library import Launcher, Loaded
 from aiogpu.kernels.plan import Plan
@@ -27,13 +29,16 @@ from aiogpu.tasks.routine import Wait
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
+_PLAIN_BYTES = SMALL
+
 
 class KernelTask(Call):
-    """If `operands` is None, every pointer argument is `Data`, and every other is a number that needs no conversion."""
+    """With no `operands` it is plain: each pointer argument is `Data`, a small `Out`, or a small input's bytes."""
 
-    __slots__ = ("unchecked",)
+    __slots__ = ("outs", "unchecked")
 
     plan: Plan
+    outs: tuple[tuple[Out, int], ...]  # of a plain job, with their offsets in scratch
     unchecked: int | None  # how many arguments it was given, if they have yet to meet the kernel's signature
 
     @property
@@ -50,21 +55,50 @@ class KernelTask(Call):
         if len(arguments) != plan.count:
             return self._take_on_trust()
         self.unchecked = None
+        self.arguments = values = [*arguments]
+        room = _PLAIN_BYTES
         for parameter, argument in zip(plan.parameters, arguments):  # noqa: B905  # The keyword costs as much again.
             kind = type(argument)
             if kind is Data:
                 if argument.dtype is parameter.array_dtype and argument._keeper is dispatcher:
-                    argument._history.record(self, READ_WRITE if parameter.writes else READ)
+                    argument._history.record(self, parameter.mode)
                     continue
             elif kind is int:
                 if parameter.low <= argument <= parameter.high:
                     continue
-            elif kind is float and abs(argument) <= parameter.float_limit:
-                continue
+            elif kind is float:
+                if abs(argument) <= parameter.float_limit:
+                    continue
+            elif (kind is Out or kind is ndarray) and argument.dtype is parameter.array_dtype:
+                room -= argument.nbytes + ALIGNMENT
+                if room >= 0 and kind is Out:
+                    continue
+                if room >= 0 and not parameter.writes and not plan.polls and not dispatcher.regions.any_written:
+                    values[parameter.position] = argument.tobytes()
+                    continue
+            if not self._convert(parameter, argument):
+                self.arguments = arguments
+                return self.take_in_full()
+        return None
+
+    def _convert(self, parameter: Parameter, argument: Any) -> bool:
+        """Whether the job is still plain with this argument."""
+        if not parameter.is_pointer:
+            with contextlib.suppress(ArgumentError):
+                self.arguments[parameter.position] = parameter.convert(argument)
+                return True
+        return False
+
+    def take_in_full(self) -> None:
+        arguments = self.arguments
+        if len(arguments) != self.plan.count:
+            return self._take_on_trust()
+        self.arguments, self.unchecked = [*arguments], None
+        for parameter, argument in zip(self.plan.parameters, arguments, strict=True):
             try:
                 self._take_other(parameter, argument)
             except ArgumentError as error:  # The rest are still taken, so that jobs which need them fail too.
-                dispatcher.ledger.doom(self, error)
+                self.dispatcher.ledger.doom(self, error)
         return None
 
     def _take_other(self, parameter: Parameter, argument: Any) -> None:
@@ -79,7 +113,7 @@ class KernelTask(Call):
 
     def _take_on_trust(self) -> None:
         """The text says which pointers it may write, and the check follows the compile."""
-        kernel, self.modes = self.plan.kernel, []
+        kernel, self.arguments, self.modes = self.plan.kernel, [*self.arguments], []
         for position, argument in enumerate(self.arguments):
             argument, mode = self.capture(argument, READ_WRITE if kernel.may_write(position) else READ)
             self.arguments[position] = copy.deepcopy(argument) if isinstance(argument, list | np.void) else argument
@@ -116,7 +150,7 @@ class KernelTask(Call):
 
     def capture_host(self, array: NDArray[Any], mode: int, hidden: bool) -> HostArray:
         if array.base is not None and array.nbytes <= SMALL and (pages := self.dispatcher.pinned.pages_of(array)):
-            signals = "volatile" in self.plan.kernel.source or any(map(_is_flag, self.arguments))
+            signals = self.plan.polls or any(map(_is_flag, self.arguments))
             if signals and array.flags.c_contiguous:  # The kernel or the host may look at it while the other runs.
                 return InPlace(array, mode, pages)
         return super().capture_host(array, mode, hidden) if hidden else HostArray(array, mode)
@@ -181,6 +215,8 @@ class KernelTask(Call):
             line = Line(device, key, launcher, self, is_alone)
         self.line = line
         line.tasks.append(self)
+        if is_short and key is launcher and device is self.dispatcher.only_device:
+            line.take_more(self.plan, self.dispatcher.ledger.ready)
 
     def _await_kernel(self, device: "Device") -> Launcher | None:
         launcher = self.plan.launcher(device)
@@ -220,12 +256,36 @@ class KernelTask(Call):
         assert launcher is not None
         launch(launcher, stream, deque((self,)), None, 1)
 
+    def bind(self, values: list[Any], pointers: tuple[int, ...], stream: Stream, base: int) -> list[Any] | None:
+        """Puts addresses in the place of plain arguments. None if some `Data` is not simply there."""
+        self.outs = ()
+        for position in pointers:
+            argument = values[position]
+            kind = type(argument)
+            if kind is Data:
+                if argument._home is not stream.device:
+                    return None
+                values[position] = argument._address
+            elif kind is bytes:
+                values[position] = base + stream.scratch.put(argument)
+            elif kind is Out:
+                offset = stream.scratch.put(bytes(argument.nbytes))
+                values[position] = base + offset
+                self.outs += ((argument, offset),)
+        return values
+
     def land(self) -> None:
         ledger = self.dispatcher.ledger
-        if self.operands is None or self.error is not None:
+        if self.operands is None and not self.outs:
             return ledger.end(self, None)
         assert self.flight is not None
         stream = self.flight.stream
+        if self.operands is None and len(self.outs) == 1:
+            (shape, dtype, _), offset = self.outs[0]
+            return ledger.end(self, np.ndarray(shape, dtype, stream.scratch.view, offset).copy())
+        if self.error is not None:
+            return ledger.end(self, None)
+        self.operands = [*(self.operands or ()), *(Result.in_scratch_at(*each) for each in self.outs)]
         needs_time = self.plan.launchers[stream.device.index].prints  # type: ignore[union-attr]
         try:
             for operand in self.operands:

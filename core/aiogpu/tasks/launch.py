@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.backends.interface import Geometry
 from aiogpu.kernels.library import Launcher
+from aiogpu.kernels.plan import Plan
 from aiogpu.memory.data import Data
 from aiogpu.memory.operands import Operand
-from aiogpu.ordering import READ
 from aiogpu.streams.flight import UNKNOWN, Flight
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.departure import Departure
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from aiogpu.tasks.kernel import KernelTask
 
 _SMALLEST_SHARE = 64  # A shorter line is not worth splitting over streams.
+_LONGEST_RUN = 256
 _ROWS_A_RUN = 16  # so many rows take about as long again as one
 _BLOCKS_ACROSS_THE_BUS = 512  # With more, a copy of the rows is faster than a read of the host's by each block.
 
@@ -40,6 +41,18 @@ class Line:
     def preferred_stream(self) -> Stream | None:
         return self.tasks[0].preferred_stream()
 
+    def take_more(self, plan: Plan, ready: deque[Any]) -> None:
+        """Plain jobs of one plan tend to come in runs, and would each find their way here."""
+        device, tasks = self._device, self.tasks
+        for _ in range(min(len(ready), _LONGEST_RUN)):
+            task = ready[0]
+            if task.plan is not plan or task.producers is not None or task.operands is not None or task.priority:
+                break
+            if task.timeout is not None or task.unchecked is not None:
+                break
+            task.device, task.line = device, self
+            tasks.append(ready.popleft())
+
     def board(self, stream: Stream) -> None:
         device, launcher, tasks, most = self._device, self._launcher, self.tasks, 1
         if launcher.cost.seconds < device.short_time and not self._is_alone:
@@ -51,115 +64,93 @@ class Line:
             del device.lines[self._key]
 
 
-class Cargo(Departure):
-    """Small arrays travel in the stream's scratch. A kernel reads them across the bus, or else from a mirror."""
-
-    __slots__ = ("base", "is_mirrored", "open_ended", "start", "written_from")
-
-    def __init__(self, stream: Stream, launcher: Launcher) -> None:
-        super().__init__(stream)
-        cost, scratch = launcher.cost, stream.scratch
-        self.is_mirrored = cost.seconds >= self.device.short_time or cost.mirrored_runs > 0
-        self.base = scratch.mirror if self.is_mirrored else scratch.address
-        self.start = scratch.used
-        self.written_from: int | None = None
-        self.open_ended = False
-
-    def load(self, task: "KernelTask") -> list[Any] | None:
-        """The values of its parameters."""
-        if not self.accept(task):
-            return None
-        for operand in task.operands or ():
-            if operand.in_scratch:
-                operand.offset = offset = self.stream.scratch.put(operand.contents())
-                operand.address = self.base + offset
-                if self.written_from is None and operand.mode != READ:
-                    self.written_from = offset
-            elif operand.block is not None:
-                operand.address = operand.block.address
-            elif operand.pages is not None:
-                self.open_ended = True
-        values = task.arguments.copy()
-        for position, argument in enumerate(values):
-            if type(argument) is Data:
-                values[position] = self.block_of(argument, task.modes[position]).address
-            elif isinstance(argument, Operand):
-                values[position] = (argument if argument.twin is None else argument.root()).address
-        del values[task.plan.count :]
-        return values
-
-    def send(self, flight: Flight, launcher: Launcher, rows: list[Any]) -> None:
-        stream, scratch, stop = self.stream, self.stream.scratch, self.stream.scratch.used
-        if stop == self.start or not self.is_mirrored:
-            flight.reads_mapped = flight.reads_mapped or stop > self.start
-            return send_rows(flight, launcher, rows)
-        launcher.cost.mirrored_runs = max(launcher.cost.mirrored_runs - 1, 0)
-        start = self.start
-        stream.send(flight, stream.queue.copy, scratch.mirror + start, scratch.address + start, stop - start)
-        send_rows(flight, launcher, rows)
-        if self.written_from is not None and (start := self.written_from) < stop:
-            stream.send(flight, stream.queue.copy, scratch.address + start, scratch.mirror + start, stop - start)
-        return None
-
-
 def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line: Line | None, most: int) -> None:
-    """Sends up to `most` tasks from the front of the queue."""
-    device, pointers = stream.device, launcher.pointers
+    """Sends up to `most` tasks from the front of the queue.
+
+    Small arrays travel in the stream's scratch. A kernel reads them across the bus, or else from a mirror.
+    """
+    device, scratch, cost, pointers = stream.device, stream.scratch, launcher.cost, launcher.pointers
+    is_mirrored = cost.seconds >= device.short_time or cost.mirrored_runs > 0
+    base, start = scratch.mirror if is_mirrored else scratch.address, scratch.used
     tasks: list[KernelTask] = []
-    rows: list[Any] = []
-    cargo = None
+    rows: list[list[Any]] = []
+    departure = None
     while queue and most:
         task = queue.popleft()
         if task.line is not line:
             continue
-        task.line = None
-        values: list[Any] | None = None
+        task.line = values = None
         if task.operands is None and task.producers is None:
-            values = task.arguments.copy()
-            for position in pointers:
-                data = values[position]
-                if data._home is not device:
-                    values = None
-                    break
-                values[position] = data._address
+            values = task.bind(task.arguments.copy(), pointers, stream, base)
         if values is None:
-            cargo = cargo or Cargo(stream, launcher)
+            departure = departure or Departure(stream)
             try:
-                values = cargo.load(task)
+                if not departure.accept(task):
+                    continue
+                values = task.bind(_resolve(task, departure, base), pointers, stream, base)
             except Exception as error:
                 device.dispatcher.reject(task, error)
-            if not stream.scratch.has_room:
-                most = 1
-            if values is None:
                 continue
         tasks.append(task)
-        rows.append(values)
-        most -= 1
+        rows.append(values)  # type: ignore[arg-type]
+        most = most - 1 if scratch.has_room else 0
     if tasks:
-        depart(launcher, stream, tasks, rows, cargo)
+        depart(launcher, stream, tasks, rows, departure, range(start, scratch.used), is_mirrored)
 
 
-def depart(launcher: Launcher, stream: Stream, tasks: list[Any], rows: list[Any], cargo: Cargo | None) -> None:
-    device, cost = stream.device, launcher.cost
+def _resolve(task: "KernelTask", departure: Departure, base: int) -> list[Any]:
+    """Its arguments, with an address for each `Data` and operand."""
+    for operand in task.operands or ():
+        if operand.in_scratch:
+            operand.offset = departure.stream.scratch.put(operand.contents())
+            operand.address = base + operand.offset
+        elif operand.block is not None:
+            operand.address = operand.block.address
+    values = task.arguments.copy()
+    for position, argument in enumerate(values):
+        if type(argument) is Data:
+            values[position] = departure.block_of(argument, task.modes[position]).address
+        elif isinstance(argument, Operand):
+            values[position] = (argument if argument.twin is None else argument.root()).address
+    del values[task.plan.count :]
+    return values
+
+
+def depart(
+    launcher: Launcher,
+    stream: Stream,
+    tasks: list[Any],
+    rows: list[Any],
+    departure: Departure | None = None,
+    stowed: range = range(0),
+    is_mirrored: bool = False,
+) -> None:
+    device, scratch, cost, first = stream.device, stream.scratch, launcher.cost, tasks[0]
     expected = cost.seconds
-    short = expected < device.short_time and tasks[0].timeout is None
+    short = expected < device.short_time and first.timeout is None
     if len(rows) > 1:
         expected += expected * len(rows) / _ROWS_A_RUN
-    if cargo is None:
-        flight = stream.board(cost, expected, short)
-    elif cargo.open_ended:
-        flight = cargo.board(None, UNKNOWN, False)
+    if first.operands and first.is_open_ended:
+        flight = (departure or stream).board(None, UNKNOWN, False)
         flight.open_ended = True
     else:
-        flight = cargo.board(cost, expected, short)
+        flight = (departure or stream).board(cost, expected, short)
     if flight.expected >= UNKNOWN:  # A first launch can itself block, so the device's thread makes it.
         device.gpu.hazards.add(flight)
-    if cargo is None:
+    if stowed and is_mirrored:
+        cost.mirrored_runs = max(cost.mirrored_runs - 1, 0)
+        host, mirror = scratch.address + stowed.start, scratch.mirror + stowed.start
+        stream.send(flight, stream.queue.copy, mirror, host, len(stowed))
         send_rows(flight, launcher, rows)
+        stream.send(flight, stream.queue.copy, host, mirror, len(stowed))
     else:
-        cargo.send(flight, launcher, rows)
+        if stowed:
+            flight.reads_mapped = True
+        send_rows(flight, launcher, rows)
     if launcher.prints:
         stream.milestone(flight)
+        for task in tasks:
+            task.operands = task.operands or []
     if not flight.short:
         stream.signal(flight)
         if flight.expected > device.horizon:
@@ -167,12 +158,11 @@ def depart(launcher: Launcher, stream: Stream, tasks: list[Any], rows: list[Any]
     flight.rows += len(rows)
     flight.tasks += tasks
     device.dispatcher.launches += 1
+    is_simple = short and flight.error is None
     for task in tasks:
         task.flight = flight
         task.started = True
-        if launcher.prints and task.operands is None:
-            task.operands = []
-        if task.operands is None and task.followers is None and short:
+        if is_simple and task.operands is None and task.followers is None:
             task.chainable = True
         elif flight.error is None:
             task.let_followers_go()

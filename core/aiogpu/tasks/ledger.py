@@ -17,13 +17,17 @@ class Ledger:
         self.ready: deque[Task] = deque()
         self.doomed: deque[tuple[Task, Exception]] = deque()  # to be failed before any ready task advances
         self.barrier: Task | None = None
-        self.entered = self.endings = 0
+        self.entered = 0
         self.submitted = self.done = self.failed = self.cancelled = 0
         self._wake = wake
 
     @property
     def pending(self) -> int:
         return self.submitted - self.done - self.failed - self.cancelled
+
+    @property
+    def endings(self) -> int:
+        return self.entered - len(self.live)
 
     def enter(self, task: Task) -> None:
         """Takes a task that knows its predecessors."""
@@ -67,7 +71,6 @@ class Ledger:
     def end(self, task: Task, result: object) -> None:
         """Nothing uses the task's memory any more. The caller must see that a turn follows."""
         task.ended = True
-        self.endings += 1
         del self.live[task]
         if task.operands is not None or task.prepared is not False:
             self._give_back(task)

@@ -81,9 +81,10 @@ class Recipe:
 def enter(task: Call, uses: Any) -> Task:
     dispatcher = task.dispatcher
     try:
-        task.take()
-        if uses is not None:
-            task.capture_hidden(uses)
+        if uses is None:
+            task.take()
+        else:
+            task.take_with(uses)
         if task.operands is not None or task.plan.globals is not None:
             task.arrange()
     except Exception as error:

@@ -69,11 +69,12 @@ def sweep(
 
     task = Sweep(dispatcher, recipient, plan, written + read)
     task.jobs, task.device, task.name = count, device, recipe.options.name
+    task.outs, task.unchecked = (), -1
     for group, mode in ((written, READ_WRITE), (read, READ)):
         for data in group:
             data._history.record(task, mode)
     ledger.enter(task)
-    depart(launcher, stream, [task], list(zip(*values, strict=True)), None)
+    depart(launcher, stream, [task], list(zip(*values, strict=True)))
     dispatcher.wake()
     return task
 

@@ -1,0 +1,88 @@
+"""A short job that is awaited while nothing else is under way runs inside the `await`.
+
+The two turns of the loop that it saves take longer than the job. The loop still gets a turn every half millisecond,
+and when that shows other jobs, the lane closes so that they can be batched.
+"""
+
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.kernels.library import Launcher
+from aiogpu.streams.flight import Flight
+from aiogpu.streams.stream import Stream
+from aiogpu.tasks.kernel import KernelTask
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+
+_STREAK = 0.0005
+
+
+class Express:
+    __slots__ = ("_dispatcher", "_is_usable", "_ledger", "_until", "is_open")
+
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        self._dispatcher = dispatcher
+        self._ledger = dispatcher.ledger
+        self._is_usable = not dispatcher.shares_the_gil
+        self._until = 0.0
+        self.is_open = False
+
+    def review(self) -> None:
+        """At each turn."""
+        self._until = 0.0
+        if ready := len(self._ledger.ready):
+            self.is_open = self._is_usable and ready == 1 == len(self._ledger.live)
+
+    def run(self, task: Any) -> None:
+        ledger, start = self._ledger, clock()
+        if not self._until:
+            self._until = start + _STREAK
+        ready = ledger.ready
+        if start > self._until or len(ledger.live) != 1 or len(ready) != 1 or ready[0] is not task or ledger.doomed:
+            return
+        if type(task) is not KernelTask:
+            return
+        device = task.device or task.choose_device()
+        launcher = task.plan.launchers[device.index]
+        if launcher is None or launcher.cost.seconds >= device.short_time or not device.is_calm:
+            return
+        if task.operands is None and task.unchecked is None and task.timeout is None and launcher.is_quiet:
+            stream = next(device.computes.turns)
+            if not stream.flights and not launcher.cost.mirrored_runs and self._send(task, launcher, stream, start):
+                return
+        self._dispatcher.hurry(linger=device.short_time)
+
+    def _send(self, task: KernelTask, launcher: Launcher, stream: Stream, start: float) -> bool:
+        scratch, queue, ticket = stream.scratch, stream.queue, stream.tickets + 1
+        values = task.bind(task.arguments.copy(), launcher.pointers, stream, scratch.address)
+        try:
+            if values is not None:
+                queue.launch(launcher.entries.plain, launcher.geometry, launcher.signature.pack(*values))
+        except Exception:  # Nothing was sent. The usual way will meet the same error, and knows what to do.
+            values = None
+        if values is None:
+            scratch.reset()
+            return False
+        stream.tickets = ticket
+        task.flight = flight = Flight(stream, ticket, launcher.cost, True)
+        stream.write_ticket(flight)
+
+        # The device needs a few microseconds, so the rest of the bookkeeping is free.
+        self._ledger.ready.pop()
+        self._dispatcher.launches += 1
+        task.started = True
+        counter, limit = stream.counter, start + stream.device.short_time
+        while counter[0] < ticket:
+            if clock() > limit:
+                flight.sent, flight.expected, flight.reads_mapped = start, launcher.cost.seconds, scratch.used > 0
+                flight.launches = flight.rows = 1
+                flight.tasks.append(task)
+                task.chainable = True
+                stream.adopt(flight)
+                return True
+        flight.elapsed = elapsed = clock() - start
+        stream.busy_time += elapsed
+        task.land()
+        scratch.used = 0
+        return True

@@ -1,6 +1,5 @@
 """Accesses in, predecessors out. Nothing here knows what a node does, or when it runs."""
 
-from collections.abc import Iterator
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, Final, NamedTuple, Protocol
@@ -14,6 +13,7 @@ WRITE: Final = 2
 READ_WRITE: Final = READ | WRITE
 
 _FEW_READERS = 16
+_FEW_REGIONS = 8
 _OVERLAP_EFFORT = 10_000  # The exact question is NP-complete. Past this much work, the answer is yes.
 
 
@@ -105,11 +105,11 @@ class Extent(NamedTuple):
 
 
 class Region:
-    __slots__ = ("extent", "history", "is_shared", "start", "users", "written")
+    __slots__ = ("extent", "history", "is_shared", "start", "stop", "users", "written")
 
     def __init__(self, extent: Extent, history: History | None, written: bool) -> None:
         self.extent = extent
-        self.start = extent.start
+        self.start, self.stop, _ = extent
         self.history = history or History()
         self.is_shared = history is not None  # Others reach the history directly, so it must list every access.
         self.written = written
@@ -117,35 +117,52 @@ class Region:
 
 
 class _Index:
-    """Regions by address, shelved by size so that a search knows how far back to look."""
+    """Regions by address, shelved by size so that a search knows how far back to look.
+
+    Most come and go within one job, so a few are kept loose: to try each of those is quicker than to sort them.
+    """
 
     def __init__(self) -> None:
-        self.shelves: dict[int, Any] = {}
+        self._loose: list[Region] = []
+        self._shelves: dict[int, Any] = {}
 
     def add(self, region: Region) -> None:
         bits = _size_bits(region)
-        if bits not in self.shelves:
-            self.shelves[bits] = SortedKeyList(key=_by_start)
-        self.shelves[bits].add(region)
+        if len(self._loose) < _FEW_REGIONS:
+            self._loose.append(region)
+        elif bits in self._shelves:
+            self._shelves[bits].add(region)
+        else:
+            self._shelves[bits] = SortedKeyList([region], key=_by_start)
 
     def remove(self, region: Region) -> None:
+        if region in self._loose:
+            self._loose.remove(region)
+            return
         bits = _size_bits(region)
-        self.shelves[bits].remove(region)
-        if not self.shelves[bits]:
-            del self.shelves[bits]
+        self._shelves[bits].remove(region)
+        if not self._shelves[bits]:
+            del self._shelves[bits]
 
-    def overlapping(self, extent: Extent) -> Iterator[Region]:
-        for bits, shelf in self.shelves.items():
-            for region in shelf.irange_key(extent.start - (1 << bits), extent.stop - 1):
-                if region.extent == extent or region.extent.overlaps(extent):
-                    yield region
+    def overlapping(self, extent: Extent) -> list[Region]:
+        start, stop, _ = extent
+        near = self._loose.copy()
+        for bits, shelf in self._shelves.items():
+            near += shelf.irange_key(start - (1 << bits), stop - 1)
+        return [
+            region
+            for region in near
+            if region.start < stop
+            and start < region.stop
+            and (region.extent == extent or region.extent.overlaps(extent))
+        ]
 
 
 _by_start = attrgetter("start")
 
 
 def _size_bits(region: Region) -> int:
-    return (region.extent.stop - region.start).bit_length()
+    return (region.stop - region.start).bit_length()
 
 
 class Regions:
@@ -155,10 +172,7 @@ class Regions:
         self._exact: dict[Extent, Region] = {}
         self._read = _Index()
         self._written = _Index()
-
-    @property
-    def any_written(self) -> bool:
-        return bool(self._written.shelves)
+        self.any_written = 0
 
     def is_being_written(self, extent: Extent) -> bool:
         return any(region.history.is_being_written for region in self._written.overlapping(extent))
@@ -166,10 +180,11 @@ class Regions:
     def record(self, node: Node, extent: Extent, mode: int) -> Region:
         """Makes `node` follow what it conflicts with. The caller must `leave` the region when the node has ended."""
         own = self.enter(extent, written=mode != READ)
-        for index in (self._written,) if mode == READ else (self._written, self._read):
-            for region in index.overlapping(extent):
-                if region is not own:
-                    (region.history.record if region.is_shared else region.history.precede)(node, mode)
+        if len(self._exact) > 1:
+            for index in (self._written,) if mode == READ else (self._written, self._read):
+                for region in index.overlapping(extent):
+                    if region is not own:
+                        (region.history.record if region.is_shared else region.history.precede)(node, mode)
         own.history.record(node, mode)
         return own
 
@@ -178,10 +193,12 @@ class Regions:
         if region is None:
             region = self._exact[extent] = Region(extent, history, written)
             (self._written if written else self._read).add(region)
+            self.any_written += written
         elif written and not region.written:
             region.written = True
             self._read.remove(region)
             self._written.add(region)
+            self.any_written += 1
         region.users += 1
         return region
 
@@ -189,4 +206,5 @@ class Regions:
         region.users -= 1
         if not region.users:
             del self._exact[region.extent]
+            self.any_written -= region.written
             (self._written if region.written else self._read).remove(region)

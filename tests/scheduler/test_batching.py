@@ -1,0 +1,138 @@
+"""Small jobs share launches, and nothing else about them changes."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from scheduler_kit import SMALL, add_one, double, ones, rank
+
+from aiogpu import ArgumentError, Kernel, Scheduler, each, out
+from support import DEVICE, INDEX, inc, saxpy
+
+JOBS = 100
+ROUNDS = 50  # A kernel is batched once it has been seen to be short, which on a busy machine takes a few tries.
+
+describe = Kernel("""
+__global__ void describe(int tag, int* y) {
+    __shared__ int first;
+    if (!threadIdx.x && !threadIdx.y) first = tag + blockIdx.x + 10 * blockIdx.y;
+    __syncthreads();
+    y[((blockIdx.y * gridDim.x + blockIdx.x) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x] = first;
+}
+""")
+reads_z = Kernel(f"__global__ void reads_z(float* y) {{ {INDEX} y[i] = 10 * gridDim.z + blockIdx.z; }}")
+counts = Kernel("__device__ int calls; __global__ void counts(int* y) { *y = calls++; }")
+
+
+async def burst(scheduler, submit, count=JOBS):
+    """The results of jobs that are submitted in one turn of the loop, and the launches that they took."""
+    before = scheduler.stats()["launches"]
+    results = await asyncio.gather(*map(submit, range(count)), return_exceptions=True)
+    return results, scheduler.stats()["launches"] - before
+
+
+async def bursts_until_batched(scheduler, submit, count=JOBS):
+    for _ in range(ROUNDS):
+        results, launches = await burst(scheduler, submit, count)
+        yield results
+        if launches <= count // 10:
+            return
+    pytest.fail(f"{count} jobs still took {launches} launches")
+
+
+async def test_jobs_of_one_turn_share_launches_and_keep_their_own_arguments(scheduler):
+    def submit(n):
+        return scheduler.submit(saxpy, n, ones() + n, out(SMALL, "float32"), n % SMALL, threads=SMALL)
+
+    expected = [n * (n + 1) * (np.arange(SMALL) < n % SMALL) for n in range(JOBS)]
+    async for results in bursts_until_batched(scheduler, submit):
+        assert np.array_equal(results, expected)
+
+
+async def test_a_batch_keeps_blocks_and_shared_memory_apart(scheduler):
+    def submit(n):
+        return scheduler.submit(describe, 100 * n, out((2, 2, 4), "int32"), grid=(2, 2), block=(2, 2))
+
+    expected = 100 * np.arange(JOBS)[:, None, None, None] + np.array([[0, 1], [10, 11]])[..., None]
+    async for results in bursts_until_batched(scheduler, submit):
+        assert np.all(np.array(results) == expected)
+
+
+async def test_a_large_batch_is_split_over_streams_and_devices(pair):
+    jobs = []
+
+    def submit(n):
+        jobs.append(double(pair, n * ones()))
+        return jobs[-1]
+
+    async for results in bursts_until_batched(pair, submit, 1000):
+        assert np.array_equal(np.array(results)[:, -1], 2 * np.arange(1000))
+    assert {job.device for job in jobs[-1000:]} == {0, 1}
+    assert len({job.stream for job in jobs[-1000:]}) > 2
+
+
+async def test_a_bad_or_cancelled_job_leaves_its_batch_unharmed(scheduler):
+    data, rounds = [scheduler.zeros(SMALL, "float32") for _ in range(JOBS)], 0
+
+    def submit(n):
+        job = scheduler.submit(inc, data[n], 0.5 if n == 7 else SMALL, threads=SMALL)
+        if n == 9:
+            job.cancel()
+        return job
+
+    async for results in bursts_until_batched(scheduler, submit):
+        rounds += 1
+        assert {n: type(error) for n, error in enumerate(results) if error} == {
+            7: ArgumentError,
+            9: asyncio.CancelledError,
+        }
+    assert [(await x.get())[0] for x in data] == [0 if n in (7, 9) else rounds for n in range(JOBS)]
+
+
+async def test_map_shares_launches(scheduler):
+    data, rounds, launches = [scheduler.zeros(SMALL, "float32") for _ in range(JOBS)], 0, JOBS
+    while launches > JOBS // 10 and rounds < ROUNDS:
+        _, launches = await burst(scheduler, lambda _: scheduler.map(inc, each(data), SMALL, threads=SMALL), 1)
+        rounds += 1
+    assert launches <= JOBS // 10
+    assert np.all(np.array([await x.get() for x in data]) == rounds)
+
+
+async def unbatched(scheduler, submit):
+    results = []
+    for _ in range(3):
+        outcomes, launches = await burst(scheduler, submit, 30)
+        assert launches == 30
+        results += outcomes
+    return np.array(results)
+
+
+async def test_batching_can_be_turned_off():
+    async with Scheduler([DEVICE], batching=False) as scheduler:
+        assert np.all(await unbatched(scheduler, lambda _: double(scheduler, ones())) == 2)
+
+
+async def test_dependent_jobs_are_not_batched(scheduler):
+    x = scheduler.zeros(SMALL, "float32")
+    await unbatched(scheduler, lambda _: add_one(scheduler, x))
+    assert set(await x.get()) == {90}
+
+
+async def test_jobs_with_a_timeout_are_not_batched(scheduler):
+    assert np.all(await unbatched(scheduler, lambda _: double(scheduler, ones(), timeout=60)) == 2)
+
+
+async def test_jobs_with_a_flag_are_not_batched(scheduler):
+    def submit(_):
+        return scheduler.submit(rank, scheduler.flag(), out(1, "float32"), threads=1)
+
+    assert np.all(await unbatched(scheduler, submit) == 0)
+
+
+async def test_a_kernel_that_reads_grid_z_is_not_batched(scheduler):
+    assert np.all(await unbatched(scheduler, lambda _: scheduler.submit(reads_z, out(4, "f4"), grid=1, block=4)) == 10)
+
+
+async def test_a_kernel_with_mutable_globals_is_not_batched(pair):
+    results = await unbatched(pair, lambda _: pair.submit(counts, out(1, "int32"), threads=1))
+    assert results.ravel().tolist() == list(range(90))

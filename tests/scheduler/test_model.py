@@ -1,0 +1,266 @@
+"""Random programs give the results of running their steps one at a time in NumPy.
+
+Set MODEL_EXAMPLES for a longer hunt.
+"""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from scheduler_kit import eventually, fail, soon
+
+from aiogpu import ArgumentError, DependencyError, Job, Kernel, Scheduler, each, out, read, write
+from support import DEVICE, INDEX
+
+SMALL, LARGE = 16, 70_000
+DATA = 4  # of each size
+TIGHT = 700_000  # bytes: two large arrays and a little
+
+mix = Kernel(f"""
+__global__ void mix(const unsigned* x, unsigned* y, unsigned keep, unsigned c, int n) {{
+    {INDEX} if (i < n) y[i] = (keep ? keep * y[i] : 0) + x[i] + c;
+}}""")
+
+
+def mix_arrays(x, y, keep, c, n):
+    y[:n] = keep * y[:n] + x[:n] + c
+
+
+class View(NamedTuple):
+    """Of the one host array."""
+
+    size: int
+    start: int
+    step: int
+
+    def of(self, base):
+        return base[self.start :: abs(self.step)][: self.size][:: 1 if self.step > 0 else -1]
+
+
+class Held(NamedTuple):
+    """One of the `Data`."""
+
+    size: int
+    number: int
+
+
+def steps_of(size):
+    view = st.builds(View, st.just(size), st.sampled_from([0, 1, 8, LARGE, 2 * LARGE]), st.sampled_from([1, 1, 2, -1]))
+    data = st.builds(Held, st.just(size), st.integers(0, DATA - 1))
+    job = st.fixed_dictionaries(
+        {
+            "do": st.just("job"),
+            "kind": st.sampled_from(["kernel", "kernel", "kernel", "function", "host"]),
+            "source": data | view,
+            "target": data | view,
+            "mode": st.sampled_from(["rw", "rw", "rw", "write", "out"]),
+            "device": st.sampled_from([None, None, 0, 1]),
+            "priority": st.sampled_from([0, 0, 0, -1, 1, 2]),
+            "after": st.sampled_from([0, 0, 0, 0, 1, 3]),
+            "fails": st.sampled_from([False] * 15 + [True]),
+        }
+    )
+    copy = st.fixed_dictionaries({"do": st.sampled_from(["get", "get_into", "set"]), "data": data, "view": view})
+    fan = st.fixed_dictionaries({"do": st.sampled_from(["fan", "map"]), "source": data})
+    return st.sampled_from([job] * 6 + [copy, copy, fan]).flatmap(lambda chosen: chosen)
+
+
+control = st.fixed_dictionaries(
+    {"do": st.sampled_from(["turn", "turn", "wait", "cancel", "cancel", "barrier"]), "back": st.integers(1, 4)}
+)
+programs = st.lists(steps_of(SMALL) | steps_of(LARGE) | control, min_size=15, max_size=40)
+
+
+@dataclass
+class Entry:
+    """A step that was submitted, and what it does to the model."""
+
+    future: Any
+    effect: Any
+    reads: list
+    writes: list
+    after: Any = None
+    error: Any = None  # that it is meant to fail with
+    was_running: bool = False  # when it was cancelled
+    needs: list = field(default_factory=list)  # unfinished jobs whose output it takes
+
+    @property
+    def ran(self):
+        return self.was_running if self.future.cancelled() else self.future.exception() is None
+
+
+class Run:
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+        self.base = np.arange(4 * LARGE, dtype=np.uint32)
+        self.model_base = self.base.copy()
+        self.data, self.model_data, self.entries, self.jobs = {}, {}, [], []
+
+    async def fill(self):
+        for place in (Held(size, number) for size in (SMALL, LARGE) for number in range(DATA)):
+            values = self.model_data[place] = np.arange(place.size, dtype=np.uint32) * place.number
+            zeros = not place.number
+            self.data[place] = (
+                self.scheduler.zeros(place.size, "uint32") if zeros else await self.scheduler.upload(values)
+            )
+
+    def real(self, place):
+        return place.of(self.base) if type(place) is View else self.data[place]
+
+    def model(self, place):
+        return place.of(self.model_base) if type(place) is View else self.model_data[place]
+
+    def overlap(self, ones, others):
+        return any(np.shares_memory(self.model(one), self.model(other)) for one in ones for other in others)
+
+    def add(self, entry):
+        for place in entry.reads:
+            writer = next((each for each in reversed(self.entries) if self.overlap(each.writes, [place])), None)
+            if writer is not None and type(writer.future) is Job and not writer.future.done():
+                entry.needs.append(writer)
+        self.entries.append(entry)
+        if type(entry.future) is Job:
+            self.jobs.append(entry)
+
+    def recent(self, back):
+        return self.jobs[-back] if 0 < back <= len(self.jobs) else None
+
+    async def job(self, kind, source, target, mode, device=None, priority=0, after=0, fails=False):
+        if mode != "out" and self.overlap([source], [target]):  # Other overlaps within one job may be refused.
+            source = target
+        size, c, earlier = source.size, len(self.entries) + 1, self.recent(after)
+        numbers = (3, c, size) if mode == "rw" else (0, c, size - 3)
+        x, y = self.real(source), self.real(target)
+        y = {"rw": y, "write": write(y), "out": out(size, "uint32")}[mode]
+        options = {"device": "host" if kind == "host" else device, "priority": priority}
+        options["after"] = earlier and earlier.future
+        if kind == "kernel":
+            job = self.scheduler.submit(mix, x, y, *numbers[:2], 0.5 if fails else numbers[2], threads=size, **options)
+        else:
+            job = self.scheduler.submit(fail if fails else mix_arrays, read(x), y, *numbers, **options)
+
+        def effect():
+            written = np.zeros(size, np.uint32) if mode == "out" else self.model(target)
+            mix_arrays(self.model(source), written, *numbers)
+            return written if mode == "out" else None
+
+        error = (ArgumentError if kind == "kernel" else ValueError) if fails else None
+        reads = [source, target] if mode == "rw" else [source]
+        self.add(Entry(job, effect, reads, [] if mode == "out" else [target], earlier, error))
+
+    def others(self, source):
+        return [place for place in self.data if place.size == source.size and place != source]
+
+    async def fan(self, source):
+        for target in self.others(source):
+            await self.job("kernel", source, target, "rw")
+
+    async def map(self, source):
+        targets, size = self.others(source), source.size
+        arguments = self.real(source), each([self.real(target) for target in targets]), 3, 7, size
+        outcomes = await self.scheduler.map(mix, *arguments, threads=size, return_exceptions=True)
+        for target, outcome in zip(targets, outcomes, strict=True):
+            future = asyncio.Future()
+            future.set_result(None) if outcome is None else future.set_exception(outcome)
+
+            def effect(target=target):
+                mix_arrays(self.model(source), self.model(target), 3, 7, size)
+
+            self.entries.append(Entry(future, effect, [source, target], [target]))
+
+    async def get(self, data, view):
+        self.add(Entry(asyncio.create_task(self.real(data).get()), self.model(data).copy, [data], []))
+
+    async def get_into(self, data, view):
+        self.copy(self.real(data).get(out=self.real(view)), data, view)
+
+    async def set(self, data, view):
+        self.copy(self.real(data).set(self.real(view)), view, data)
+
+    def copy(self, call, source, target):
+        def effect():
+            self.model(target)[:] = self.model(source)
+
+        self.add(Entry(asyncio.create_task(call), effect, [source], [target]))
+
+    async def turn(self, back):
+        for _ in range(back**2):
+            await asyncio.sleep(0)
+
+    async def wait(self, back):
+        if entry := self.recent(back):
+            await asyncio.wait([entry.future])
+
+    async def cancel(self, back):
+        if (entry := self.recent(back)) and not entry.future.done():
+            entry.was_running = entry.future.state == "running" and entry.error is None
+            entry.future.cancel()
+
+    async def barrier(self, back):
+        self.scheduler.barrier()
+
+    async def check(self):
+        await self.scheduler.barrier()
+        await asyncio.gather(*(entry.future for entry in self.entries), return_exceptions=True)
+        lost = []
+        for number, entry in enumerate(self.entries):
+            future, said = entry.future, f"entry {number}: {entry}"
+            if entry.ran:
+                assert entry.error is None, said
+                assert all(needed.ran for needed in entry.needs), said
+                expected = entry.effect()
+                if expected is not None and not future.cancelled():
+                    assert np.array_equal(future.result(), expected), said
+                continue
+            if not future.cancelled() and not isinstance(future.exception(), entry.error or ()):
+                if not isinstance(future.exception(), DependencyError):
+                    raise future.exception()
+                assert self.overlap(lost, entry.reads) or (entry.after and not entry.after.ran), said
+            lost += entry.writes
+        assert np.array_equal(self.base, self.model_base)
+        for place, data in self.data.items():
+            assert np.array_equal(await data.get(), self.model(place)), place
+
+
+async def play(scheduler, program):
+    run = Run(scheduler)
+    await run.fill()
+    for step in program:
+        await getattr(run, step["do"])(**{name: value for name, value in step.items() if name != "do"})
+    await run.check()
+    for data in run.data.values():
+        data.free()
+    await eventually(lambda: not scheduler.stats()["jobs"]["pending"])
+
+
+@pytest.mark.parametrize("memory_limit", [None, TIGHT])
+@pytest.mark.parametrize("batching", [True, False])
+def test_random_programs_equal_a_serial_model(batching, memory_limit):
+    # The examples share a scheduler, because a kernel is only batched once it has been measured.
+    scheduler = Scheduler([DEVICE, DEVICE], batching=batching, memory_limit=memory_limit)
+
+    @settings(
+        max_examples=int(os.environ.get("MODEL_EXAMPLES", "25")),
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # Timing differs between runs, which defeats shrinking.
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(programs)
+    def agrees(program):
+        runner.run(soon(play(scheduler, program)))
+
+    with asyncio.Runner() as runner:
+        runner.run(scheduler.start())
+        try:
+            agrees()
+            evictions = sum(device["evictions"] for device in scheduler.stats()["devices"])
+            assert bool(evictions) == (memory_limit is not None)
+        finally:
+            runner.run(soon(scheduler.aclose()))

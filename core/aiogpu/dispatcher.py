@@ -25,6 +25,7 @@ from aiogpu.tasks import routine
 from aiogpu.tasks.express import Express
 from aiogpu.tasks.host import Host
 from aiogpu.tasks.ledger import Ledger
+from aiogpu.tasks.recipe import Recipes
 from aiogpu.tasks.task import Task
 from aiogpu.workers import CORES, Workers, deliverable, notify
 
@@ -59,9 +60,11 @@ class Dispatcher:
         self.gpus = tuple({each.gpu: each for each in self.devices if each.backend.kind == "cuda"}.values())
         self.turns = itertools.count()  # for the devices
         self.plans = Plans(self.devices)
+        self.recipes = Recipes(self)
         self.batching = settings.batching
         self.max_pending = settings.max_pending
         self.shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
+        self.new_job: type[Job] = Job
         self.express = Express(self)
         self.host = Host()
         self.helpers = Workers("helper", 16)
@@ -306,7 +309,7 @@ class Dispatcher:
     def abort(self, error: Exception) -> None:
         """Ends every await with this error."""
         if self.error is None:
-            self.error, self.open_loop, self.awake, self.express.is_open = error, None, True, False
+            self.error, self.open_loop, self.awake = error, None, True
             self.refusal = self.refusal or error
             for handle in filter(None, (self._timer, self._tidying)):
                 handle.cancel()

@@ -1,14 +1,11 @@
 """The caller's view of submitted work."""
 
 import asyncio
-from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from aiogpu.streams.stream import Stream
     from aiogpu.tasks.task import Task
-
-_await = asyncio.Future.__await__
 
 
 class Job(asyncio.Future[Any]):
@@ -44,12 +41,6 @@ class Job(asyncio.Future[Any]):
     def elapsed(self) -> float | None:
         """Its run time in seconds, once it has run. Jobs that left in one batch report the batch's."""
         return self._task.elapsed
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        dispatcher = self._task.dispatcher
-        if dispatcher.express.is_open:
-            dispatcher.express.run(self._task)
-        return _await(self)
 
     def cancel(self, msg: object = None) -> bool:
         """A job that has not started never will. For one that has, only the await ends."""

@@ -10,15 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.arguments import Access, Each
 from aiogpu.errors import ArgumentError
-from aiogpu.tasks.recipe import NO_SHAPE, Recipe
 from aiogpu.tasks.sweep import sweep
 from aiogpu.tasks.task import Task
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
 
-_SHAPE = ("threads", "grid", "block", "shared_mem", "cooperative")
-_OPTIONS = frozenset({"device", "after", "uses", "priority", "timeout", "name"})
 _MAP_WINDOW, _IMAP_WINDOW = 4096, 512  # jobs
 _WINDOW_BYTES = 256 << 20
 _OVERLAP = 4  # jobs that are in flight whatever their size, so that uploads, kernels and downloads overlap
@@ -56,11 +53,8 @@ class Run:
     def __init__(
         self, dispatcher: "Dispatcher", work: Any, args: tuple[Any, ...], options: dict[str, Any], keeps_errors: bool
     ) -> None:
-        shape = tuple(options.pop(name, default) for name, default in zip(_SHAPE, NO_SHAPE, strict=True))
-        if unknown := options.keys() - _OPTIONS:
-            raise TypeError(f"map and imap take no option {min(unknown)!r}")
         self._dispatcher = dispatcher
-        self._recipe = Recipe(dispatcher, work, shape, **options)
+        self._recipe = dispatcher.recipes.find(work, options.pop("threads", None), options)
         self._keeps_errors = keeps_errors
         self._template = list(args)
         self._columns = {n: items for n, argument in enumerate(args) if (items := _items(argument)) is not None}

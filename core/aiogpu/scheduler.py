@@ -5,7 +5,7 @@ import os
 from asyncio import _get_running_loop
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Self, Unpack
 
 from numpy.typing import DTypeLike, NDArray
 
@@ -26,8 +26,7 @@ from aiogpu.streams import foreign
 from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
 from aiogpu.tasks import routine
-from aiogpu.tasks.kernel import KernelTask
-from aiogpu.tasks.recipe import Recipe, enter
+from aiogpu.tasks.options import JobOptions
 
 _SMALLEST_LIMIT = 256
 
@@ -101,16 +100,7 @@ class Scheduler:
         /,
         *args: Any,
         threads: Size | None = None,
-        grid: Size | None = None,
-        block: Size | None = None,
-        shared_mem: int = 0,
-        cooperative: bool = False,
-        device: int | Device | Literal["host"] | None = None,
-        after: Any = None,
-        uses: Any = None,
-        priority: int = 0,
-        timeout: float | None = None,
-        name: str | None = None,
+        **options: Unpack[JobOptions],
     ) -> Job:
         """Queues a kernel or a function at once. A bad option raises here; a bad argument fails the job."""
         dispatcher, loop = self._dispatcher, _get_running_loop()
@@ -119,19 +109,15 @@ class Scheduler:
             try:
                 dispatcher.admit()
             except DeviceFaultError as fault:
-                return routine.failed(dispatcher, name or name_of(work), fault)
+                return routine.failed(dispatcher, name_of(work), fault)
         if dispatcher.max_pending is not None:
             dispatcher.check_room()
-        job = Job(loop=loop)
-        if type(work) is Kernel and device is after is uses is name is None and timeout is None and not priority:
-            try:  # The usual job has no need of a `Recipe`, which would cost it a microsecond.
-                plan = dispatcher.plans[work.key, threads, grid, block, shared_mem, cooperative]
-            except (KeyError, TypeError):
-                plan = dispatcher.plans.find(work, (threads, grid, block, shared_mem, cooperative))
-            job._task = enter(KernelTask(dispatcher, job, plan, args, plan.modes), None)
-        else:
-            shape = threads, grid, block, shared_mem, cooperative
-            job._task = Recipe(dispatcher, work, shape, device, after, uses, priority, timeout, name).make(job, [*args])
+        job = dispatcher.new_job(loop=loop)
+        try:
+            recipe = dispatcher.recipes[(work, threads, *options.items()) if options else (work, threads)]
+        except (KeyError, TypeError):
+            recipe = dispatcher.recipes.find(work, threads, options)
+        job._task = recipe.make(job, args)
         return job
 
     async def map(self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any) -> list[Any]:

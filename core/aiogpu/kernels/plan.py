@@ -1,6 +1,7 @@
 """All that jobs of one kernel and shape have in common, worked out once."""
 
-import contextlib
+import re
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,16 +14,28 @@ from aiogpu.ordering import History
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
-_MOST_PLANS = 4096
+
+_VOLATILE = re.compile(r"(?<!asm )volatile")
 
 
 class Plan:
-    __slots__ = ("count", "globals", "kernel", "launchers", "modes", "parameters", "polls", "request", "signature")
+    __slots__ = (
+        "__weakref__",
+        "count",
+        "globals",
+        "kernel",
+        "launchers",
+        "modes",
+        "parameters",
+        "polls",
+        "request",
+        "signature",
+    )
 
     def __init__(self, kernel: Kernel, request: Request, devices: int, globals: History | None) -> None:
         self.kernel = kernel
         self.request = request
-        self.polls = "volatile" in kernel.source  # whether it may look at a pinned array while the host changes it
+        self.polls = bool(_VOLATILE.search(kernel.source))  # whether it may watch a pinned array change
         self.globals = globals  # of the variables in its module, if it has any
         self.launchers: list[Launcher | None] = [None] * devices
         # The rest is known once it has been compiled.
@@ -43,30 +56,18 @@ class Plan:
         return self.launchers[device.index]
 
 
-class Plans(dict[tuple[Any, ...], Plan]):
-    """By the kernel's key and the options, as the caller spelt them."""
-
+class Plans:
     def __init__(self, devices: Sequence["Device"]) -> None:
         self._devices = devices
+        self._plans: weakref.WeakValueDictionary[tuple[str, Request], Plan] = weakref.WeakValueDictionary()
         self._globals: dict[str, History] = {}
 
-    def find(self, kernel: Kernel, options: tuple[Any, ...]) -> Plan:
-        try:
-            return self[kernel.key, *options]
-        except (KeyError, TypeError):
-            return self._make(kernel, options)
-
-    def _make(self, kernel: Kernel, options: tuple[Any, ...]) -> Plan:
-        request = Request.of(*options)
-        plan = self.get((kernel.key, request))
+    def find(self, kernel: Kernel, shape: tuple[Any, ...]) -> Plan:
+        request = Request.of(*shape)
+        plan = self._plans.get((kernel.key, request))
         if plan is None:
             shared = self._globals.setdefault(kernel.module_key, History()) if kernel.stateful else None
-            plan = Plan(kernel, request, len(self._devices), shared)
+            plan = self._plans[kernel.key, request] = Plan(kernel, request, len(self._devices), shared)
             if loaded := next(filter(None, (device.library.find(kernel) for device in self._devices)), None):
                 plan.learn(loaded.program.signature)
-        if len(self) > _MOST_PLANS:
-            self.clear()
-        self[kernel.key, request] = plan
-        with contextlib.suppress(TypeError):  # A list is a valid size, but no key.
-            self[kernel.key, *options] = plan
         return plan

@@ -201,8 +201,7 @@ class Stream:
         if flight.error is not None:
             for task in tasks:
                 self.device.dispatcher.ledger.fail(task, flight.error)
-        for task in tasks:
-            task.land()
+        self.device.dispatcher.ledger.land(tasks)
         if flight.callbacks is not None:
             flight.call_back()
         flight.keeps = None

@@ -92,12 +92,15 @@ class Call(Task):
         return flag
 
     def take_with(self, uses: Any) -> None:
+        if uses is None:
+            return self.take()
         self.take_in_full()
         for used in uses if type(uses) in (list, tuple, set) else [uses]:
             argument, mode = self.capture(used, READ_WRITE, hidden=True)
             self.arguments.append(argument)
             self.modes = [*self.modes, mode]
         self.operands = self.operands or []
+        return None
 
     def hold(self, operand: Operand) -> None:
         if self.operands is None:

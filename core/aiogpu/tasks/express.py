@@ -4,9 +4,11 @@ The two turns of the loop that it saves take longer than the job. The loop still
 and when that shows other jobs, the lane closes so that they can be batched.
 """
 
+from collections.abc import Generator
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
+from aiogpu.job import Job
 from aiogpu.kernels.library import Launcher
 from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
@@ -17,22 +19,33 @@ if TYPE_CHECKING:
 
 _STREAK = 0.0005
 
+_await = Job.__await__
+
+
+class ExpressJob(Job):
+    __slots__ = ()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        task = self._task
+        task.dispatcher.express.run(task)
+        return _await(self)
+
 
 class Express:
-    __slots__ = ("_dispatcher", "_is_usable", "_ledger", "_until", "is_open")
+    __slots__ = ("_dispatcher", "_is_usable", "_ledger", "_until")
 
     def __init__(self, dispatcher: "Dispatcher") -> None:
         self._dispatcher = dispatcher
         self._ledger = dispatcher.ledger
         self._is_usable = not dispatcher.shares_the_gil
         self._until = 0.0
-        self.is_open = False
 
     def review(self) -> None:
         """At each turn."""
         self._until = 0.0
         if ready := len(self._ledger.ready):
-            self.is_open = self._is_usable and ready == 1 == len(self._ledger.live)
+            is_open = self._is_usable and ready == 1 == len(self._ledger.live)
+            self._dispatcher.new_job = ExpressJob if is_open else Job
 
     def run(self, task: Any) -> None:
         ledger, start = self._ledger, clock()
@@ -41,7 +54,7 @@ class Express:
         ready = ledger.ready
         if start > self._until or len(ledger.live) != 1 or len(ready) != 1 or ready[0] is not task or ledger.doomed:
             return
-        if type(task) is not KernelTask:
+        if type(task) is not KernelTask or task.error is not None:
             return
         device = task.device or task.choose_device()
         launcher = task.plan.launchers[device.index]

@@ -53,8 +53,8 @@ class KernelTask(Call):
     def take(self) -> None:
         plan, arguments, dispatcher = self.plan, self.arguments, self.dispatcher
         if len(arguments) != plan.count:
-            return self._take_on_trust()
-        self.unchecked = None
+            return self.take_in_full()
+        self.unchecked, self.outs = None, ()
         self.arguments = values = [*arguments]
         room = _PLAIN_BYTES
         for parameter, argument in zip(plan.parameters, arguments):  # noqa: B905  # The keyword costs as much again.
@@ -73,7 +73,8 @@ class KernelTask(Call):
                 room -= argument.nbytes + ALIGNMENT
                 if room >= 0 and kind is Out:
                     continue
-                if room >= 0 and not parameter.writes and not plan.polls and not dispatcher.regions.any_written:
+                is_still = not dispatcher.regions.any_written and (not plan.polls or argument.base is None)
+                if room >= 0 and is_still and not parameter.writes:
                     values[parameter.position] = argument.tobytes()
                     continue
             if not self._convert(parameter, argument):
@@ -90,7 +91,7 @@ class KernelTask(Call):
         return False
 
     def take_in_full(self) -> None:
-        arguments = self.arguments
+        arguments, self.batch_key = self.arguments, None
         if len(arguments) != self.plan.count:
             return self._take_on_trust()
         self.arguments, self.unchecked = [*arguments], None
@@ -215,7 +216,7 @@ class KernelTask(Call):
             line = Line(device, key, launcher, self, is_alone)
         self.line = line
         line.tasks.append(self)
-        if is_short and key is launcher and device is self.dispatcher.only_device:
+        if is_short and device is self.dispatcher.only_device and self.batch_key is not None:
             line.take_more(self.plan, self.dispatcher.ledger.ready)
 
     def _await_kernel(self, device: "Device") -> Launcher | None:

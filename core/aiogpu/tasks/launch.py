@@ -1,7 +1,8 @@
 """Kernel jobs leave for a stream, alone or as the rows of a batch."""
 
 from collections import deque
-from itertools import starmap
+from collections.abc import Sequence
+from itertools import islice, starmap
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.backends.interface import Geometry
@@ -17,8 +18,9 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.kernel import KernelTask
 
-_SMALLEST_SHARE = 64  # A shorter line is not worth splitting over streams.
+_SMALLEST_SHARE = 128  # A shorter line is not worth splitting over streams.
 _LONGEST_RUN = 256
+_FEW = 8
 _ROWS_A_RUN = 16  # so many rows take about as long again as one
 _BLOCKS_ACROSS_THE_BUS = 512  # With more, a copy of the rows is faster than a read of the host's by each block.
 
@@ -45,23 +47,39 @@ class Line:
         """Plain jobs of one plan tend to come in runs, and would each find their way here."""
         device, tasks = self._device, self.tasks
         for _ in range(min(len(ready), _LONGEST_RUN)):
-            task = ready[0]
-            if task.plan is not plan or task.producers is not None or task.operands is not None or task.priority:
+            if ready[0].batch_key is not plan:
                 break
-            if task.timeout is not None or task.unchecked is not None:
-                break
+            task = ready.popleft()
             task.device, task.line = device, self
-            tasks.append(ready.popleft())
+            tasks.append(task)
 
     def board(self, stream: Stream) -> None:
         device, launcher, tasks, most = self._device, self._launcher, self.tasks, 1
         if launcher.cost.seconds < device.short_time and not self._is_alone:
             most = min(launcher.most_rows, max(len(tasks) // len(device.compute_streams), _SMALLEST_SHARE))
-        launch(launcher, stream, tasks, self, most)
+        if most < _FEW or len(tasks) < _FEW or not self._launch_by_column(stream, most):
+            launch(launcher, stream, tasks, self, most)
         if tasks:
             device.computes.wait(self, self._priority, tasks[0].number)
         else:
             del device.lines[self._key]
+
+    def _launch_by_column(self, stream: Stream, most: int) -> bool:
+        """Twice as fast as `launch`, if they are all plain and take only `Data` that is here."""
+        tasks, device = list(islice(self.tasks, most)), self._device
+        rows = [task.arguments for task in tasks if task.batch_key is not None and task.line is self]
+        if len(rows) < len(tasks) or self._launcher.prints:
+            return False
+        columns: list[Sequence[Any]] = list(zip(*rows, strict=True))
+        for position in self._launcher.pointers:
+            column = [data._address for data in columns[position] if type(data) is Data and data._home is device]
+            if len(column) < len(tasks):
+                return False
+            columns[position] = column
+        for _ in tasks:
+            self.tasks.popleft().line = None
+        depart(self._launcher, stream, tasks, list(zip(*columns, strict=True)) if columns else rows)
+        return True
 
 
 def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line: Line | None, most: int) -> None:
@@ -150,7 +168,7 @@ def depart(
     if launcher.prints:
         stream.milestone(flight)
         for task in tasks:
-            task.operands = task.operands or []
+            task.operands, task.batch_key = task.operands or [], None
     if not flight.short:
         stream.signal(flight)
         if flight.expected > device.horizon:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from aiogpu.errors import DependencyError
 from aiogpu.tasks.task import Task
@@ -56,7 +57,7 @@ class Ledger:
         while unvisited:
             task = unvisited.pop()
             if task.priority < priority and not task.started and not task.ended:
-                task.priority = priority
+                task.priority, task.batch_key = priority, None
                 unvisited += task.producers or ()
                 if task.line is not None:
                     self.resume(task)
@@ -86,6 +87,21 @@ class Ledger:
             if recipient is not None and not recipient.done():
                 recipient.set_result(result)
 
+    def land(self, tasks: list[Any]) -> None:
+        """Their flight has ended. Most hold nothing but `Data` and have no result, which leaves little of `end`."""
+        live, ended = self.live, 0
+        for task in tasks:
+            if task.batch_key is None or task.outs or task.followers is not None or task.prepared:
+                task.land()
+                continue
+            del live[task]
+            ended += 1
+            recipient, task.ended, task.arguments = task.recipient, True, ()
+            task.recipient = task.dependents = None
+            if recipient is not None and not recipient.done():
+                recipient.set_result(None)
+        self.done += ended
+
     def cancel(self, task: Task) -> None:
         task.give_up()
         if not task.started:
@@ -101,7 +117,7 @@ class Ledger:
         if task.ended:
             return
         if task.error is None:
-            task.error = error
+            task.error, task.batch_key = error, None
             if type(error) is Cancelled:
                 self.cancelled += task.jobs
             else:

@@ -2,11 +2,13 @@
 
 import asyncio
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from aiogpu.arguments import integer, seconds
 from aiogpu.errors import ArgumentError
 from aiogpu.job import Job
+from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.values import show
 from aiogpu.streams import foreign
 from aiogpu.tasks.ledger import dependency_error
@@ -16,6 +18,21 @@ from aiogpu.tasks.task import Task
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
     from aiogpu.streams.device import Device
+
+
+class JobOptions(TypedDict, total=False):
+    """As callers spell them, `threads` apart."""
+
+    grid: Size | None
+    block: Size | None
+    shared_mem: int
+    cooperative: bool
+    device: "int | Device | Literal['host'] | None"
+    after: Any
+    uses: Any
+    priority: int
+    timeout: float | None
+    name: str | None
 
 
 class Options(NamedTuple):
@@ -29,7 +46,8 @@ class Options(NamedTuple):
     name: str | None
 
     @classmethod
-    def of(cls, dispatcher: "Dispatcher", device: Any, after: Any, priority: Any, timeout: Any, name: Any) -> "Options":
+    def of(cls, dispatcher: "Dispatcher", device: Any, given: Mapping[str, Any]) -> "Options":
+        after, timeout, name = given.get("after"), given.get("timeout"), given.get("name")
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name must be a string, got {show(name)}")
         earlier, waits = [], []
@@ -44,7 +62,7 @@ class Options(NamedTuple):
             None if device is None else dispatcher.device_at(device),
             earlier,
             waits,
-            integer("priority", priority, -math.inf),
+            integer("priority", given.get("priority", 0), -math.inf),
             None if timeout is None else seconds("timeout", timeout),
             name,
         )

@@ -1,6 +1,8 @@
 """From the words of a call to a task in the ledger."""
 
+import contextlib
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import ArgumentError
@@ -12,84 +14,87 @@ from aiogpu.tasks.call import Call
 from aiogpu.tasks.function import FunctionTask, PythonCall
 from aiogpu.tasks.host import HostTask
 from aiogpu.tasks.kernel import KernelTask
-from aiogpu.tasks.options import Options
+from aiogpu.tasks.options import JobOptions, Options
 from aiogpu.tasks.task import Recipient, Task
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
 
-NO_SHAPE = (None, None, None, 0, False)  # threads, grid, block, shared_mem, cooperative
+_MOST_RECIPES = 4096
+_NO_SHAPE = {"grid": None, "block": None, "shared_mem": 0, "cooperative": False}
 
 
 class Recipe:
     """Everything about a job but its arguments."""
 
-    __slots__ = ("_dispatcher", "_kind", "_work", "options", "plan", "uses")
+    __slots__ = ("_dispatcher", "_kind", "_work", "is_plain", "options", "plan", "uses")
 
-    def __init__(
-        self,
-        dispatcher: "Dispatcher",
-        work: Any,
-        shape: tuple[Any, ...],
-        device: Any = None,
-        after: Any = None,
-        uses: Any = None,
-        priority: Any = 0,
-        timeout: Any = None,
-        name: Any = None,
-    ) -> None:
+    def __init__(self, dispatcher: "Dispatcher", work: Any, threads: Any, given: Mapping[str, Any]) -> None:
+        if unknown := given.keys() - JobOptions.__annotations__:
+            raise TypeError(f"a job takes no option {min(unknown)!r}")
+        shape, device = [given.get(*each) for each in _NO_SHAPE.items()], given.get("device")
         on_host = isinstance(device, str) and device == "host"
         self._dispatcher = dispatcher
         self._work = work
         self._kind: type[PythonCall] = HostTask if on_host else FunctionTask
         self.plan: Plan | None = None
-        self.uses = uses
+        self.uses = given.get("uses")
         if isinstance(work, Kernel):
             if on_host:
                 raise ArgumentError(f'{work.label} is a kernel, and only a function can run with device="host"')
-            self.plan = dispatcher.plans.find(work, shape)
+            self.plan = dispatcher.plans.find(work, (threads, *shape))
         elif not callable(work):
             raise ArgumentError(f"the work of a job must be a Kernel or a function, got {show(work)}")
         elif inspect.iscoroutinefunction(work.body if isinstance(work, Function) else work):
             raise ArgumentError(f"{name_of(work)} is a coroutine function; a job must be a plain function")
-        elif shape != NO_SHAPE:
+        elif threads is not None or shape != list(_NO_SHAPE.values()):
             raise ArgumentError(f"{name_of(work)} is a function, so it takes no threads, grid, block or shared_mem")
-        self.options = Options.of(dispatcher, None if on_host else device, after, priority, timeout, name)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is a kernel that nothing but its arguments can hold up or set apart."""
-        _, earlier, waits, priority, timeout, _ = self.options
-        extras = earlier or waits or priority or timeout or self.uses is not None
-        return self.plan is not None and self.plan.globals is None and not extras
+        self.options = options = Options.of(dispatcher, None if on_host else device, given)
+        # Whether it is a kernel that nothing but its arguments can hold up or set apart.
+        extras = options.earlier or options.waits or options.priority or options.timeout or self.uses is not None
+        self.is_plain = self.plan is not None and self.plan.globals is None and not extras
 
     @property
     def most_rows(self) -> int:
         launchers = filter(None, () if self.plan is None else self.plan.launchers)
         return min((launcher.most_rows for launcher in launchers), default=1)
 
-    def make(self, recipient: Recipient, arguments: list[Any]) -> Task:
+    def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
+        dispatcher, plan = self._dispatcher, self.plan
         task: Call
-        if self.plan is None:
-            task = self._kind(self._dispatcher, recipient, self._work, arguments)
+        if plan is None:
+            task = self._kind(dispatcher, recipient, self._work, [*arguments])
         else:
-            task = KernelTask(self._dispatcher, recipient, self.plan, arguments, self.plan.modes)
-        self.options.apply(task)
-        return enter(task, self.uses)
+            task = KernelTask(dispatcher, recipient, plan, arguments, plan.modes)
+        try:
+            if self.is_plain:
+                task.device, task.name, task.batch_key = self.options.device, self.options.name, plan
+                task.take()
+                if task.operands is not None:
+                    task.arrange()
+            else:
+                self.options.apply(task)
+                task.take_with(self.uses)
+                task.arrange()
+        except Exception as error:
+            dispatcher.ledger.doom(task, error)
+        dispatcher.ledger.enter(task)
+        if not dispatcher.awake:
+            dispatcher.wake()
+        return task
 
 
-def enter(task: Call, uses: Any) -> Task:
-    dispatcher = task.dispatcher
-    try:
-        if uses is None:
-            task.take()
-        else:
-            task.take_with(uses)
-        if task.operands is not None or task.plan.globals is not None:
-            task.arrange()
-    except Exception as error:
-        dispatcher.ledger.doom(task, error)
-    dispatcher.ledger.enter(task)
-    if not dispatcher.awake:
-        dispatcher.wake()
-    return task
+class Recipes(dict[tuple[Any, ...], Recipe]):
+    """Those of kernels, by the call as it was spelt."""
+
+    def __init__(self, dispatcher: "Dispatcher") -> None:
+        self._dispatcher = dispatcher
+
+    def find(self, work: Any, threads: Any, given: Mapping[str, Any]) -> Recipe:
+        recipe = Recipe(self._dispatcher, work, threads, given)
+        if recipe.plan is not None and "after" not in given and "uses" not in given:
+            if len(self) > _MOST_RECIPES:
+                self.clear()
+            with contextlib.suppress(TypeError):  # A list is a valid size, but no key.
+                self[work, threads, *given.items()] = recipe
+        return recipe

@@ -26,6 +26,7 @@ class Task:
 
     __slots__ = (
         "arguments",
+        "batch_key",
         "chainable",
         "dependents",
         "device",
@@ -67,6 +68,7 @@ class Task:
         self.arguments = arguments
         self.modes = modes
         self.operands: list[Operand] | None = None  # the arguments that are neither numbers nor `Data`
+        self.batch_key: object = None  # its plan, while it is plain and no option or predecessor sets it apart
         self.name: str | None = None
         self.priority = 0
         self.timeout: float | None = None
@@ -102,7 +104,7 @@ class Task:
 
     def follow(self, earlier: "Task", needs_output: int) -> None:
         if self.producers is None:
-            self.producers = [earlier]
+            self.producers, self.batch_key = [earlier], None
         else:
             self.producers.append(earlier)
         if not earlier.chainable:

@@ -67,7 +67,7 @@ def _flat_out(size: int, dtype: str) -> Out:
 
 def each(items: Iterable[Any] | AsyncIterable[Any]) -> Each:
     """An argument of `map` or `imap` that differs from job to job."""
-    if not isinstance(items, Iterable | AsyncIterable):
+    if not isinstance(items, Iterable | AsyncIterable) or getattr(items, "ndim", 1) == 0:
         raise ArgumentError(f"each() takes an iterable or an array, got {show(items)}")
     return Each(items)
 

@@ -121,7 +121,8 @@ class Run:
         is_async = any(isinstance(items, AsyncIterable) for items in columns)
         iterators: list[Any] = [aiter(each) if isinstance(each, AsyncIterable) else iter(each) for each in columns]
         rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(*([] if is_async else iterators), fillvalue=_END)
-        sweeps = self._is_sized and not is_async and self._recipe.is_plain
+        is_wrapped = any(type(argument) is Access for argument in self._template)
+        sweeps = self._is_sized and self._recipe.is_plain and not is_async and not is_wrapped
         unswept: deque[tuple[Any, ...]] = deque()
         deadline = clock() + _SLICE
         while True:

@@ -207,7 +207,7 @@ async def test_an_export_outlives_free_and_close(scheduler, n):
     assert shared.tolist() == ramp(n).tolist()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu_only)])
 async def test_data_as_a_tensor(scheduler, device_torch, dtype):
     data = await scheduler.upload(ramp(4).astype(dtype))
     tensor = device_torch.from_dlpack(data)

@@ -10,10 +10,13 @@ from numpy.typing import NDArray
 
 _marks: Counter[int] = Counter()  # by the id of the array, which its borrowers keep alive
 _marked_roots: Counter[int] = Counter()
+_exempt_roots: Counter[int] = Counter()
 
 
 def mark(array: NDArray[Any]) -> bool:
     """Says whether it did, in which case the caller must `unmark` it."""
+    if id(_root(array)) in _exempt_roots:
+        return False
     if id(array) not in _marks:
         if not array.flags.writeable or not _allow_writes(array):  # Some, such as a tensor's, could not be undone.
             return False
@@ -29,6 +32,15 @@ def unmark(array: NDArray[Any]) -> None:
         _allow_writes(array)
 
 
+def exempt(array: NDArray[Any]) -> None:
+    """A job will write it through the caller's own object, so later jobs may not mark it."""
+    _exempt_roots[id(_root(array))] += 1
+
+
+def end_exemption(array: NDArray[Any]) -> None:
+    _count_down(_exempt_roots, id(_root(array)))
+
+
 def writable(array: NDArray[Any]) -> NDArray[Any] | None:
     """A view that stays writable whatever is marked. None if the array is read-only by its owner's choice.
 
@@ -36,7 +48,8 @@ def writable(array: NDArray[Any]) -> NDArray[Any] | None:
     """
     if array.flags.writeable:
         return array.view(np.ndarray)
-    if id(_root(array)) not in _marked_roots or 0 in array.strides:
+    is_broadcast = any(length > 1 and not step for length, step in zip(array.shape, array.strides, strict=True))
+    if id(_root(array)) not in _marked_roots or is_broadcast:
         return None
     interface = {
         "data": (array.ctypes.data, False),

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
 
+_to_bytes = np.ndarray.tobytes  # A subclass's own may not give its memory.
+
 
 class Operand:
     """On the device it is in a stream's scratch, in a block of its own, or where it always was."""
@@ -143,22 +145,22 @@ class HostArray(Operand):
 
     def borrow(self, task: "Task") -> None:
         regions = task.dispatcher.regions
-        self.is_late = regions.any_written and regions.is_being_written(self.extent())
+        self.is_late = regions.any_written > 0 and regions.is_being_written(self.extent())
         if self.is_late or self.nbytes > SMALL:
             self._marked = borrowing.mark(self.array)
         else:
-            self.snapshot = self.array.tobytes()
+            self.snapshot = _to_bytes(self.array)
         if self.writes_host or self.snapshot is None:
             self.order(task, self.mode if self.writes_host else READ)
 
     def contents(self) -> bytes:
         if self.snapshot is None:
-            self.snapshot = self.array.tobytes()
+            self.snapshot = _to_bytes(self.array)
         return self.snapshot
 
     def source(self) -> NDArray[Any]:
         """The values that the job is to see."""
-        return self.array if self.snapshot is None else np.ndarray(self.shape, self.dtype, self.snapshot)
+        return np.asarray(self.array) if self.snapshot is None else np.ndarray(self.shape, self.dtype, self.snapshot)
 
     def take_back(self, scratch: memoryview) -> None:
         self.write_back(scratch[self.offset : self.offset + self.nbytes].tobytes())
@@ -208,6 +210,15 @@ class InPlace(HostArray):
         self.writes_host = self.mode != READ
         self.is_late = task.dispatcher.regions.is_being_written(self.extent())
         self.order(task, self.mode)
+        if self.writes_host:
+            self.is_late = self.is_late or not self.array.flags.writeable  # Earlier marks must be gone.
+            borrowing.exempt(self.array)
+
+    def release(self) -> None:
+        if self.writes_host:
+            self.writes_host = False
+            borrowing.end_exemption(self.array)
+        super().release()
 
 
 class DeviceArray(Operand):

@@ -111,7 +111,7 @@ class Device:
         await self.synchronize_streams(self.streams, [task for task in tasks if task.place in (None, self.index)])
 
     async def synchronize_streams(self, streams: Sequence[Stream], tasks: Sequence["Task"] = ()) -> None:
-        self.dispatcher.admit()
+        self.dispatcher.check()
         self.dispatcher.hurry()
         waits = [foreign.after_marker(self, stream.queue.mark) for stream in streams if self.is_open]
         flying = [task for stream in streams for flight in stream.flights for task in flight.tasks]

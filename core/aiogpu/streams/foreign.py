@@ -90,7 +90,7 @@ def follow_current_streams(task: "Task", device: "Device") -> None:
 def after(dispatcher: "Dispatcher", thing: Any) -> Waiting | None:
     """For a stream or an event of CuPy, PyTorch, cuda.core or aiogpu."""
     if isinstance(thing, Stream):
-        return thing.synchronize
+        return functools.partial(thing.device.synchronize_streams, [thing])
     device = dispatcher.device_on(getattr(thing, "device_id", getattr(thing, "device_index", None)))
     if hasattr(thing, "cuda_stream"):
         return after_stream(device, thing.cuda_stream, thing)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.arguments import Access, Each, Out
-from aiogpu.errors import ArgumentError
+from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
@@ -81,6 +81,14 @@ class Call(Task):
             operand.require_writable("an array in write() or rw()")
         self.hold(operand)
         return operand, operand.mode
+
+    def try_capture(self, argument: Any, mode: int) -> tuple[Any, int]:
+        """After a bad argument the rest are still taken, so that jobs which need them fail too."""
+        try:
+            return self.capture(argument, mode)
+        except Error as error:
+            self.dispatcher.ledger.doom(self, error)
+            return None, mode
 
     def tie_to(self, argument: Data | DeviceArray) -> None:
         self.device = placement.only_choice(self.dispatcher, [argument, *self.arguments], self.device)

@@ -40,7 +40,7 @@ class PythonCall(Call):
     def take(self) -> None:
         self.modes = []
         for position, argument in enumerate(self.arguments):
-            self.arguments[position], mode = self.capture(argument, READ_WRITE)
+            self.arguments[position], mode = self.try_capture(argument, READ_WRITE)
             self.modes.append(mode)
 
     def call(self, states: dict[object, Any], settle: Callable[[], object], values: list[Any]) -> None:

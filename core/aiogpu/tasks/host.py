@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.errors import DeviceFaultError
 from aiogpu.memory import transfers
 from aiogpu.memory.data import Data
 from aiogpu.memory.locks import lock_for
@@ -71,9 +72,10 @@ class HostTask(PythonCall):
         """A GPU array is handed over as it is."""
 
     def arrange(self) -> None:
-        for operand in self.operands or ():
-            if type(operand) is HostArray and operand.snapshot is None:
-                operand.is_copied = False
+        arrays = self._host_arrays()
+        for operand in arrays:  # An array that is given twice has a snapshot only the first time.
+            twins = (each for each in arrays if each is operand or each.lies_as() == operand.lies_as())
+            operand.is_copied = any(each.snapshot is not None for each in twins)
         self.alias(self.operands or ())
 
     def _host_arrays(self) -> list[HostArray]:
@@ -93,6 +95,9 @@ class HostTask(PythonCall):
         host = self.dispatcher.host
         try:
             await host.workers.run(self.call, host.states, lambda: None, values)
+        except DeviceFaultError as error:  # The function's own, and no fault of this scheduler's devices.
+            self.dispatcher.ledger.fail(self, error)
+            return None
         finally:
             self._elapsed = 0.0 if self._begun is None else clock() - self._begun
             if self._timer is not None:

@@ -11,7 +11,7 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from aiogpu.arguments import Access, Out
-from aiogpu.errors import ArgumentError
+from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.library import Launcher, Loaded
 from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.signature import Parameter
@@ -84,7 +84,7 @@ class KernelTask(Call):
 
     def _convert(self, parameter: Parameter, argument: Any) -> bool:
         """Whether the job is still plain with this argument."""
-        if not parameter.is_pointer:
+        if not parameter.is_pointer and not _is_array(argument):
             with contextlib.suppress(ArgumentError):
                 self.arguments[parameter.position] = parameter.convert(argument)
                 return True
@@ -92,13 +92,15 @@ class KernelTask(Call):
 
     def take_in_full(self) -> None:
         arguments, self.batch_key = self.arguments, None
-        if len(arguments) != self.plan.count:
+        # An array of shape () can feed a scalar, but an earlier job may have yet to write it.
+        pairs = zip(self.plan.parameters, arguments, strict=False)
+        if len(arguments) != self.plan.count or any(not each.is_pointer and _is_array(value) for each, value in pairs):
             return self._take_on_trust()
         self.arguments, self.unchecked = [*arguments], None
         for parameter, argument in zip(self.plan.parameters, arguments, strict=True):
             try:
                 self._take_other(parameter, argument)
-            except ArgumentError as error:  # The rest are still taken, so that jobs which need them fail too.
+            except Error as error:  # The rest are still taken, so that jobs which need them fail too.
                 self.dispatcher.ledger.doom(self, error)
         return None
 
@@ -116,15 +118,16 @@ class KernelTask(Call):
         """The text says which pointers it may write, and the check follows the compile."""
         kernel, self.arguments, self.modes = self.plan.kernel, [*self.arguments], []
         for position, argument in enumerate(self.arguments):
-            argument, mode = self.capture(argument, READ_WRITE if kernel.may_write(position) else READ)
+            argument, mode = self.try_capture(argument, READ_WRITE if kernel.may_write(position) else READ)
             self.arguments[position] = copy.deepcopy(argument) if isinstance(argument, list | np.void) else argument
             self.modes.append(mode)
         self.unchecked = len(self.arguments)
         if self.plan.signature is not None:
-            self.plan.signature.check_count(len(self.arguments))
+            return self.plan.signature.check_count(len(self.arguments))
         for device in self.dispatcher.devices:
             if device is (self.device or self.dispatcher.only_device) or (self.device is None and device.is_open):
                 device.library.load(kernel)
+        return None
 
     def _check(self, parameter: Parameter) -> None:
         position = parameter.position
@@ -136,7 +139,7 @@ class KernelTask(Call):
             operand.label = f"the list given for {parameter.name}"
             self.hold(operand)
         elif isinstance(argument, Operand | Data):
-            if not parameter.is_pointer and type(argument) is HostArray and not argument.is_late:
+            if not parameter.is_pointer and type(argument) is HostArray:
                 self.arguments[position] = parameter.convert(argument.source())
             elif argument.dtype is not parameter.array_dtype:
                 parameter.check_array(argument.dtype, argument.nbytes)
@@ -226,6 +229,10 @@ class KernelTask(Call):
             loading.add_done_callback(self._kernel_loaded)
         elif self.unchecked is not None:
             launcher.signature.check_count(self.unchecked)
+            pairs = zip(launcher.signature.parameters, self.arguments, strict=False)
+            is_late = any(not each.is_pointer and type(value) is HostArray and value.is_late for each, value in pairs)
+            if is_late and self.outwait_producers():
+                return None
             self.unchecked = None
             for parameter in launcher.signature.parameters:
                 self._check(parameter)
@@ -312,6 +319,10 @@ class KernelTask(Call):
     def forget_cost(self) -> None:
         assert self.device is not None
         self.plan.launchers[self.device.index].cost.seconds = UNKNOWN  # type: ignore[union-attr]
+
+
+def _is_array(argument: object) -> bool:
+    return hasattr(type(argument), "__dlpack__")
 
 
 def _is_flag(argument: object) -> bool:

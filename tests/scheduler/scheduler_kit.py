@@ -62,6 +62,7 @@ async def warm(scheduler):
     for device in scheduler.devices:
         await asyncio.gather(*(double(scheduler, ones(size), device=device) for size in (SMALL, LARGE)))
         await add_one(scheduler, ones(), device=device)
+        await scheduler.submit(int, device=device)  # On a GPU, this imports CuPy.
 
 
 @contextlib.asynccontextmanager

@@ -28,7 +28,7 @@ async def outcome(call):
 
 
 async def fault(kind):
-    from scheduler_kit import LARGE, SMALL, a_moment, add_one, double, ones, warm
+    from scheduler_kit import LARGE, SMALL, a_moment, add_one, double, eventually, ones, warm
 
     from support import DEVICE, inc
 
@@ -39,7 +39,7 @@ async def fault(kind):
         x, gate, flag, bits = await scheduler.upload(ones()), scheduler.flag(), scheduler.flag(), scheduler.checkbits(2)
         large = ones(LARGE)
         guilty = scheduler.submit(harm, gate, x, None, int(kind == "assert"), threads=1, device=0)
-        await a_moment()
+        await eventually(lambda: guilty.stream is not None)
         calls = {
             "guilty": lambda: guilty,
             "kernel": lambda: add_one(scheduler, x),
@@ -95,7 +95,8 @@ async def linger(kind, ending):
         jobs = [scheduler.submit(sleep, device="host" if kind == "host" else None)]
     await started.wait()
     if ending == "unclosed":
-        return print("ready")
+        print("ready")
+        return
     async with scheduler:
         print("ready")
         await asyncio.gather(*jobs)

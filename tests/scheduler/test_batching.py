@@ -1,16 +1,16 @@
 """Small jobs share launches, and nothing else about them changes."""
 
 import asyncio
+import time
 
 import numpy as np
 import pytest
-from scheduler_kit import SMALL, add_one, double, ones, rank
+from scheduler_kit import DEADLINE, SMALL, add_one, double, ones, rank
 
 from aiogpu import ArgumentError, Kernel, Scheduler, each, out
 from support import DEVICE, INDEX, inc, saxpy
 
 JOBS = 100
-ROUNDS = 50  # A kernel is batched once it has been seen to be short, which on a busy machine takes a few tries.
 
 describe = Kernel("""
 __global__ void describe(int tag, int* y) {
@@ -32,7 +32,9 @@ async def burst(scheduler, submit, count=JOBS):
 
 
 async def bursts_until_batched(scheduler, submit, count=JOBS):
-    for _ in range(ROUNDS):
+    """A kernel is batched once it has been seen to be short, which on a busy machine takes a few tries."""
+    deadline = time.monotonic() + DEADLINE
+    while time.monotonic() < deadline:
         results, launches = await burst(scheduler, submit, count)
         yield results
         if launches <= count // 10:
@@ -91,7 +93,8 @@ async def test_a_bad_or_cancelled_job_leaves_its_batch_unharmed(scheduler):
 
 async def test_map_shares_launches(scheduler):
     data, rounds, launches = [scheduler.zeros(SMALL, "float32") for _ in range(JOBS)], 0, JOBS
-    while launches > JOBS // 10 and rounds < ROUNDS:
+    deadline = time.monotonic() + DEADLINE
+    while launches > JOBS // 10 and time.monotonic() < deadline:
         _, launches = await burst(scheduler, lambda _: scheduler.map(inc, each(data), SMALL, threads=SMALL), 1)
         rounds += 1
     assert launches <= JOBS // 10

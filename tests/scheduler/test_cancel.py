@@ -60,9 +60,9 @@ async def test_a_cancelled_running_job_has_its_effects_and_keeps_its_memory(sche
         assert not settling.done()
     await settling
     assert job.state == "cancelled"
-    assert x.flags.writeable
     assert (x[0], set(x[1:])) == (2, {1})
     assert (await follower)[0] == 4
+    assert x.flags.writeable
     assert np.all(np.array(others) == 14)
 
 

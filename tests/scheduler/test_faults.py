@@ -24,7 +24,7 @@ def test_work_under_way_does_not_hold_up_exit(kind, ending):
     ready = process.stdout.readline()
     if ending == "interrupted":
         process.send_signal(signal.SIGINT)
-    result = finish(process, deadline=20)
+    result = finish(process, deadline=15)
     assert ready == "ready\n", result.stderr
     assert result.returncode == (-signal.SIGINT if ending == "interrupted" else 0), result.stderr
 

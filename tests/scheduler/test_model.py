@@ -4,6 +4,7 @@ Set MODEL_EXAMPLES for a longer hunt.
 """
 
 import asyncio
+import contextlib
 import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -137,7 +138,10 @@ class Run:
         numbers = (3, c, size) if mode == "rw" else (0, c, size - 3)
         x, y = self.real(source), self.real(target)
         y = {"rw": y, "write": write(y), "out": out(size, "uint32")}[mode]
-        options = {"device": "host" if kind == "host" else device, "priority": priority}
+        options = {
+            "device": "host" if kind == "host" else device and len(self.scheduler.devices) - 1,
+            "priority": priority,
+        }
         options["after"] = earlier and earlier.future
         if kind == "kernel":
             job = self.scheduler.submit(mix, x, y, *numbers[:2], 0.5 if fails else numbers[2], threads=size, **options)
@@ -193,8 +197,9 @@ class Run:
             await asyncio.sleep(0)
 
     async def wait(self, back):
-        if entry := self.recent(back):
-            await asyncio.wait([entry.future])
+        if (entry := self.recent(back)) and not entry.future.done():
+            with contextlib.suppress(Exception):  # `check` judges it.
+                await entry.future
 
     async def cancel(self, back):
         if (entry := self.recent(back)) and not entry.future.done():
@@ -239,10 +244,10 @@ async def play(scheduler, program):
 
 
 @pytest.mark.parametrize("memory_limit", [None, TIGHT])
-@pytest.mark.parametrize("batching", [True, False])
-def test_random_programs_equal_a_serial_model(batching, memory_limit):
+@pytest.mark.parametrize(("devices", "batching"), [(2, True), (2, False), (1, True)])
+def test_random_programs_equal_a_serial_model(devices, batching, memory_limit):
     # The examples share a scheduler, because a kernel is only batched once it has been measured.
-    scheduler = Scheduler([DEVICE, DEVICE], batching=batching, memory_limit=memory_limit)
+    scheduler = Scheduler([DEVICE] * devices, batching=batching, memory_limit=memory_limit)
 
     @settings(
         max_examples=int(os.environ.get("MODEL_EXAMPLES", "25")),

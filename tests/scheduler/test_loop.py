@@ -194,6 +194,31 @@ def test_jobs_that_one_loop_leaves_behind_end_in_the_next(run):
     assert run(soon(end())) == {503}
 
 
+def test_data_in_use_can_be_freed_between_loops(run):
+    scheduler = Scheduler([DEVICE])
+
+    async def begin():
+        await scheduler.start()
+        x, started, release = scheduler.zeros(16, "float32"), scheduler.flag(), scheduler.flag()
+        scheduler.submit(latch, started, release, x, threads=1)
+        await started.wait()
+        await a_moment()
+        return x, release
+
+    async def end():
+        async with scheduler:
+            await scheduler.barrier()
+            return scheduler.devices[0].memory_used
+
+    x, release = run(begin())
+    try:
+        x.free()
+    finally:
+        release.value = 1
+        used = run(soon(end()))
+    assert used == 0
+
+
 async def test_another_thread_is_told_how_to_submit(scheduler):
     async def submit():
         return await double(scheduler, ones())

@@ -122,10 +122,10 @@ class Run:
     def add(self, entry):
         for place in entry.reads:
             writer = next((each for each in reversed(self.entries) if self.overlap(each.writes, [place])), None)
-            if writer is not None and type(writer.future) is Job and not writer.future.done():
+            if writer is not None and isinstance(writer.future, Job) and not writer.future.done():
                 entry.needs.append(writer)
         self.entries.append(entry)
-        if type(entry.future) is Job:
+        if isinstance(entry.future, Job):
             self.jobs.append(entry)
 
     def recent(self, back):

@@ -149,7 +149,7 @@ class Scheduler:
 
     def pinned(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> NDArray[Any]:
         """A NumPy array of zeros that devices copy with no staging."""
-        return self._open().pinned.array(layout(shape, dtype))
+        return self._open().pinned.reachable_array(layout(shape, dtype))
 
     def flag(self) -> Flag:
         return Flag(self._open())

@@ -19,7 +19,7 @@ class GpuArray(NamedTuple):
     dtype: np.dtype[Any]
     strides: tuple[int, ...] | None  # None if it is C-contiguous
     ordinal: int
-    stream: int  # whose work may still be making it
+    streams: dict[int, object]  # whose work may still be making it, as `current_streams` gives them
 
 
 def is_tensor(thing: object) -> bool:
@@ -42,20 +42,22 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
     return None
 
 
-def current_streams(ordinal: int) -> set[int]:
-    """Those of the array libraries that are in use."""
-    cupy, torch, streams = sys.modules.get("cupy"), sys.modules.get("torch"), set()
+def current_streams(ordinal: int) -> dict[int, object]:
+    """Those of the array libraries that are in use, by handle. A handle is valid only while its stream is kept."""
+    cupy, torch, streams = sys.modules.get("cupy"), sys.modules.get("torch"), {}
     if hasattr(cupy, "ndarray") and hasattr(cupy, "cuda"):  # Another thread may be halfway through the import.
-        streams.add(cupy.cuda.get_current_stream(ordinal).ptr)  # type: ignore[union-attr]
+        stream = cupy.cuda.get_current_stream(ordinal)  # type: ignore[union-attr]
+        streams[stream.ptr] = stream
     if torch is not None and torch.cuda.is_initialized():
-        streams.add(torch.cuda.current_stream(ordinal).cuda_stream)
+        stream = torch.cuda.current_stream(ordinal)
+        streams[stream.cuda_stream] = stream
     return streams
 
 
 def _from_cupy(array: Any) -> GpuArray:
     ordinal, strides = array.data.device_id, None if array.flags.c_contiguous else array.strides
-    stream = sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
-    return GpuArray(array, array.data.ptr, array.shape, array.dtype, strides, ordinal, stream)
+    stream = sys.modules["cupy"].cuda.get_current_stream(ordinal)
+    return GpuArray(array, array.data.ptr, array.shape, array.dtype, strides, ordinal, {stream.ptr: stream})
 
 
 def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
@@ -70,8 +72,10 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
         return np.from_dlpack(raw).view(dtype)
     strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
     ordinal = tensor.device.index
-    stream = torch.cuda.current_stream(ordinal).cuda_stream
-    return GpuArray(tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, stream)
+    stream = torch.cuda.current_stream(ordinal)
+    return GpuArray(
+        tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, {stream.cuda_stream: stream}
+    )
 
 
 def _from_protocol(thing: Any) -> NDArray[Any] | GpuArray:
@@ -86,7 +90,7 @@ def _from_protocol(thing: Any) -> NDArray[Any] | GpuArray:
     interface = dict(thing.__cuda_array_interface__)
     stream = interface.pop("stream", None)
     array = _from_cupy(cupy.asarray(_Interface(interface, thing)))
-    return array if stream is None else array._replace(stream=stream)
+    return array if stream is None else array._replace(streams={stream: thing})
 
 
 class _Interface:

@@ -6,6 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import BusyError
+from aiogpu.memory.foreign import current_streams
 from aiogpu.memory.locks import is_locked
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import WRITE, Extent, Region
@@ -50,7 +51,7 @@ def export(data: "Data", stream: int | None, options: dict[str, Any]) -> Any:
     markers = [device.marker_after(flight) for flight in flights]
     if flights:
         flights[-1].keeps = (flights[-1].keeps, keeps)
-    array = device.backend.array(block.address, data.shape, data.dtype, None, _lend(data, device, block, stream))
+    array = device.backend.array(block.address, data.shape, data.dtype, None, _lend(data, device, block))
     if device.backend.kind == "cpu":
         for marker in markers:
             marker.wait()
@@ -88,18 +89,19 @@ def _bring_now(data: "Data", device: "Device") -> None:
     data._keep_only(device)
 
 
-def _lend(data: "Data", device: "Device", block: Block, stream: int | None) -> _Loan:
+def _lend(data: "Data", device: "Device", block: Block) -> _Loan:
     dispatcher, loan = data._dispatcher, _Loan(block)
     extent = Extent(block.address, block.address + data.nbytes)
     region = dispatcher.regions.enter(extent, written=True, history=data._history)
     data._lent_on, data._keeper = device, None
     data._loans += 1
-    ending = weakref.finalize(loan, lambda: notify(dispatcher.loop, _take_back, data, region, block, stream))
+    streams = current_streams(device.backend.ordinal) if device.backend.kind == "cuda" else {}
+    ending = weakref.finalize(loan, lambda: notify(dispatcher.loop, _take_back, data, region, block, streams))
     ending.atexit = False
     return loan
 
 
-def _take_back(data: "Data", region: Region, block: Block, stream: int | None) -> None:
+def _take_back(data: "Data", region: Region, block: Block, streams: dict[int, object]) -> None:
     """The consumer has dropped its array, but may still have work on it in flight."""
     dispatcher, device = data._dispatcher, data._lent_on
     assert device is not None
@@ -108,7 +110,7 @@ def _take_back(data: "Data", region: Region, block: Block, stream: int | None) -
         routine = Routine(dispatcher, _RETURN)
         routine.arguments = [data, block]
         follow_current_streams(routine, device)
-        follow_streams(routine, device, [] if stream is None or stream == _NO_STREAM else [stream])
+        follow_streams(routine, device, streams)
         if routine.waiting:
             data._history.record(routine, WRITE)
             routine.enter()

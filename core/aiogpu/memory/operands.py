@@ -241,8 +241,8 @@ class DeviceArray(Operand):
     def borrow(self, task: "Task") -> None:
         self.order(task, self.mode)
         others = (each for each in task.operands or () if type(each) is DeviceArray and each is not self)
-        if all(other.array.stream != self.array.stream for other in others):
-            foreign.follow_streams(task, task.dispatcher.device_on(self.array.ordinal), [self.array.stream])
+        if all(other.array.streams.keys() != self.array.streams.keys() for other in others):
+            foreign.follow_streams(task, task.dispatcher.device_on(self.array.ordinal), self.array.streams)
 
     def pack(self) -> None:
         """Has it copied, because a kernel cannot take it as it lies."""

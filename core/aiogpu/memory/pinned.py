@@ -13,6 +13,7 @@ from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block, Pool
 from aiogpu.memory.scratch import SMALL
+from aiogpu.tasks.routine import Routine
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -43,6 +44,17 @@ class PinnedMemory:
         array = self.view(block, layout)
         if layout.nbytes <= 16 * SMALL:
             array.reshape(-1).view(np.uint8)[:] = 0
+        return array
+
+    def reachable_array(self, layout: Layout) -> NDArray[Any]:
+        """No later job starts before it is pinned, since one may reach it through a pointer that we cannot see."""
+        array, dispatcher = self.array(layout), self._dispatcher
+        pages = self.pages_of(array)
+        if dispatcher.gpus and pages is not None and not self.pin_at_once(pages, dispatcher.gpus[0]):
+            dispatcher.admit()
+            pinning = Routine(dispatcher, "pinning", lambda: self.pin(pages, dispatcher.gpus[0]))
+            pinning.enter()
+            dispatcher.ledger.gates = [pinning]  # It stands behind the gates that it replaces.
         return array
 
     def result(self, layout: Layout) -> NDArray[Any]:

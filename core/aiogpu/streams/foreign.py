@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
@@ -66,7 +66,7 @@ def after_marker(
     return None if probe.ask() else probe.wait
 
 
-def after_stream(device: "Device", handle: int, owner: object = None) -> Waiting | None:
+def after_stream(device: "Device", handle: int, owner: object) -> Waiting | None:
     cuda, ordinal = importlib.import_module("aiogpu.backends.cuda"), device.backend.ordinal
 
     def mark(_owner: object = owner) -> Any:
@@ -75,10 +75,10 @@ def after_stream(device: "Device", handle: int, owner: object = None) -> Waiting
     return after_marker(device, mark, on_this_thread=handle == _PER_THREAD_STREAM)
 
 
-def follow_streams(task: "Task", device: "Device", handles: Iterable[int]) -> None:
+def follow_streams(task: "Task", device: "Device", streams: Mapping[int, object]) -> None:
     """It waits on the host, since in a stream of ours it would hold up other jobs for who knows how long."""
-    for handle in handles:
-        if waiting := after_stream(device, handle):
+    for handle, owner in streams.items():
+        if waiting := after_stream(device, handle, owner):
             Wait(task.dispatcher, "the caller's stream", waiting).hold(task)
 
 

@@ -17,7 +17,8 @@ class Ledger:
         self.live: dict[Task, None] = {}  # in order of submission
         self.ready: deque[Task] = deque()
         self.doomed: deque[tuple[Task, Exception]] = deque()  # to be failed before any ready task advances
-        self.barrier: Task | None = None
+        self.barrier: Task | None = None  # the latest
+        self.gates: list[Task] = []  # which every new task must follow
         self.entered = 0
         self.submitted = self.done = self.failed = self.cancelled = 0
         self._wake = wake
@@ -35,16 +36,15 @@ class Ledger:
         task.number = self.entered = self.entered + 1
         self.live[task] = None
         self.submitted += task.jobs
-        if self.barrier is not None:
-            self._stand_behind(self.barrier, task)
+        if self.gates:
+            self._stand_behind_gates(task)
         if not task.waiting:
             self.ready.append(task)
 
-    def _stand_behind(self, barrier: Task, task: Task) -> None:
-        if barrier.ended:
-            self.barrier = None
-        elif task.obeys_barriers:
-            task.follow(barrier, False)
+    def _stand_behind_gates(self, task: Task) -> None:
+        self.gates = [gate for gate in self.gates if not gate.ended]
+        for gate in self.gates if task.obeys_barriers else ():
+            task.follow(gate, False)
 
     def resume(self, task: Task) -> None:
         """Takes a task out of its line, to advance again."""

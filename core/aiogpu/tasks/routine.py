@@ -86,7 +86,7 @@ def barrier(dispatcher: "Dispatcher") -> Job:
         if task.obeys_barriers:
             routine.follow(task, False)
     job = routine.enter_as_job()
-    ledger.barrier = routine
+    ledger.barrier, ledger.gates = routine, [routine]
     return job
 
 

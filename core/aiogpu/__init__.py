@@ -16,6 +16,7 @@ from aiogpu.errors import (
     OverloadedError,
 )
 from aiogpu.functions import Function, function
+from aiogpu.graphs.graph import Graph, Port
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Parameter
@@ -39,12 +40,14 @@ __all__ = [
     "Error",
     "Flag",
     "Function",
+    "Graph",
     "Job",
     "JobTimeoutError",
     "Kernel",
     "OutOfMemoryError",
     "OverloadedError",
     "Parameter",
+    "Port",
     "Scheduler",
     "Stream",
     "StreamState",

@@ -1,0 +1,145 @@
+"""A graph as its author describes it. Nothing here touches a device."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiogpu.arguments import Access, Each, Out, ShapeLike, layout
+from aiogpu.errors import ArgumentError
+from aiogpu.functions import name_of
+from aiogpu.kernels.geometry import Request, Size
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.values import Unfit, cast, gather, show
+
+MOST_STEPS = 100_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Port:
+    """An array of a graph, to give to its steps."""
+
+    kind: Literal["input", "output", "buffer", "signal"]
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    init: NDArray[Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name!r}: {self.dtype} {self.shape}>"
+
+    def check(self, values: Any) -> NDArray[Any]:
+        """An array must have its shape and dtype. Numbers and lists are converted as a kernel's arguments are."""
+        if not isinstance(values, np.ndarray):
+            try:
+                values = np.from_dlpack(values) if hasattr(values, "__dlpack__") else self._convert(values)
+            except (Unfit, BufferError, RuntimeError) as got:
+                raise self._refusal(got if isinstance(got, Unfit) else f"{show(values)} ({got})") from None
+        if values.shape != self.shape or values.dtype != self.dtype:
+            raise self._refusal(show(values))
+        return np.asarray(values)
+
+    def _convert(self, values: Any) -> NDArray[Any]:
+        array = gather(values)
+        return array if array.dtype == self.dtype else cast(array, self.dtype)
+
+    def _refusal(self, got: object) -> ArgumentError:
+        return ArgumentError(f"{self.kind} {self.name!r} takes {self.dtype} with shape {self.shape}, got {got}")
+
+
+class Step(NamedTuple):
+    work: Kernel | Callable[..., Any]
+    arguments: tuple[Any, ...]
+    request: Request | None  # of a kernel
+    name: str
+
+
+# A resident's signals, as `aiogpu/resident.cuh` takes them.
+DATA_READY, RESULT_READY, TEAR_DOWN = SIGNALS = tuple(
+    Port("signal", name, (1,), np.dtype("uint64"), 8) for name in ("data_ready", "result_ready", "tear_down")
+)
+
+
+class Graph:
+    """Steps on named arrays. Their results are those of running them one at a time, in the order of `add`."""
+
+    data_ready, result_ready, tear_down = SIGNALS
+
+    def __init__(self) -> None:
+        self.ports: dict[str, Port] = {}
+        self.steps: list[Step] = []
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.steps)} steps on {', '.join(self.ports) or 'nothing'}>"
+
+    def input(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Port:
+        """The host writes it before an iteration. One of shape `()` can also feed a scalar parameter."""
+        return self._declare("input", name, shape, dtype)
+
+    def output(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Port:
+        """The host reads it after an iteration."""
+        return self._declare("output", name, shape, dtype)
+
+    def buffer(self, shape: ShapeLike, dtype: DTypeLike, *, init: Any = None, name: str | None = None) -> Port:
+        """It stays on the device, and keeps its values between iterations. It starts as `init`, or as zeros."""
+        return self._declare("buffer", f"#{len(self.ports)}" if name is None else name, shape, dtype, init)
+
+    def add(
+        self,
+        work: Kernel | Callable[..., Any],
+        /,
+        *args: Any,
+        threads: Size | None = None,
+        grid: Size | None = None,
+        block: Size | None = None,
+        shared_mem: int = 0,
+        cooperative: bool = False,
+        name: str | None = None,
+    ) -> None:
+        """Arguments are as for `submit`, with ports for whatever changes. Arrays and `Data` are constants."""
+        shape = (threads, grid, block, shared_mem, cooperative)
+        if isinstance(work, Kernel):
+            request, label = Request.of(*shape), work.label
+        elif not callable(work):
+            raise ArgumentError(f"a step must be a Kernel or a function, got {show(work)}")
+        elif shape != (None, None, None, 0, False):
+            raise ArgumentError(f"{name_of(work)} is a function, so it takes no threads, grid, block or shared_mem")
+        else:
+            request, label = None, name_of(work)
+        if len(self.steps) >= MOST_STEPS:
+            raise ArgumentError(f"a graph can have at most {MOST_STEPS:,} steps; replay it with times= instead")
+        self.steps.append(Step(work, tuple(map(_constant, args)), request, name or label))
+
+    def copy(self) -> "Graph":
+        """It has the same ports and steps, and can be added to on its own."""
+        twin = Graph()
+        twin.ports, twin.steps = dict(self.ports), list(self.steps)
+        return twin
+
+    def ports_of(self, kind: str) -> Mapping[str, Port]:
+        return {name: port for name, port in self.ports.items() if port.kind == kind}
+
+    def _declare(self, kind: Any, name: str, shape: ShapeLike, dtype: DTypeLike, init: Any = None) -> Port:
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"the name of a port must be a string, got {show(name)}")
+        if name in self.ports:
+            raise ArgumentError(f"the graph already has {self.ports[name]!r}")
+        port = Port(kind, name, *layout(shape, dtype))
+        if init is not None:
+            values = (dataclasses.replace(port, shape=()) if np.isscalar(init) else port).check(init)
+            port = dataclasses.replace(port, init=np.broadcast_to(values.copy(), port.shape))
+        self.ports[name] = port
+        return port
+
+
+def _constant(argument: Any) -> Any:
+    """The value that it has now."""
+    if type(argument) is Access:
+        return Access(_constant(argument.target), argument.mode)
+    if isinstance(argument, Out | Each):
+        raise ArgumentError("a step takes no out() or each(); give it an output of the graph")
+    return copy.deepcopy(argument) if isinstance(argument, np.ndarray | np.void | list) else argument

@@ -40,6 +40,9 @@ def register(dispatcher: Dispatcher) -> None:
 async def close(dispatcher: Dispatcher, *, drain: bool) -> None:
     """Without `drain`, queued jobs fail at once and running ones get a moment."""
     if dispatcher.is_closed:
+        if drain:  # Another call may still be draining, and ends every wait when it is through.
+            with contextlib.suppress(Error):
+                await dispatcher.poller.until(lambda: False, eager=False)
         return
     closed, ledger = ClosedError("the scheduler is closed"), dispatcher.ledger
     dispatcher.refusal, dispatcher.open_loop, dispatcher.is_closed = dispatcher.error or closed, None, True

@@ -143,7 +143,8 @@ class Dispatcher:
     def wake(self) -> None:
         if not self.awake:
             self.awake = True
-            self.loop.call_soon(self.turn, context=self._context)
+            if not self.loop.is_closed():  # or else `move_to` wakes the next
+                self.loop.call_soon(self.turn, context=self._context)
 
     def wake_from_thread(self) -> None:
         notify(self.loop, self.wake)
@@ -166,7 +167,7 @@ class Dispatcher:
             launches = self.launches
             self.express.review()
             unfinished = self._send(clock() + _SLICE)
-            if self.launches != launches and not self.shares_the_gil and poller.linger(ledger, _LINGER):
+            if self.launches != launches and poller.linger(ledger, _LINGER):
                 poller.poll(clock() + _SLICE)
                 unfinished = bool(poller.streams or ledger.ready) or self._send(clock() + _SLICE)
             pause = 0 if unfinished else poller.pause()

@@ -24,19 +24,29 @@ class Node(Protocol):
         """Told of each predecessor, possibly more than once."""
 
 
+class _Nobody:
+    __slots__ = ("ended", "number")
+
+    def __init__(self) -> None:
+        self.ended, self.number = True, 0
+
+
+_NOBODY = _Nobody()
+
+
 class History:
     """The accesses to one thing that a new access can conflict with."""
 
     __slots__ = ("_prune_at", "readers", "writer")
 
     def __init__(self) -> None:
-        self.writer: Any = None
+        self.writer: Any = _NOBODY
         self.readers: list[Any] = []
         self._prune_at = _FEW_READERS
 
     @property
     def is_being_written(self) -> bool:
-        return self.writer is not None and not self.writer.ended
+        return not self.writer.ended
 
     @property
     def is_idle(self) -> bool:
@@ -45,7 +55,7 @@ class History:
     def precede(self, node: Node, mode: int) -> None:
         """Makes `node` follow the accesses that it conflicts with."""
         writer = self.writer
-        if writer is not None and not writer.ended and writer is not node:
+        if not writer.ended and writer is not node:
             node.follow(writer, mode & READ)
         if mode != READ:
             for reader in self.readers:
@@ -56,14 +66,14 @@ class History:
         """As `precede`, and later accesses will follow `node` in their turn."""
         writer, readers = self.writer, self.readers
         if mode == READ:
-            if writer is not None and not writer.ended:
+            if not writer.ended:
                 self.precede(node, mode)
             readers.append(node)
             if len(readers) > self._prune_at:
                 readers[:] = [reader for reader in readers if not reader.ended]
                 self._prune_at = 2 * len(readers) + _FEW_READERS
         else:
-            if readers or (writer is not None and not writer.ended):
+            if readers or not writer.ended:
                 self.precede(node, mode)
                 readers.clear()
             self.writer = node

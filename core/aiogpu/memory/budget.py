@@ -118,7 +118,7 @@ class Budget:
                     shortage, cause = sum(sizes), str(error)
             if await self._evict(shortage) or endings != dispatcher.ledger.endings:
                 continue
-            flying = any(stream.flights for stream in self._device.streams)
+            flying = dispatcher.poller.streams  # A flight on another device can hold a stale copy that lies here.
             if len(self._holders) == 1 and not flying and not any(map(is_locked, self.residents)):
                 raise OutOfMemoryError(
                     f"{task.label} needs {sum(sizes):,} more bytes on device {self._device.index}, "

@@ -168,7 +168,7 @@ class Copies:
         """Copies that can simply be dropped go first, and among equals the least recently used."""
         history = self._history
         last = history.readers[-1] if history.readers else history.writer
-        return self._is_only_copy(device), 0 if last is None else last.number
+        return self._is_only_copy(device), last.number
 
     def _is_only_copy(self, device: "Device") -> bool:
         return self._host is None and self._holders() == [device]

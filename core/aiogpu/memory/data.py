@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
 
+_BULKY = 16
+
 
 class Data(Copies):
     """Made by `Scheduler.upload` and `Scheduler.zeros`. Each call takes its place among the jobs when it is made."""
@@ -161,9 +163,12 @@ class Data(Copies):
 
 
 def create(dispatcher: "Dispatcher", layout: Layout) -> Data:
+    data = Data(dispatcher, layout)
     if layout.nbytes > SMALL:
         dispatcher.roomiest.memory.check_fit("this Data", [layout.nbytes])
-    return Data(dispatcher, layout)
+        if _BULKY * layout.nbytes > min(device.memory.pool.limit for device in dispatcher.devices):
+            data._keeper = None  # A job that takes it is checked for whether it can ever fit.
+    return data
 
 
 def upload(dispatcher: "Dispatcher", values: Any) -> Coroutine[Any, Any, Data]:

@@ -64,7 +64,7 @@ def export(data: "Data", stream: int | None, options: dict[str, Any]) -> Any:
 def _flights_ahead(data: "Data") -> list[Flight]:
     """Readers too, since the consumer may write."""
     flights = []
-    for task in filter(None, (data._history.writer, *data._history.readers)):
+    for task in (data._history.writer, *data._history.readers):
         if task.ended or task.name is _RETURN:
             continue
         if not task.chainable:

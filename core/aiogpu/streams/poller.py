@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from time import perf_counter as clock
+from time import sleep
 from typing import TYPE_CHECKING, NamedTuple
 
 from aiogpu.errors import JobTimeoutError
@@ -87,6 +88,8 @@ class Poller:
         while counter[0] < ticket:
             if clock() > until:
                 return False
+            if self._dispatcher.shares_the_gil:
+                sleep(0)
         return True
 
     def pause(self) -> float | None:

@@ -95,9 +95,9 @@ class Stream:
             seconds -= later.expected
         return seconds
 
-    def can_hold(self, flight: Flight, other: "Device") -> bool:
-        """Whether a stream of another device can wait for the flight. Its thread must not get ahead of ours."""
-        return other.backend.kind == self.device.backend.kind and hasattr(self.milestone(flight), "marker")
+    def has_milestone(self, flight: Flight) -> bool:
+        """Asks for one, and says whether it is made, so that the thread of another device can use it."""
+        return hasattr(self.milestone(flight), "marker")
 
     def board(self, cost: Cost | None, expected: float, short: bool) -> Flight:
         """The flight for one more launch. The poller signals a short one; any other is for the caller to `signal`."""

@@ -21,6 +21,7 @@ from aiogpu.streams.rotation import Rotation
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks import placement
 from aiogpu.tasks.task import Task
+from aiogpu.workers import notify
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -60,6 +61,8 @@ class Call(Task):
             argument._record(self, mode)
             if argument._lent_on is not None:
                 self.tie_to(argument)
+            if argument._keeper is None:
+                self.operands = self.operands or []
             return argument, mode
         elif isinstance(argument, Mapped):
             return self.capture_flag(argument), READ
@@ -180,21 +183,32 @@ class Call(Task):
 
         Such a task may stand directly behind a producer. In any other stream it would hold up strangers.
         """
-        anchor, ahead = None, 0.0
+        anchor, ahead, longest = None, 0.0, 0.0
         for flight in self.producers_in_flight():
             stream = flight.stream
-            if self.timeout is not None or not (stream.device is device or stream.can_hold(flight, device)):
+            if self.timeout is not None or stream.device.backend.kind != device.backend.kind:
                 return self._wait_on_host(device)
-            if (remaining := stream.time_until(flight)) >= ahead:
+            if stream.device is not device and not stream.has_milestone(flight):
+                self.line = flight  # until the other device's thread has recorded the event
+                stream.device.call(notify, self.dispatcher.loop, self._try_again, flight)
+                return True
+            remaining = stream.time_until(flight)
+            longest = max(longest, remaining)
+            if stream.device is device and remaining >= ahead:
                 anchor, ahead = flight, remaining
-        if anchor is None or ahead < device.horizon:
+        if longest < device.horizon:
             return False
-        stream = anchor.stream
-        is_next = anchor is stream.flights[-1] or (is_short and stream.load - ahead < device.horizon)
-        if is_next and stream.device is device and stream.has_room(_ANY_LOAD):
-            self.board(stream)
-            return True
+        if anchor is not None:
+            stream = anchor.stream
+            is_next = anchor is stream.flights[-1] or (is_short and stream.load - ahead < device.horizon)
+            if is_next and stream.has_room(_ANY_LOAD):
+                self.board(stream)
+                return True
         return self._wait_on_host(device)
+
+    def _try_again(self, line: object) -> None:
+        if self.line is line:
+            self.dispatcher.ledger.resume(self)
 
     def _wait_on_host(self, device: "Device") -> bool:
         device.memory.make_way(self)

@@ -6,6 +6,7 @@ and when that shows other jobs, the lane closes so that they can be batched.
 
 from collections.abc import Generator
 from time import perf_counter as clock
+from time import sleep
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.job import Job
@@ -32,19 +33,18 @@ class ExpressJob(Job):
 
 
 class Express:
-    __slots__ = ("_dispatcher", "_is_usable", "_ledger", "_until")
+    __slots__ = ("_dispatcher", "_ledger", "_until")
 
     def __init__(self, dispatcher: "Dispatcher") -> None:
         self._dispatcher = dispatcher
         self._ledger = dispatcher.ledger
-        self._is_usable = not dispatcher.shares_the_gil
         self._until = 0.0
 
     def review(self) -> None:
         """At each turn."""
         self._until = 0.0
         if ready := len(self._ledger.ready):
-            is_open = self._is_usable and ready == 1 == len(self._ledger.live)
+            is_open = ready == 1 == len(self._ledger.live)
             self._dispatcher.new_job = ExpressJob if is_open else Job
 
     def run(self, task: Any) -> None:
@@ -60,15 +60,16 @@ class Express:
         launcher = task.plan.launchers[device.index]
         if launcher is None or launcher.cost.seconds >= device.short_time or not device.is_calm:
             return
-        if task.operands is None and task.unchecked is None and task.timeout is None and launcher.is_quiet:
+        is_plain = task.operands is None and task.unchecked is None and task.timeout is None
+        if is_plain and launcher.is_quiet and not launcher.cost.mirrored_runs:
             stream = next(device.computes.turns)
-            if not stream.flights and not launcher.cost.mirrored_runs and self._send(task, launcher, stream, start):
+            if not stream.flights and self._send(task, launcher, stream, start):
                 return
         self._dispatcher.hurry(linger=device.short_time)
 
     def _send(self, task: KernelTask, launcher: Launcher, stream: Stream, start: float) -> bool:
         scratch, queue, ticket = stream.scratch, stream.queue, stream.tickets + 1
-        values = task.bind(task.arguments.copy(), launcher.pointers, stream, scratch.address)
+        values = task.bind([*task.arguments], launcher.pointers, stream, scratch.address)
         try:
             if values is not None:
                 queue.launch(launcher.entries.plain, launcher.geometry, launcher.signature.pack(*values))
@@ -94,6 +95,8 @@ class Express:
                 task.chainable = True
                 stream.adopt(flight)
                 return True
+            if self._dispatcher.shares_the_gil:
+                sleep(0)
         flight.elapsed = elapsed = clock() - start
         stream.busy_time += elapsed
         task.land()

@@ -3,6 +3,7 @@
 import contextvars
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
@@ -121,6 +122,7 @@ class FunctionTask(PythonCall):
         flight.stream.attempt(flight, self._call_in, (flight.stream, arguments, blocks))
         arguments.clear()
         blocks.clear()
+        _clear_frames(flight.error)
         flight.stream.write_ticket(flight)
         notify(self.dispatcher.loop, self._returned)
 
@@ -154,6 +156,16 @@ class FunctionTask(PythonCall):
     async def _finish(self) -> Any:
         await self.collect()
         return self.results()
+
+
+def _clear_frames(error: BaseException | None) -> None:
+    """Their locals are the job's arrays, whose memory would stay taken for as long as the caller kept the error."""
+    errors, seen = [error], set()
+    while errors:
+        if (error := errors.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            traceback.clear_frames(error.__traceback__)
+            errors += (error.__cause__, error.__context__)
 
 
 def _block_of(argument: object) -> Block | None:

@@ -1,5 +1,6 @@
 """A Python function as a job on the host, in order with the others."""
 
+import asyncio
 import heapq
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any, Literal
@@ -94,7 +95,8 @@ class HostTask(PythonCall):
         values = [self._value(argument, mode, arrays) for argument, mode in pairs]
         host = self.dispatcher.host
         try:
-            await host.workers.run(self.call, host.states, lambda: None, values)
+            # Shielded so that this can be cancelled: `asyncio.run` would otherwise wait for the function.
+            await asyncio.shield(host.workers.run(self.call, host.states, lambda: None, values))
         except DeviceFaultError as error:  # The function's own, and no fault of this scheduler's devices.
             self.dispatcher.ledger.fail(self, error)
             return None

@@ -54,14 +54,18 @@ class KernelTask(Call):
         plan, arguments, dispatcher = self.plan, self.arguments, self.dispatcher
         if len(arguments) != plan.count:
             return self.take_in_full()
-        self.unchecked, self.outs = None, ()
-        self.arguments = values = [*arguments]
+        self.unchecked = None
+        self.outs = ()
         room = _PLAIN_BYTES
         for parameter, argument in zip(plan.parameters, arguments):  # noqa: B905  # The keyword costs as much again.
             kind = type(argument)
             if kind is Data:
                 if argument.dtype is parameter.array_dtype and argument._keeper is dispatcher:
-                    argument._history.record(self, parameter.mode)
+                    history = argument._history
+                    if parameter.writes and not history.readers and history.writer.ended:
+                        history.writer = self
+                    else:
+                        history.record(self, parameter.mode)
                     continue
             elif kind is int:
                 if parameter.low <= argument <= parameter.high:
@@ -75,18 +79,22 @@ class KernelTask(Call):
                     continue
                 is_still = not dispatcher.regions.any_written and (not plan.polls or argument.base is None)
                 if room >= 0 and is_still and not parameter.writes:
-                    values[parameter.position] = argument.tobytes()
+                    self._replace(parameter, argument.tobytes())
                     continue
             if not self._convert(parameter, argument):
                 self.arguments = arguments
                 return self.take_in_full()
         return None
 
+    def _replace(self, parameter: Parameter, value: object) -> None:
+        self.arguments = [*self.arguments]
+        self.arguments[parameter.position] = value
+
     def _convert(self, parameter: Parameter, argument: Any) -> bool:
         """Whether the job is still plain with this argument."""
         if not parameter.is_pointer and not _is_array(argument):
             with contextlib.suppress(ArgumentError):
-                self.arguments[parameter.position] = parameter.convert(argument)
+                self._replace(parameter, parameter.convert(argument))
                 return True
         return False
 
@@ -179,7 +187,7 @@ class KernelTask(Call):
             if operand.mode != READ and type(operand) is not Result and len(operands) > 1:
                 self.alias(operands)
                 break
-        room, is_large = JOB_SCRATCH, False
+        room, is_large = JOB_SCRATCH, any(data._keeper is None for data in self.data())
         for operand in operands:
             if operand.is_copied and operand.twin is None:
                 if operand.nbytes <= SMALL and operand.nbytes < room and type(operand) is not DeviceArray:

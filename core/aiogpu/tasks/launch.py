@@ -46,12 +46,14 @@ class Line:
     def take_more(self, plan: Plan, ready: deque[Any]) -> None:
         """Plain jobs of one plan tend to come in runs, and would each find their way here."""
         device, tasks = self._device, self.tasks
-        for _ in range(min(len(ready), _LONGEST_RUN)):
-            if ready[0].batch_key is not plan:
+        before = len(tasks)
+        for task in islice(ready, _LONGEST_RUN):
+            if task.batch_key is not plan:
                 break
-            task = ready.popleft()
-            task.device, task.line = device, self
+            task.device = device
+            task.line = self
             tasks.append(task)
+        _pop(ready, len(tasks) - before)
 
     def board(self, stream: Stream) -> None:
         device, launcher, tasks, most = self._device, self._launcher, self.tasks, 1
@@ -76,10 +78,17 @@ class Line:
             if len(column) < len(tasks):
                 return False
             columns[position] = column
-        for _ in tasks:
-            self.tasks.popleft().line = None
+        _pop(self.tasks, len(tasks))
         depart(self._launcher, stream, tasks, list(zip(*columns, strict=True)) if columns else rows)
         return True
+
+
+def _pop(queue: deque[Any], count: int) -> None:
+    if count == len(queue):
+        queue.clear()
+    else:
+        for _ in range(count):
+            queue.popleft()
 
 
 def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line: Line | None, most: int) -> None:
@@ -99,7 +108,7 @@ def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line:
             continue
         task.line = values = None
         if task.operands is None and task.producers is None:
-            values = task.bind(task.arguments.copy(), pointers, stream, base)
+            values = task.bind([*task.arguments], pointers, stream, base)
         if values is None:
             departure = departure or Departure(stream)
             try:
@@ -124,7 +133,7 @@ def _resolve(task: "KernelTask", departure: Departure, base: int) -> list[Any]:
             operand.address = base + operand.offset
         elif operand.block is not None:
             operand.address = operand.block.address
-    values = task.arguments.copy()
+    values = [*task.arguments]
     for position, argument in enumerate(values):
         if type(argument) is Data:
             values[position] = departure.block_of(argument, task.modes[position]).address
@@ -180,6 +189,7 @@ def depart(
     for task in tasks:
         task.flight = flight
         task.started = True
+        task.line = None
         if is_simple and task.operands is None and task.followers is None:
             task.chainable = True
         elif flight.error is None:

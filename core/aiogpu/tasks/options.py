@@ -52,7 +52,7 @@ class Options(NamedTuple):
             raise ArgumentError(f"name must be a string, got {show(name)}")
         earlier, waits = [], []
         for thing in () if after is None else after if isinstance(after, list | tuple | set) else [after]:
-            if type(thing) is Job and thing._task.dispatcher is dispatcher:
+            if isinstance(thing, Job) and thing._task.dispatcher is dispatcher:
                 earlier.append(thing._task)
             elif asyncio.isfuture(thing):
                 waits.append(after_future(thing))

@@ -27,7 +27,7 @@ _NO_SHAPE = {"grid": None, "block": None, "shared_mem": 0, "cooperative": False}
 class Recipe:
     """Everything about a job but its arguments."""
 
-    __slots__ = ("_dispatcher", "_kind", "_work", "is_plain", "options", "plan", "uses")
+    __slots__ = ("_device", "_dispatcher", "_key", "_kind", "_name", "_work", "is_plain", "options", "plan", "uses")
 
     def __init__(self, dispatcher: "Dispatcher", work: Any, threads: Any, given: Mapping[str, Any]) -> None:
         if unknown := given.keys() - JobOptions.__annotations__:
@@ -53,6 +53,7 @@ class Recipe:
         # Whether it is a kernel that nothing but its arguments can hold up or set apart.
         extras = options.earlier or options.waits or options.priority or options.timeout or self.uses is not None
         self.is_plain = self.plan is not None and self.plan.globals is None and not extras
+        self._device, self._name, self._key = options.device, options.name, self.plan if self.is_plain else None
 
     @property
     def most_rows(self) -> int:
@@ -65,10 +66,9 @@ class Recipe:
         if plan is None:
             task = self._kind(dispatcher, recipient, self._work, [*arguments])
         else:
-            task = KernelTask(dispatcher, recipient, plan, arguments, plan.modes)
+            task = KernelTask(dispatcher, recipient, plan, arguments, plan.modes, self._device, self._name, self._key)
         try:
             if self.is_plain:
-                task.device, task.name, task.batch_key = self.options.device, self.options.name, plan
                 task.take()
                 if task.operands is not None:
                     task.arrange()

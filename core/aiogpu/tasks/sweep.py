@@ -89,7 +89,7 @@ def _addresses(parameter: Parameter, column: Sequence[Any], device: "Device") ->
         and data._home is device
         and data.dtype is dtype
         and data._keeper is dispatcher
-        and ((writer := data._history.writer) is None or writer.ended)
+        and data._history.writer.ended
         and (only_reads or not data._history.readers or data._history.is_idle)
     ]
 

@@ -61,6 +61,9 @@ class Task:
         plan: Any = None,
         arguments: Sequence[Any] = (),
         modes: Sequence[int] = (),
+        device: "Device | None" = None,
+        name: str | None = None,
+        batch_key: object = None,
     ) -> None:
         self.dispatcher = dispatcher
         self.recipient = recipient
@@ -68,15 +71,15 @@ class Task:
         self.arguments = arguments
         self.modes = modes
         self.operands: list[Operand] | None = None  # the arguments that are neither numbers nor `Data`
-        self.batch_key: object = None  # its plan, while it is plain and no option or predecessor sets it apart
-        self.name: str | None = None
+        self.batch_key = batch_key  # its plan, while it is plain and no option or predecessor sets it apart
+        self.name = name
         self.priority = 0
         self.timeout: float | None = None
         self.waiting = 0  # how many predecessors have yet to release it
         self.producers: list[Task] | None = None  # all its predecessors
         self.followers: list[Task] | None = None  # the tasks that wait for it
         self.dependents: list[Task] | None = None  # the tasks that fail if it does
-        self.device: Device | None = None
+        self.device = device
         self.line: object = None  # the queue that it stands in; any other that lists it is out of date
         self.flight: Flight | None = None
         self.prepared: bool | None = False  # None while its memory is being made ready

@@ -186,7 +186,7 @@ PALETTES = [
 
 def hills(x: Field, y: Field, random: np.random.Generator) -> Field:
     sun = np.hypot(x - random.uniform(-0.5, 0.5), y + 0.45)
-    shades: Field = np.where(sun < 0.2, 1, 0.88 - 0.2 * sun)
+    shades = np.where(sun < 0.2, 1, 0.88 - 0.2 * sun)
     for n, level in enumerate(np.linspace(-0.15, 0.7, 5)):
         ridge = level + sum(0.14 / k * np.sin(2.3 * k * x[0] + random.uniform(0, 7)) for k in (1, 2, 3.7, 8.1))
         shades = np.where(y > ridge, 0.52 - 0.13 * n + 0.15 * (y - ridge), shades)
@@ -210,12 +210,13 @@ def mosaic(x: Field, y: Field, random: np.random.Generator) -> Field:
         distance = (x - a) ** 2 + (y - b) ** 2
         shades[distance < nearest] = shade
         nearest = np.minimum(nearest, distance)
-    return shades - 0.6 * nearest
+    shades -= 0.6 * nearest
+    return shades
 
 
 def flower(x: Field, y: Field, random: np.random.Generator) -> Field:
     radius, angle, petals = np.hypot(x, y), np.arctan2(y, x), random.integers(5, 12)
-    shades: Field = 0.12 - 0.06 * radius
+    shades = 0.12 - 0.06 * radius
     for n, size in enumerate(np.linspace(0.95, 0.15, 6)):
         rim = size * (0.7 + 0.3 * abs(np.cos((petals * angle + n * np.pi) / 2)))
         shades = np.where(radius < rim, 0.05 + 0.13 * n + 0.3 * (radius / rim) ** 3, shades)

@@ -4,7 +4,7 @@ Any method may block and may be called from any thread, so the scheduler decides
 as `aiogpu.Error`s. After a fault, every call that touches the device raises `DeviceFaultError`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -32,6 +32,9 @@ class Traits(msgspec.Struct, frozen=True):
     has_mutable_globals: bool
     synchronizes: bool  # barriers, shuffles, votes, or a thread exit that is not a return
     prints: bool
+    reads_grid_size: bool = True
+    uses_atomics: bool = True
+    loads_non_coherently: bool = True  # as `__ldg` does, from anything but its own tables
 
 
 class Binary(msgspec.Struct, frozen=True):
@@ -109,6 +112,9 @@ class Queue(Protocol):
     def launch(self, function: Function, geometry: Geometry, arguments: bytes) -> None:
         """`arguments` holds the parameters in order, each at its natural alignment, with no padding at the end."""
 
+    def run(self, executable: object) -> None:
+        """Takes what `GraphBuilder.finish` returned."""
+
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Each end is memory of this device, of one of its own kind, or pinned."""
 
@@ -126,6 +132,30 @@ class Queue(Protocol):
 
     def current(self) -> AbstractContextManager[object]:
         """Makes array libraries on this thread put their work in this queue."""
+
+    def close(self) -> None: ...
+
+
+class GraphBuilder(Protocol):
+    """Each call that takes `after` adds a node behind those nodes."""
+
+    def launch(self, function: Function, geometry: Geometry, arguments: bytes, after: Sequence[Any]) -> object: ...
+
+    def copy(self, target: int, source: int, nbytes: int, after: Sequence[Any]) -> object: ...
+
+    def join(self, after: Sequence[Any]) -> object: ...
+
+    def call(self, function: Callable[..., object], values: Sequence[Any], after: Sequence[Any]) -> object:
+        """The work that a function gives an array library. It raises if that cannot be done again and again."""
+
+    def condition(self) -> int:
+        """For a kernel to pass to `cudaGraphSetConditional`, before the node that tests it."""
+
+    def conditional(self, condition: int, after: Sequence[Any], *, repeats: bool) -> "GraphBuilder":
+        """Adds an IF or a WHILE as the last node, and returns the builder of its body."""
+
+    def finish(self) -> object:
+        """This and `close` are for the outermost builder."""
 
     def close(self) -> None: ...
 
@@ -152,6 +182,8 @@ class Backend(Protocol):
         """Raises `DeviceFaultError` if a kernel has faulted."""
 
     def create_queue(self) -> Queue: ...
+
+    def create_graph(self) -> GraphBuilder: ...
 
     def load(self, binary: Binary) -> Module: ...
 

@@ -23,8 +23,8 @@ _MOST_ROW_BYTES = 512 << 10
 
 
 class Loaded:
-    def __init__(self, kernel: Kernel, program: Program, entries: Entries) -> None:
-        self.label = kernel.label
+    def __init__(self, label: str, program: Program, entries: Entries) -> None:
+        self.label = label
         self.program = program
         self.entries = entries
         self._costs: defaultdict[int, Cost] = defaultdict(Cost)  # by the magnitude of the thread count
@@ -105,14 +105,19 @@ class Library:
             await device.open()
         finally:
             program = await compiling
-        await device.lull()
-        async with lock_for(self):
-            loaded = await device.offload(self._load_now, kernel, program)
-        self._loaded[kernel.key] = loaded
-        self._kept.append(loaded)
+        is_stateful = kernel.stateful or program.traits.has_mutable_globals
+        return await self.install(kernel.key, kernel.label, program, is_stateful=is_stateful)
+
+    async def install(self, key: str, label: str, program: Program, *, is_stateful: bool = False) -> Loaded:
+        """The device is open."""
+        if (loaded := self._loaded.get(key)) is None:
+            await self._device.lull()
+            async with lock_for(self):
+                loaded = self._loaded[key] = await self._device.offload(self._load_now, label, program, is_stateful)
+            self._kept.append(loaded)
         return loaded
 
-    def _load_now(self, kernel: Kernel, program: Program) -> Loaded:
+    def _load_now(self, label: str, program: Program, is_stateful: bool) -> Loaded:
         if len(self._owned) > _KEPT:
             owned, self._owned = self._owned, []
             for owner, modules in owned:
@@ -120,8 +125,8 @@ class Library:
                     _unload(modules)
                 else:
                     self._owned.append((owner, modules))
-        modules = self._stateful if kernel.stateful or program.traits.has_mutable_globals else {}
-        loaded = Loaded(kernel, program, program.load(self._device.backend, modules))
+        modules = self._stateful if is_stateful else {}
+        loaded = Loaded(label, program, program.load(self._device.backend, modules))
         if modules is not self._stateful:
             self._owned.append((weakref.ref(loaded), modules))
         return loaded

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aiogpu.backends.interface import Backend, Binary, Function, Module, Toolchain, Traits
+from aiogpu.backends.interface import Backend, Binary, Function, Module, Toolchain, Traits, Unit
 from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.kernels.cache import Cache
 from aiogpu.kernels.ctype import CType
@@ -49,7 +49,7 @@ class Program:
     signature: Signature
     traits: Traits
     _images: tuple[_Image, ...] = dataclasses.field(repr=False)
-    _constants: Mapping[str, bytes] = dataclasses.field(repr=False)
+    constants: Mapping[str, bytes] = dataclasses.field(repr=False)
 
     @property
     def has_batched_entry(self) -> bool:
@@ -68,8 +68,8 @@ class Program:
         module = backend.load(binary)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(module.unload)
-            if self._constants:
-                _write(backend, {module.variable(binary.symbols[name]): data for name, data in self._constants.items()})
+            if self.constants:
+                _write(backend, {module.variable(binary.symbols[name]): data for name, data in self.constants.items()})
             on_failure.pop_all()
         return module
 
@@ -86,6 +86,13 @@ def build(kernel: Kernel, toolchain: Toolchain, *, batched: bool) -> Program:
         if wrapped := _cache.attempt(unit, toolchain):
             images.append(_Image.of(kernel, wrapped, unit.entries[0]))
     return Program(signature, traits, tuple(images), constants)
+
+
+def build_wrapper(unit: Unit, constants: Mapping[str, bytes], toolchain: Toolchain) -> Program:
+    """A kernel of ours around the user's. Its caller knows its parameters."""
+    binary = _cache.compile(unit, toolchain)
+    image = _Image("wrapper", binary, unit.entries[0])
+    return Program(Signature("a wrapper", [], []), binary.traits, (image,), constants)
 
 
 def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:

@@ -18,6 +18,12 @@ _ROW_ALIGNMENT = 16
 _INTEGER_FORMATS = {1: "b", 2: "h", 4: "i", 8: "q"}
 
 
+class Address(int):
+    """Of device memory that aiogpu manages. Unlike any other integer, it is valid for a pointer."""
+
+    __slots__ = ()
+
+
 class Parameter:
     """One parameter of a compiled kernel.
 
@@ -75,8 +81,8 @@ class Parameter:
     def convert(self, value: object) -> int | float | bytes:
         """What `Signature.pack` takes for an argument that is not an array behind a pointer."""
         if self.is_pointer:
-            if value is None:
-                return 0
+            if value is None or isinstance(value, Address):
+                return int(value or 0)
             raise self._refusal(f"{self._type.describe_array()}, or None", show(value))
         try:
             if self.float_limit > 0:

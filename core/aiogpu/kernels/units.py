@@ -11,6 +11,8 @@ from aiogpu.kernels.includes import PRE_INCLUDE
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Signature
 
+_RESIDENT_HEADER = "aiogpu/resident.cuh"
+
 # `NDEBUG` and reserved names are meant for the compiler's own headers, so they stay options.
 _MACRO = r"\s*(?!NDEBUG\b)([A-Za-z]\w*(?:\([^)]*\))?)"
 _DEFINE = re.compile(rf"(?:-D=?|--define-macro=){_MACRO}(?:=(.*))?")
@@ -36,16 +38,27 @@ def batched_unit(kernel: Kernel, signature: Signature) -> Unit:
 
 
 def _unit(kernel: Kernel, header: str, entries: Sequence[str], queries: Sequence[str]) -> Unit:
-    include, filename = f"aiogpu_{header}", json.dumps(kernel.filename, ensure_ascii=False)
-    directives, options = _as_directives(kernel.options)
+    include = f"aiogpu_{header}"
+    text, options = spell_out(kernel)
     return Unit(
-        source="\n".join([f'#include "{include}"', *directives, f"#line 1 {filename}", kernel.source, ""]),
-        headers={**kernel.headers, include: _header(header)},
-        options=tuple(options),
+        source=f'#include "{include}"\n{text}',
+        headers={**headers_of(kernel), include: own_file(f"kernels/{header}")},
+        options=options,
         entries=tuple(entries),
         variables=tuple(kernel.constants),
         queries=tuple(queries),
     )
+
+
+def spell_out(kernel: Kernel) -> tuple[str, tuple[str, ...]]:
+    """Its source, with as many of its options as a source can hold, and the other options."""
+    directives, options = _as_directives(kernel.options)
+    filename = json.dumps(kernel.filename, ensure_ascii=False)
+    return "\n".join([*directives, f"#line 1 {filename}", kernel.source, ""]), tuple(options)
+
+
+def headers_of(kernel: Kernel) -> dict[str, str]:
+    return {_RESIDENT_HEADER: own_file(f"include/{_RESIDENT_HEADER}"), **kernel.headers}
 
 
 def _as_directives(options: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -67,5 +80,5 @@ def _as_directives(options: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 @functools.cache
-def _header(name: str) -> str:
-    return resources.files("aiogpu.kernels").joinpath(name).read_text(encoding="utf-8")
+def own_file(path: str) -> str:
+    return resources.files("aiogpu").joinpath(path).read_text(encoding="utf-8")

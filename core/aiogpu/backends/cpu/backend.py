@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from aiogpu.backends.cpu import runtime
+from aiogpu.backends.cpu.graph import CpuGraph
 from aiogpu.backends.cpu.module import CpuModule
 from aiogpu.backends.cpu.queue import CpuQueue
 from aiogpu.backends.cpu.toolchain import HostToolchain
-from aiogpu.backends.interface import Backend, Binary, Limits, Module, Queue, Toolchain
+from aiogpu.backends.interface import Backend, Binary, GraphBuilder, Limits, Module, Queue, Toolchain
 from aiogpu.errors import OutOfMemoryError
 
 
@@ -41,6 +42,9 @@ class CpuBackend:
     def create_queue(self) -> Queue:
         runtime.check()
         return CpuQueue()
+
+    def create_graph(self) -> GraphBuilder:
+        return CpuGraph()
 
     def load(self, binary: Binary) -> Module:
         runtime.start(self.toolchain)

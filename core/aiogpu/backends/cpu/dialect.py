@@ -25,6 +25,9 @@ _UNROLL = re.compile(r"^[ \t]*#pragma unroll\b.*", re.MULTILINE)
 
 _ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[\w\s]*\((?!\s*""\s*[:)])')
 _GRID_Z = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|\b(?:this_grid|grid_group|group_index)\b")
+_GRID_SIZE = re.compile(r"\b(?:gridDim|this_grid|grid_group)\b")
+_ATOMIC = re.compile(r"\batomic[A-Z]")
+_NON_COHERENT = re.compile(r"\b__ldg\b")
 
 # Looked for only in the compiler's errors, because a program may well have a `texture` of its own.
 _UNSUPPORTED = {
@@ -67,6 +70,19 @@ class Source:
     @property
     def reads_grid_z(self) -> bool:
         return self._find(_GRID_Z) is not None
+
+    @property
+    def reads_grid_size(self) -> bool:
+        return self._find(_GRID_SIZE) is not None
+
+    @property
+    def uses_atomics(self) -> bool:
+        return self._find(_ATOMIC) is not None
+
+    @property
+    def loads_non_coherently(self) -> bool:
+        """It would be harmless here, but a graph should get the engine that it gets on a GPU."""
+        return self._find(_NON_COHERENT) is not None
 
     def defines_kernel(self, entry: str) -> bool:
         name = entry.partition("<")[0].rpartition("::")[2].strip()

@@ -8,6 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from aiogpu.backends.cpu import runtime
+from aiogpu.backends.cpu.graph import CpuGraph
 from aiogpu.backends.cpu.module import CpuFunction
 from aiogpu.backends.interface import Function, Geometry, Marker
 from aiogpu.errors import DeviceFaultError
@@ -41,6 +42,10 @@ class CpuQueue:
         assert isinstance(function, CpuFunction)
         function.validate(geometry)
         self._add(partial(function.run, geometry, bytes(arguments)))
+
+    def run(self, executable: object) -> None:
+        assert isinstance(executable, CpuGraph)
+        self._add(executable.run)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self._add(partial(runtime.access, ctypes.memmove, target, source, nbytes))

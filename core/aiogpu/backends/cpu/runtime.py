@@ -39,6 +39,10 @@ def check() -> None:
             raise DeviceFaultError.caused_by(cause.decode(errors="replace"))
 
 
+def fail(cause: str) -> None:
+    _fault.value = _fault.value or cause.encode(errors="replace")
+
+
 def access(operation: Callable[..., object], *arguments: object) -> None:
     """Touches memory from outside a kernel, where a crash would end the process."""
     with _access_lock:

@@ -78,6 +78,9 @@ class HostToolchain:
                 has_mutable_globals=elf.has_writable_data(code),
                 synchronizes=b"aiogpu_sync_" in code,
                 prints=b"printf\0" in code,
+                reads_grid_size=source.reads_grid_size,
+                uses_atomics=source.uses_atomics,
+                loads_non_coherently=source.loads_non_coherently,
             ),
         )
 

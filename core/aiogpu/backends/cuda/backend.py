@@ -12,10 +12,11 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from aiogpu.backends.cuda.driver import Context, call, context_of, count_gpus, is_done
+from aiogpu.backends.cuda.graph import CudaGraphBuilder
 from aiogpu.backends.cuda.module import CudaModule
 from aiogpu.backends.cuda.nvrtc import Nvrtc
 from aiogpu.backends.cuda.queue import CudaQueue
-from aiogpu.backends.interface import Backend, Binary, Dim3, Limits, Module, Queue, Toolchain
+from aiogpu.backends.interface import Backend, Binary, Dim3, GraphBuilder, Limits, Module, Queue, Toolchain
 from aiogpu.errors import ArgumentError
 from aiogpu.ordering import Extent
 
@@ -72,7 +73,7 @@ class CudaBackend:
             cu.cuMemPoolSetAccess(pool, [access], 1)  # If this is refused, the driver copies through the host.
 
     def close(self) -> None:
-        """Queues, modules and memory are each released by their own call."""
+        self._context.destroy_spent_graphs()
 
     def check(self) -> None:
         for stream in (self._context.allocations, *(queue.stream for queue in self._queues.copy())):
@@ -80,6 +81,9 @@ class CudaBackend:
 
     def create_queue(self) -> Queue:
         return CudaQueue(self._context, self._queues)
+
+    def create_graph(self) -> GraphBuilder:
+        return CudaGraphBuilder(self._context)
 
     def load(self, binary: Binary) -> Module:
         return CudaModule(self._context, binary, self.limits.shared_memory, self._processors)

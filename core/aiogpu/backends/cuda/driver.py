@@ -1,5 +1,6 @@
 """The driver's errors as ours, and each GPU's context."""
 
+import contextlib
 import functools
 import os
 from typing import Any
@@ -55,6 +56,7 @@ class Context:
         self.ordinal = ordinal
         self.handle = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal))
         self.spare_streams: list[Any] = []
+        self.spent_graphs: list[tuple[Any, object]] = []  # each with the memory that it used
         self.allocations = self.take_stream()  # Nothing else enters it, so to wait for it takes no time.
 
     def __enter__(self) -> None:
@@ -71,7 +73,15 @@ class Context:
         try:
             return self.spare_streams.pop()
         except IndexError:
-            return self.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            return self.create_stream()
+
+    def create_stream(self) -> Any:
+        return self.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+
+    def destroy_spent_graphs(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self.call(cu.cuGraphExecDestroy, self.spent_graphs.pop()[0])
 
 
 context_of = functools.cache(Context)

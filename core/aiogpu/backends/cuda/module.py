@@ -1,5 +1,6 @@
 """A loaded binary and its kernels."""
 
+import ctypes
 import functools
 import itertools
 from typing import Any
@@ -31,8 +32,12 @@ class CudaFunction:
         occupancy = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
         return int(self._context.call(occupancy, self.handle, threads, shared_mem)) * self._processors
 
+    def pointers_into(self, buffer: ctypes.Array[ctypes.c_char]) -> ctypes.Array[ctypes.c_size_t]:
+        """One to each parameter, for the calls that take no packed buffer."""
+        return (ctypes.c_size_t * len(self._offsets))(*(ctypes.addressof(buffer) + each for each in self._offsets))
+
     @functools.cached_property
-    def parameter_offsets(self) -> list[int]:
+    def _offsets(self) -> list[int]:
         """The driver tells their number only by refusing the index after the last."""
         answers = (cu.cuFuncGetParamInfo(self.handle, index) for index in itertools.count())
         return [offset for _, offset, _ in itertools.takewhile(lambda answer: not answer[0], answers)]

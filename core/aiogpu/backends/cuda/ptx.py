@@ -24,6 +24,8 @@ _SYNCHRONIZES = re.compile(
     r"|\.sync\b|(?<![\w$])exit\s*;"
 )
 _PRINTS = re.compile(r"\bcall\b[^;]*\bvprintf\b")
+_ATOMIC = re.compile(r"(?<![\w$.])(?:atom|red)\.")
+_NON_COHERENT = re.compile(r"\b(?:ld\.[\w.:]*\bnc\b|ldu\.)[^;\[]*\[([%\w$]+)")
 
 _ONLY_READS = frozenset({"ld", "ldu", "setp", "prefetch", "isspacep"})
 _DERIVES = frozenset({"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", "or"})
@@ -32,6 +34,7 @@ _DERIVES = frozenset({"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", 
 def read_traits(ptx: str, entries: Collection[str]) -> Traits:
     """The traits of these entries. Variables belong to the whole module, whichever entry writes them."""
     ptx = _COMMENT.sub("", ptx)
+    variables = {name for name, _ in _GLOBAL.findall(ptx)}
     functions = _FUNCTION_START.split(ptx)[1:]
     reachable = "".join(code for code in functions if not (entry := _ENTRY.match(code)) or entry[1] in entries)
     return Traits(
@@ -39,6 +42,9 @@ def read_traits(ptx: str, entries: Collection[str]) -> Traits:
         has_mutable_globals=_has_mutable_globals(ptx, functions),
         synchronizes=_SYNCHRONIZES.search(reachable) is not None,
         prints=_PRINTS.search(reachable) is not None,
+        reads_grid_size="%nctaid" in reachable,
+        uses_atomics=_ATOMIC.search(reachable) is not None,
+        loads_non_coherently=any(_loads_non_coherently(code, variables) for code in functions),
     )
 
 
@@ -54,22 +60,32 @@ def _has_mutable_globals(ptx: str, functions: list[str]) -> bool:
 
 
 def _may_write(code: str, variables: set[str]) -> bool:
+    harmless = _DERIVES | _ONLY_READS
+    escaping = (operands for opcode, operands in _instructions(code) if opcode not in harmless)
+    return not _addresses(code, variables).isdisjoint(_NAME.findall(" ".join(escaping)))
+
+
+def _loads_non_coherently(code: str, variables: set[str]) -> bool:
+    """The tables of the math library are read that way, and never change."""
+    loaded = set(_NON_COHERENT.findall(code))
+    return bool(loaded) and not loaded <= _addresses(_GLOBAL.sub("", code), variables)
+
+
+def _addresses(code: str, variables: set[str]) -> set[str]:
+    """The variables, and the registers that are computed from their addresses."""
     derived: defaultdict[str, list[str]] = defaultdict(list)
-    escaping: set[str] = set()
     for opcode, operands in _instructions(code):
         if opcode in _DERIVES:
             # The target is one register, or several in braces.
             targets, _, sources = operands.partition("}" if operands.startswith("{") else ",")
             for source in _NAME.findall(sources):
                 derived[source] += _NAME.findall(targets)
-        elif opcode not in _ONLY_READS:
-            escaping.update(_NAME.findall(operands))
     addresses, unvisited = set(variables), list(variables)
     while unvisited:
         fresh = set(derived[unvisited.pop()]) - addresses
         addresses |= fresh
         unvisited += fresh
-    return not addresses.isdisjoint(escaping)
+    return addresses
 
 
 def _instructions(code: str) -> Iterator[tuple[str, str]]:

@@ -76,10 +76,10 @@ def hold_foreign(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> No
 
 
 class CudaQueue:
-    def __init__(self, context: Context, siblings: set["CudaQueue"]) -> None:
+    def __init__(self, context: Context, siblings: set["CudaQueue"], *, is_new: bool = False) -> None:
         self._context = context
         self._siblings = siblings
-        self.stream = context.take_stream()
+        self.stream = context.create_stream() if is_new else context.take_stream()
         self.handle: int | None = int(self.stream)
         # The driver copies the parameters during the call, so one buffer serves every launch.
         self._buffer = ctypes.create_string_buffer(_PARAMETER_SPACE)
@@ -103,12 +103,13 @@ class CudaQueue:
         return None
 
     def _launch_cooperative(self, function: CudaFunction, geometry: Geometry) -> None:
-        """This call takes no packed buffer, only a pointer to each parameter."""
         with self._context:
-            offsets = function.parameter_offsets
-            pointers = (ctypes.c_size_t * len(offsets))(*(ctypes.addressof(self._buffer) + each for each in offsets))
+            pointers = function.pointers_into(self._buffer)
             shape = (*geometry.grid, *geometry.block, geometry.shared_mem)
             call(cu.cuLaunchCooperativeKernel, function.handle, *shape, self.stream, ctypes.addressof(pointers))
+
+    def run(self, executable: Any) -> None:
+        self._context.call(cu.cuGraphLaunch, executable.handle, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         self._context.call(cu.cuMemcpyAsync, target, source, nbytes, self.stream)

@@ -1,0 +1,91 @@
+// A resident's side of the conversation with the host. One thread holds it. signals.py has the other side.
+#pragma once
+
+namespace aiogpu {
+namespace turns {
+
+using u64 = unsigned long long;
+using Words = volatile u64*;
+
+enum Word { HOST_READY = 0, DEVICE_READY = 1, DONE = 16, TEAR_DOWN = 32, LEAVE, LEASE, LEFT, TIMES = 64, TIMES_KEPT = 4096 };
+enum Verdict { IDLE, RUN, GO };
+
+// Every read crosses the bus and takes over a microsecond, so only the two counters are read all the time.
+constexpr u64 CHECK_INTERVAL = 200000;
+
+#if defined(__AIOGPU_CPU__)
+inline u64 now() { return clock64(); }
+inline void relax() { __nanosleep(20000); }
+#else
+__device__ inline u64 now() {
+    u64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+__device__ inline void relax() {}
+#endif
+
+#if defined(__AIOGPU_CPU__) || __CUDA_ARCH__ < 700
+__device__ inline u64 acquire_raised(Words words) {
+    const u64 raised = words[HOST_READY] + words[DEVICE_READY];
+    __threadfence_system();
+    return raised;
+}
+__device__ inline void release(Words word, u64 value) {
+    __threadfence_system();
+    *word = value;
+}
+#else
+// Without the acquire, the workload could read its input from a stale cache line.
+__device__ inline u64 acquire_raised(Words words) {
+    u64 host, device;
+    asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(host), "=l"(device) : "l"(words) : "memory");
+    return host + device;
+}
+__device__ inline void release(Words word, u64 value) {
+    asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
+}
+#endif
+
+struct Turns {
+    u64 done, launched_at, next_check, began;
+
+    __device__ void start(Words words) {
+        done = words[DONE];
+        launched_at = now();
+        next_check = 0;
+    }
+
+    __device__ Verdict look(Words words) {
+        if (const u64 time = now(); time >= next_check) {
+            const u64 held = next_check ? time - launched_at : 0;  // However short the lease, it gets one look.
+            if ((words[TEAR_DOWN] != 0) | (words[LEAVE] > words[LEFT]) | (held > words[LEASE])) return GO;
+            next_check = time + CHECK_INTERVAL;
+        }
+        if (acquire_raised(words) <= done) return relax(), IDLE;
+        began = now();
+        return RUN;
+    }
+
+    __device__ Verdict wait(Words words) {
+        Verdict verdict;
+        do verdict = look(words);
+        while (verdict == IDLE);
+        return verdict;
+    }
+
+    __device__ void publish(Words words) {
+        words[TIMES + done % TIMES_KEPT] = now() - began;
+        release(words + DONE, ++done);
+    }
+};
+
+// In device memory, zeroed at first.
+struct State {
+    Turns turns;
+    unsigned arrivals;
+    volatile Verdict verdict;
+};
+
+}  // namespace turns
+}  // namespace aiogpu

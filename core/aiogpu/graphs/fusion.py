@@ -1,0 +1,169 @@
+"""Whether the steps of a resident can become one persistent kernel with the same results, and that kernel."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from aiogpu.backends.interface import Geometry
+from aiogpu.errors import CompileError
+from aiogpu.graphs.blueprint import Operation, order
+from aiogpu.graphs.nodes import is_function
+from aiogpu.graphs.wrapping import Wrapping
+from aiogpu.kernels.includes import included_files
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.library import Launcher, Loaded
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+_MOST_STEPS = 128
+_MOST_TABLE_BYTES = 4000  # Kernel parameters may take 4 KiB.
+_ONE_BLOCK, _REPACKED_BLOCK = 1024, 256
+_MOST_REPACKED = 1 << 16
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_RETURNS = re.compile(r"\breturn\s*;|\bgoto\b")
+_EXITS = re.compile(r"\bexit\s*;")
+_READS_PLACE = re.compile(r"%n?(?:tid|ctaid|warpid)|%lane|#[ \t]*undef\b")
+_MEETS = re.compile(r"\b__syncthreads|\bsync\s*\(")
+_SCOPE = re.compile(r"[{};]")
+_BRANCH = re.compile(r"\b(?:if|else|switch)\b")
+
+
+class Unfusable(Exception):
+    """Says why."""
+
+
+class Fused(NamedTuple):
+    loaded: Loaded
+    geometry: Geometry
+
+
+async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequence[Operation]) -> Fused:
+    handler, workload = ([each for each in part if not _is_idle(each)] for part in (handler, workload))
+    kernels = [operation for operation in (*handler, *workload) if operation.step is not None]
+    for operation in kernels:
+        _check(operation)
+    wrapping = Wrapping([*handler, *workload])
+    if not any(operation.step is not None for operation in workload):
+        raise Unfusable("it has no kernel")
+    if len(kernels) > _MOST_STEPS or wrapping.size > _MOST_TABLE_BYTES:
+        raise Unfusable("its steps have more arguments than one kernel can take")
+    repacks = all(map(_can_repack, kernels))
+    geometry = _repacked_geometry(kernels) if repacks else _native_geometry(kernels)
+    threads, blocks = math.prod(geometry.block), math.prod(geometry.grid)
+    _check_room(blocks, min(_launcher(each).entries.plain.resident_blocks(1, 0) for each in kernels))
+
+    parts = [_sequence(wrapping, part, repacks) for part in (handler, workload)]
+    try:
+        template = f"aiogpu::persistent<{wrapping.size}, {threads}, {blocks}"
+        program = await wrapping.compile(device, template, parts, repacked=repacks)
+    except CompileError as error:
+        raise Unfusable(f"its kernels do not compile as one: {error}") from None
+    if program.traits.loads_non_coherently:
+        raise Unfusable("a kernel loads non-coherently, as __ldg does, and could see the data of an earlier iteration")
+    loaded = await wrapping.install(device, program)
+    function = loaded.entries.plain
+    if function.static_shared_memory + geometry.shared_mem > device.backend.limits.shared_memory:
+        raise Unfusable("its kernels need too much shared memory together")
+    _check_room(blocks, function.resident_blocks(threads, geometry.shared_mem))
+    return Fused(loaded, geometry._replace(cooperative=blocks > 1))
+
+
+def is_fused_away(operation: Operation) -> bool:
+    return _is_idle(operation)
+
+
+def _is_idle(operation: Operation) -> bool:
+    return operation.launcher is not None and not operation.launcher.blocks
+
+
+def _launcher(operation: Operation) -> Launcher:
+    assert operation.launcher is not None
+    return operation.launcher
+
+
+def _check(operation: Operation) -> None:
+    if is_function(operation):
+        raise Unfusable(f"{operation.label} is a function")
+    launcher = _launcher(operation)
+    traits, text = launcher.loaded.program.traits, _text(operation.kernel)
+    if traits.has_mutable_globals or operation.kernel.stateful:
+        raise Unfusable(f"{operation.label} has __device__ variables, which a fused copy would not share")
+    if launcher.geometry.cooperative:
+        raise Unfusable(f"{operation.label} is cooperative")
+    if launcher.prints:
+        raise Unfusable(f"{operation.label} prints")
+    if traits.synchronizes and (_RETURNS.search(text) or _EXITS.search(text) or _meets_in_a_branch(text)):
+        raise Unfusable(f"a thread of {operation.label} may return ahead of a barrier")
+
+
+def _check_room(blocks: int, fitting: int) -> None:
+    """Half the device is left to other work."""
+    if blocks > max(fitting // 2, 1):
+        raise Unfusable(f"its {blocks} blocks do not all fit on the device beside other work")
+
+
+def _text(kernel: Kernel) -> str:
+    own = [kernel.source, *kernel.headers.values()]
+    return _COMMENT.sub(" ", "\n".join([*own, *included_files(own, kernel.options).values(), *kernel.options]))
+
+
+def _meets_in_a_branch(text: str) -> bool:
+    """A thread that skips a barrier and ends counts as having reached it, but only if it really ends."""
+    branches, start = [False], 0
+    for mark in _SCOPE.finditer(text):
+        clause, start = text[start : mark.start()], mark.end()
+        in_branch = branches[-1] or _BRANCH.search(clause) is not None
+        if in_branch and _MEETS.search(clause):
+            return True
+        if mark[0] == "{":
+            branches.append(in_branch)
+        elif mark[0] == "}" and len(branches) > 1:
+            branches.pop()
+    return False
+
+
+def _can_repack(operation: Operation) -> bool:
+    """Whether its threads share nothing, and learn their place only from the built-in variables."""
+    launcher = _launcher(operation)
+    geometry = launcher.geometry
+    shares = launcher.loaded.program.traits.synchronizes or geometry.shared_mem or launcher.entries.plain.static_shared_memory
+    is_small = math.prod(geometry.grid + geometry.block) <= _MOST_REPACKED and max(geometry.grid) < 1 << 16
+    return is_small and not shares and not _READS_PLACE.search(_text(operation.kernel))
+
+
+def _repacked_geometry(kernels: Sequence[Operation]) -> Geometry:
+    """One block if that will do, since its barrier is ten times faster than a grid's."""
+    threads = max(math.prod(each.grid + each.block) for each in (_launcher(each).geometry for each in kernels))
+    if threads <= _ONE_BLOCK:
+        return Geometry((1, 1, 1), (max(threads + -threads % 32, _REPACKED_BLOCK), 1, 1))
+    return Geometry((-(-threads // _REPACKED_BLOCK), 1, 1), (_REPACKED_BLOCK, 1, 1))
+
+
+def _native_geometry(kernels: Sequence[Operation]) -> Geometry:
+    geometries = [_launcher(operation).geometry for operation in kernels]
+    if len({geometry.block for geometry in geometries}) > 1:
+        raise Unfusable("its kernels have blocks of different shapes")
+    x, y, z = map(max, zip(*(geometry.grid for geometry in geometries), strict=True))
+    for operation, geometry in zip(kernels, geometries, strict=True):
+        if geometry.grid != (x, y, z) and _launcher(operation).loaded.program.traits.reads_grid_size:
+            raise Unfusable(f"{operation.label} reads gridDim, and another kernel has a larger grid")
+    return Geometry((x, y, z), geometries[0].block, max(geometry.shared_mem for geometry in geometries))
+
+
+def _sequence(wrapping: Wrapping, operations: Sequence[Operation], repacks: bool) -> str:
+    """Each step joins the first stage after all those that it follows."""
+    order(operations)
+    depths: dict[Operation, int] = {}
+    stages: dict[int, list[str]] = {}
+    for operation in operations:
+        depths[operation] = depth = max((depths[each] + 1 for each in operation.follows), default=0)
+        step = wrapping.step(operation)
+        if operation.launcher is not None:
+            grid, block, *_ = operation.launcher.geometry
+            extents = ", ".join(map(str, grid + block if repacks else grid))
+            step = f"aiogpu::fused::{'Repacked' if repacks else 'Native'}<{extents}, {step}>"
+        stages.setdefault(depth, []).append(step)
+    spelt = (f"aiogpu::fused::Stage<{', '.join(steps)}>" for steps in stages.values())
+    return f"aiogpu::fused::Sequence<{', '.join(spelt)}>"

@@ -1,0 +1,100 @@
+"""From operations to the nodes of a device's graph."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from aiogpu.backends.interface import GraphBuilder
+from aiogpu.errors import ArgumentError, CompileError, DeviceFaultError
+from aiogpu.functions import Function
+from aiogpu.graphs.blueprint import Addresses, Operation, Slot, blaming, order
+from aiogpu.graphs.wrapping import Wrapping, row
+from aiogpu.tasks.function import presented
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+
+async def wrap_fed_kernels(operations: Iterable[Operation], device: "Device") -> None:
+    """A node's arguments are fixed, so a kernel that takes a port as a scalar needs a wrapper to read it."""
+    await asyncio.gather(*(_wrap(operation, device) for operation in operations if operation.is_fed))
+
+
+async def _wrap(operation: Operation, device: "Device") -> None:
+    assert operation.launcher is not None
+    with blaming(operation):
+        if operation.launcher.loaded.program.traits.has_mutable_globals:
+            raise ArgumentError("a kernel with __device__ variables cannot take a port as a scalar; pass a pointer")
+        wrapping, threads = Wrapping([operation]), math.prod(operation.launcher.geometry.block)
+        try:
+            program = await wrapping.compile(device, f"aiogpu::once<{wrapping.size}, {threads}", [wrapping.step(operation)])
+        except CompileError as error:
+            raise CompileError(f"it cannot take a port as a scalar; pass a pointer:\n{error}") from None
+        operation.wrapper = await wrapping.install(device, program)
+
+
+async def build(device: "Device", operations: Sequence[Operation], fill: Callable[[GraphBuilder], object]) -> object:
+    """The executable of a graph that `fill` adds the nodes of."""
+
+    def build_now() -> object:
+        with contextlib.closing(device.backend.create_graph()) as builder:
+            fill(builder)
+            return builder.finish()
+
+    if any(map(is_function, operations)):  # CuPy may load kernels.
+        await device.lull()
+    return await device.offload(build_now)
+
+
+def is_function(operation: Operation) -> bool:
+    return operation.step is not None and operation.launcher is None
+
+
+def add(
+    builder: GraphBuilder, device: "Device", operations: Sequence[Operation], address: Addresses, after: list[object]
+) -> list[object]:
+    """Returns the nodes that nothing follows."""
+    order(operations)
+    nodes: dict[Operation, object] = {}
+    for operation in operations:
+        with blaming(operation):
+            nodes[operation] = _add(builder, device, operation, address, [nodes[each] for each in operation.follows] or after)
+    followed = set().union(*(operation.follows for operation in operations))
+    return [node for operation, node in nodes.items() if operation not in followed] or after
+
+
+def _add(builder: GraphBuilder, device: "Device", operation: Operation, address: Addresses, after: list[object]) -> object:
+    launcher, values = operation.launcher, operation.values
+    if operation.step is None:
+        return builder.copy(address(values[0]), address(values[1]), values[0].nbytes, after)
+    if launcher is None:
+        return _add_function(builder, device, operation, address, after)
+    if not launcher.blocks:
+        return builder.join(after)
+    if operation.wrapper is not None:
+        return builder.launch(operation.wrapper.entries.plain, launcher.geometry, row(operation, address), after)
+    arguments = launcher.signature.pack(*(address(value) if type(value) is Slot else value for value in values))
+    return builder.launch(launcher.entries.plain, launcher.geometry, arguments, after)
+
+
+def _add_function(
+    builder: GraphBuilder, device: "Device", operation: Operation, address: Addresses, after: list[object]
+) -> object:
+    assert operation.step is not None
+    work, values = operation.step.work, list(operation.values)
+    assert callable(work)
+    for position, value in enumerate(values):
+        if type(value) is Slot:
+            array = device.backend.array(address(value), value.source.shape, value.source.dtype, None, None)
+            values[position] = presented(array, None, operation.modes[position] or 0)
+    if isinstance(work, Function):
+        with contextlib.closing(device.backend.create_queue()) as queue, queue.current():
+            work = work.bind(device.states, queue.synchronize)
+    try:
+        return builder.call(work, values, after)
+    except DeviceFaultError:
+        raise
+    except Exception as error:
+        raise ArgumentError(f"the function cannot be captured in a graph: {type(error).__name__}: {error}") from error

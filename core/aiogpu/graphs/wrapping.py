@@ -1,0 +1,110 @@
+"""Puts the kernels of several steps into one unit, behind a template of `cuda/fused.cuh`."""
+
+import hashlib
+import re
+import struct
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from aiogpu.backends.interface import Unit
+from aiogpu.errors import CompileError
+from aiogpu.graphs.blueprint import Addresses, Operation, Slot
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.library import Loaded
+from aiogpu.kernels.program import Program, build_wrapper
+from aiogpu.kernels.units import headers_of, own_file, spell_out
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+_SYSTEM_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<[^>\n]+>", re.MULTILINE)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_ROW_ALIGNMENT = 16
+
+
+def own_headers(*names: str) -> dict[str, str]:
+    return {f"aiogpu_{name}": own_file(f"graphs/cuda/{name}") for name in names}
+
+
+class Wrapping:
+    """Each operation has a row in the table: its arguments as for a launch, then the addresses of fed scalars."""
+
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self._kernels = {each.kernel.module_key: each for each in operations if each.step is not None}
+        # Sources can clash, so each has a namespace, unless it is alone.
+        self._scopes = {key: f"aiogpu_{n}::" if len(self._kernels) > 1 else "" for n, key in enumerate(self._kernels)}
+        self._offsets: dict[Operation, int] = {}
+        self.size = 0
+        for operation in operations:
+            self._offsets[operation] = self.size
+            self.size += len(row(operation, lambda _: 0))
+
+    def step(self, operation: Operation) -> str:
+        """As a C++ type."""
+        start = self._offsets[operation]
+        if operation.launcher is None:
+            return f"aiogpu::fused::Copy<{start}, {operation.values[0].nbytes}>"
+        signature = operation.launcher.signature
+        function = f"&{self._scopes[operation.kernel.module_key]}{operation.kernel.entry().removeprefix('::')}"
+        parts, fed = [function], start + signature.row_size
+        for parameter, offset in zip(signature.parameters, signature.offsets, strict=True):
+            kind, place = "Given", start + offset
+            if not parameter.is_pointer and type(operation.values[parameter.position]) is Slot:
+                kind, place, fed = "Fed", fed, fed + 8
+            parts.append(f"aiogpu::fused::{kind}<aiogpu::parameter_of<{function}, {parameter.position}>, {place}>")
+        return f"aiogpu::fused::Call<{', '.join(parts)}>"
+
+    async def compile(self, device: "Device", template: str, types: Iterable[str], *, repacked: bool = False) -> Program:
+        """`template` names the entry, less the types with which its arguments end."""
+        aliases = {f"aiogpu_part_{n}": each for n, each in enumerate(types)}
+        kernels = [operation.kernel for operation in self._kernels.values()]
+        texts, options = zip(*map(spell_out, kernels), strict=True)
+        if len(set(options)) > 1:
+            raise CompileError("the kernels have different compiler options")
+        ours = own_headers("turns.cuh", "fused.cuh", *["repacked.cuh"] * repacked)
+        ours["aiogpu_wrappers.cuh"] = own_file("kernels/wrappers.cuh")
+        constants = {
+            f"{self._scopes[key]}{name}": contents
+            for key, operation in self._kernels.items()
+            for name, contents in operation.launcher.loaded.program.constants.items()  # type: ignore[union-attr]
+        }
+        lines = [f'#include "{name}"' for name in ours]
+        lines += texts if len(texts) == 1 else _apart(texts, kernels)
+        lines += [f"struct {alias} : {each} {{}};" for alias, each in aliases.items()]
+        entry = f"{template}, {', '.join(aliases)}>"
+        unit = Unit("\n".join(lines) + "\n", {**_merged_headers(kernels), **ours}, options[0], (entry,), tuple(constants))
+        self._key = hashlib.sha256(ascii((unit, constants, list(self._kernels))).encode()).hexdigest()
+        return await device.dispatcher.compilers.run(build_wrapper, unit, constants, device.backend.toolchain)
+
+    async def install(self, device: "Device", program: Program) -> Loaded:
+        return await device.library.install(self._key, "a wrapper", program)
+
+
+def row(operation: Operation, address: Addresses) -> bytes:
+    if operation.launcher is None:
+        return struct.pack("QQ", *map(address, operation.values))
+    values, fed = [], b""
+    for parameter, value in zip(operation.parameters, operation.values, strict=True):
+        if type(value) is Slot and not parameter.is_pointer:
+            fed += struct.pack("Q", address(value))
+            value = 0 if parameter.low <= parameter.high else b""
+        values.append(address(value) if type(value) is Slot else value)
+    return operation.launcher.signature.pack_row(*values) + fed + bytes(-len(fed) % _ROW_ALIGNMENT)
+
+
+def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:
+    """Libraries are included first, so that they stay outside the namespaces. No source sees another's macros."""
+    owns = ["\n".join((text, *kernel.headers.values())) for text, kernel in zip(texts, kernels, strict=True)]
+    lines = list(dict.fromkeys(line for own in owns for line in _SYSTEM_INCLUDE.findall(own)))
+    for number, (text, own) in enumerate(zip(texts, owns, strict=True)):
+        lines += [f"namespace aiogpu_{number} {{", text, "}", *(f"#undef {name}" for name in _DEFINE.findall(own))]
+    return lines
+
+
+def _merged_headers(kernels: Sequence[Kernel]) -> dict[str, str]:
+    merged: dict[str, str] = {}
+    for kernel in kernels:
+        for name, text in headers_of(kernel).items():
+            if merged.setdefault(name, text) != text:
+                raise CompileError(f"the kernels have different headers called {name}")
+    return merged

@@ -16,7 +16,9 @@ from aiogpu.errors import (
     OverloadedError,
 )
 from aiogpu.functions import Function, function
+from aiogpu.graphs.buffers import Buffer
 from aiogpu.graphs.graph import Graph, Port
+from aiogpu.graphs.resident import Resident
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Parameter
@@ -28,6 +30,7 @@ from aiogpu.streams.stream import Stream, StreamState
 
 __all__ = [
     "ArgumentError",
+    "Buffer",
     "BusyError",
     "Checkbits",
     "ClosedError",
@@ -48,6 +51,7 @@ __all__ = [
     "OverloadedError",
     "Parameter",
     "Port",
+    "Resident",
     "Scheduler",
     "Stream",
     "StreamState",

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import time
+import weakref
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from time import perf_counter as clock
@@ -61,6 +62,7 @@ class Dispatcher:
         self.turns = itertools.count()  # for the devices
         self.plans = Plans(self.devices)
         self.recipes = Recipes(self)
+        self.replayables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by graph
         self.batching = settings.batching
         self.max_pending = settings.max_pending
         self.shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
@@ -318,6 +320,8 @@ class Dispatcher:
             self.ledger.abort(error)
             for device in self.devices:
                 device.memory.abort(error)
+                for tenancy in list(device.tenancies):
+                    tenancy.end(error)
                 for rotation in device.rotations:
                     rotation.abort(error)
 

@@ -5,7 +5,7 @@ import os
 from asyncio import _get_running_loop
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from numpy.typing import DTypeLike, NDArray
 
@@ -15,6 +15,11 @@ from aiogpu.backends.discovery import device_names, find_backends
 from aiogpu.dispatcher import Dispatcher, Settings
 from aiogpu.errors import ArgumentError, DeviceFaultError
 from aiogpu.functions import name_of
+from aiogpu.graphs.engines import Terms
+from aiogpu.graphs.graph import Graph
+from aiogpu.graphs.replay import replay
+from aiogpu.graphs.resident import Resident
+from aiogpu.graphs.tenancy import DEFAULT_LEASE
 from aiogpu.job import Job
 from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.kernel import Kernel
@@ -138,6 +143,26 @@ class Scheduler:
             dispatcher, "compile", lambda: asyncio.shield(asyncio.gather(*loads))
         ).enter_as_job()
         return list(loaded[0].program.signature.parameters)
+
+    def replay(self, graph: Graph, /, *, times: int = 1, **inputs_and_options: Any) -> Job:
+        """Runs a graph `times` times as one job, which returns its outputs by name.
+
+        It also takes `device`, `after`, `priority`, `timeout` and `name`, unless the graph has inputs of those names.
+        """
+        return replay(self._admitted(), graph, times, inputs_and_options)
+
+    def resident(
+        self,
+        graph: Graph,
+        *,
+        lifetime: float | None = None,
+        handler: Graph | None = None,
+        lease: float | None = DEFAULT_LEASE,
+        device: int | Device | None = None,
+        engine: Literal["while", "fused"] | None = None,
+    ) -> Resident:
+        """A graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
+        return Resident(self._admitted(), graph, handler, Terms.of(lifetime, lease, engine), device)
 
     def upload(self, array: Any) -> Coroutine[Any, Any, Data]:
         """A copy of an array, as `Data`."""

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import os
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -84,6 +85,16 @@ def notify(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *ar
     """From any thread. Nobody is left to tell if the loop has closed."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback, *args)
+
+
+def release_frames(error: BaseException | None) -> None:
+    """Their locals are a job's arrays, whose memory would stay taken for as long as the caller kept the error."""
+    errors, seen = [error], set()
+    while errors:
+        if (error := errors.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            traceback.clear_frames(error.__traceback__)
+            errors += (error.__cause__, error.__context__)
 
 
 def deliverable(error: BaseException) -> Exception:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Access, check_dtype
+from aiogpu.arguments import Access, Layout, check_dtype
 from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.graphs.graph import Graph, Port, Step
 from aiogpu.kernels.kernel import Kernel
@@ -40,6 +40,16 @@ class Slot:
     @property
     def nbytes(self) -> int:
         return math.prod(self.source.shape) * self.source.dtype.itemsize
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.source.shape, self.source.dtype, self.nbytes)
+
+    @property
+    def address(self) -> int:
+        """Of one that has `pages`."""
+        assert isinstance(self.source, np.ndarray)
+        return int(self.source.ctypes.data)
 
     @property
     def initial(self) -> NDArray[Any] | None:
@@ -82,7 +92,9 @@ class Operation:
         return any(not each.is_pointer and type(self.values[each.position]) is Slot for each in self.parameters)
 
     def accesses(self) -> Iterator[tuple[Slot, int]]:
-        return ((value, mode or READ) for value, mode in zip(self.values, self.modes, strict=True) if type(value) is Slot)
+        return (
+            (value, mode or READ) for value, mode in zip(self.values, self.modes, strict=True) if type(value) is Slot
+        )
 
     def follow(self, earlier: "Operation", needs_output: int) -> None:
         self.follows.add(earlier)
@@ -176,7 +188,7 @@ class Blueprint:
         pages = self._dispatcher.pinned.pages_of(source) if isinstance(source, np.ndarray) else None
         if pages is None and isinstance(argument, Mapped):
             raise ArgumentError(f"{argument!r} belongs to another scheduler")
-        if pages is not None and not source.flags.c_contiguous:
+        if pages is not None and isinstance(source, np.ndarray) and not source.flags.c_contiguous:
             raise ArgumentError("a pinned array in a graph must be contiguous")
         return self._others.setdefault(id(argument), Slot(source, pages))
 

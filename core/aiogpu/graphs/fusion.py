@@ -37,6 +37,7 @@ class Unfusable(Exception):
 class Fused(NamedTuple):
     loaded: Loaded
     geometry: Geometry
+    operations: list[Operation]  # in the order of their rows
 
 
 async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequence[Operation]) -> Fused:
@@ -67,11 +68,7 @@ async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequenc
     if function.static_shared_memory + geometry.shared_mem > device.backend.limits.shared_memory:
         raise Unfusable("its kernels need too much shared memory together")
     _check_room(blocks, function.resident_blocks(threads, geometry.shared_mem))
-    return Fused(loaded, geometry._replace(cooperative=blocks > 1))
-
-
-def is_fused_away(operation: Operation) -> bool:
-    return _is_idle(operation)
+    return Fused(loaded, geometry._replace(cooperative=blocks > 1), [*handler, *workload])
 
 
 def _is_idle(operation: Operation) -> bool:
@@ -128,7 +125,11 @@ def _can_repack(operation: Operation) -> bool:
     """Whether its threads share nothing, and learn their place only from the built-in variables."""
     launcher = _launcher(operation)
     geometry = launcher.geometry
-    shares = launcher.loaded.program.traits.synchronizes or geometry.shared_mem or launcher.entries.plain.static_shared_memory
+    shares = (
+        launcher.loaded.program.traits.synchronizes
+        or geometry.shared_mem
+        or launcher.entries.plain.static_shared_memory
+    )
     is_small = math.prod(geometry.grid + geometry.block) <= _MOST_REPACKED and max(geometry.grid) < 1 << 16
     return is_small and not shares and not _READS_PLACE.search(_text(operation.kernel))
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +14,9 @@ from aiogpu.functions import name_of
 from aiogpu.kernels.geometry import Request, Size
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import Unfit, cast, gather, show
+from aiogpu.memory.data import Data
+from aiogpu.memory.foreign import adopt
+from aiogpu.memory.pages import Pages
 
 MOST_STEPS = 100_000
 
@@ -38,17 +41,24 @@ class Port:
             try:
                 values = np.from_dlpack(values) if hasattr(values, "__dlpack__") else self._convert(values)
             except (Unfit, BufferError, RuntimeError) as got:
-                raise self._refusal(got if isinstance(got, Unfit) else f"{show(values)} ({got})") from None
+                raise self.refusal(got if isinstance(got, Unfit) else f"{show(values)} ({got})") from None
         if values.shape != self.shape or values.dtype != self.dtype:
-            raise self._refusal(show(values))
+            raise self.refusal(show(values))
         return np.asarray(values)
 
     def _convert(self, values: Any) -> NDArray[Any]:
         array = gather(values)
         return array if array.dtype == self.dtype else cast(array, self.dtype)
 
-    def _refusal(self, got: object) -> ArgumentError:
+    def refusal(self, got: object) -> ArgumentError:
         return ArgumentError(f"{self.kind} {self.name!r} takes {self.dtype} with shape {self.shape}, got {got}")
+
+
+def check_inputs(ports: Collection[str], given: Collection[str]) -> None:
+    if unknown := [name for name in given if name not in ports]:
+        raise ArgumentError(f"the graph has no input {unknown[0]!r}; it has {', '.join(map(repr, ports)) or 'none'}")
+    if missing := [name for name in ports if name not in given]:
+        raise ArgumentError(f"input {', '.join(map(repr, missing))} is missing")
 
 
 class Step(NamedTuple):
@@ -72,6 +82,7 @@ class Graph:
     def __init__(self) -> None:
         self.ports: dict[str, Port] = {}
         self.steps: list[Step] = []
+        self._holds: list[object] = []
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.steps)} steps on {', '.join(self.ports) or 'nothing'}>"
@@ -112,12 +123,14 @@ class Graph:
             request, label = None, name_of(work)
         if len(self.steps) >= MOST_STEPS:
             raise ArgumentError(f"a graph can have at most {MOST_STEPS:,} steps; replay it with times= instead")
+        bare = (argument.target if type(argument) is Access else argument for argument in args)
+        self._holds += [argument._hold() for argument in bare if isinstance(argument, Data)]
         self.steps.append(Step(work, tuple(map(_constant, args)), request, name or label))
 
     def copy(self) -> "Graph":
         """It has the same ports and steps, and can be added to on its own."""
         twin = Graph()
-        twin.ports, twin.steps = dict(self.ports), list(self.steps)
+        twin.ports, twin.steps, twin._holds = dict(self.ports), list(self.steps), list(self._holds)
         return twin
 
     def ports_of(self, kind: str) -> Mapping[str, Port]:
@@ -142,4 +155,8 @@ def _constant(argument: Any) -> Any:
         return Access(_constant(argument.target), argument.mode)
     if isinstance(argument, Out | Each):
         raise ArgumentError("a step takes no out() or each(); give it an output of the graph")
-    return copy.deepcopy(argument) if isinstance(argument, np.ndarray | np.void | list) else argument
+    if isinstance(argument, np.ndarray) and Pages.under(argument) is not None:
+        return argument  # A pinned array is used where it is.
+    if hasattr(argument, "__dlpack__") and not isinstance(argument, Data) and argument.__dlpack_device__()[0] == 1:
+        return np.array(argument if isinstance(argument, np.ndarray) else adopt(argument))
+    return copy.deepcopy(argument) if isinstance(argument, np.void | list) else argument

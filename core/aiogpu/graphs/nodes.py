@@ -29,7 +29,9 @@ async def _wrap(operation: Operation, device: "Device") -> None:
             raise ArgumentError("a kernel with __device__ variables cannot take a port as a scalar; pass a pointer")
         wrapping, threads = Wrapping([operation]), math.prod(operation.launcher.geometry.block)
         try:
-            program = await wrapping.compile(device, f"aiogpu::once<{wrapping.size}, {threads}", [wrapping.step(operation)])
+            program = await wrapping.compile(
+                device, f"aiogpu::once<{wrapping.size}, {threads}", [wrapping.step(operation)]
+            )
         except CompileError as error:
             raise CompileError(f"it cannot take a port as a scalar; pass a pointer:\n{error}") from None
         operation.wrapper = await wrapping.install(device, program)
@@ -60,12 +62,16 @@ def add(
     nodes: dict[Operation, object] = {}
     for operation in operations:
         with blaming(operation):
-            nodes[operation] = _add(builder, device, operation, address, [nodes[each] for each in operation.follows] or after)
+            nodes[operation] = _add(
+                builder, device, operation, address, [nodes[each] for each in operation.follows] or after
+            )
     followed = set().union(*(operation.follows for operation in operations))
     return [node for operation, node in nodes.items() if operation not in followed] or after
 
 
-def _add(builder: GraphBuilder, device: "Device", operation: Operation, address: Addresses, after: list[object]) -> object:
+def _add(
+    builder: GraphBuilder, device: "Device", operation: Operation, address: Addresses, after: list[object]
+) -> object:
     launcher, values = operation.launcher, operation.values
     if operation.step is None:
         return builder.copy(address(values[0]), address(values[1]), values[0].nbytes, after)

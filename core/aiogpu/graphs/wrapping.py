@@ -54,7 +54,9 @@ class Wrapping:
             parts.append(f"aiogpu::fused::{kind}<aiogpu::parameter_of<{function}, {parameter.position}>, {place}>")
         return f"aiogpu::fused::Call<{', '.join(parts)}>"
 
-    async def compile(self, device: "Device", template: str, types: Iterable[str], *, repacked: bool = False) -> Program:
+    async def compile(
+        self, device: "Device", template: str, types: Iterable[str], *, repacked: bool = False
+    ) -> Program:
         """`template` names the entry, less the types with which its arguments end."""
         aliases = {f"aiogpu_part_{n}": each for n, each in enumerate(types)}
         kernels = [operation.kernel for operation in self._kernels.values()]
@@ -72,7 +74,9 @@ class Wrapping:
         lines += texts if len(texts) == 1 else _apart(texts, kernels)
         lines += [f"struct {alias} : {each} {{}};" for alias, each in aliases.items()]
         entry = f"{template}, {', '.join(aliases)}>"
-        unit = Unit("\n".join(lines) + "\n", {**_merged_headers(kernels), **ours}, options[0], (entry,), tuple(constants))
+        unit = Unit(
+            "\n".join(lines) + "\n", {**_merged_headers(kernels), **ours}, options[0], (entry,), tuple(constants)
+        )
         self._key = hashlib.sha256(ascii((unit, constants, list(self._kernels))).encode()).hexdigest()
         return await device.dispatcher.compilers.run(build_wrapper, unit, constants, device.backend.toolchain)
 

@@ -105,6 +105,11 @@ class Parameter:
         if nbytes % self._type.size:
             raise self._refusal(self._type.describe_array(), f"an array of {nbytes // dtype.itemsize} {dtype}")
 
+    def check_feed(self, dtype: np.dtype[Any]) -> None:
+        """For a scalar that the device reads from memory, and so cannot convert."""
+        if not self._type.is_stored_as(dtype) or dtype.itemsize != self._type.size:
+            raise self._refusal(f"a port of {self.dtype or self.type_name}", f"one of {dtype}")
+
     def to_array(self, values: Sequence[Any]) -> NDArray[Any]:
         """A new array of the pointer's type."""
         if self._type.kind is Kind.VOID:

@@ -1,6 +1,7 @@
 """An array that lives wherever it is needed."""
 
 import math
+import weakref
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from aiogpu.ordering import READ, WRITE
 from aiogpu.streams.foreign import follow_current_streams
 from aiogpu.tasks import placement
 from aiogpu.tasks.routine import Routine, awaited
+from aiogpu.workers import notify
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -30,17 +32,21 @@ if TYPE_CHECKING:
 _BULKY = 16
 
 
+class _Hold:
+    pass
+
+
 class Data(Copies):
     """Made by `Scheduler.upload` and `Scheduler.zeros`. Each call takes its place among the jobs when it is made."""
 
-    __slots__ = ("_dispatcher", "_freed", "_keeper", "_loans")
+    __slots__ = ("_dispatcher", "_freed", "_holds", "_keeper", "_loans")
 
     def __init__(self, dispatcher: "Dispatcher", layout: Layout) -> None:
         super().__init__(layout)
         self._dispatcher = dispatcher
         self._keeper: Dispatcher | None = dispatcher  # None while a job must call `_record` to use it
         self._freed = False
-        self._loans = 0
+        self._loans = self._holds = 0
 
     def __repr__(self) -> str:
         return f"<Data {self.shape} {self.dtype}{' freed' * self._freed}>"
@@ -91,6 +97,23 @@ class Data(Copies):
         if self._freed:
             return
         self._freed, self._keeper = True, None
+        self._let_go()
+
+    def _hold(self) -> object:
+        """While the token lives, `free` leaves the contents for a graph."""
+        self._check(self._dispatcher)
+        token = _Hold()
+        self._holds += 1
+        weakref.finalize(token, lambda: notify(self._dispatcher.loop, self._end_hold)).atexit = False
+        return token
+
+    def _end_hold(self) -> None:
+        self._holds -= 1
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if not self._freed or self._holds:
+            return
         if self._history.is_idle and not is_locked(self):
             self._drop_all()
         elif self._dispatcher.error is None:
@@ -115,6 +138,9 @@ class Data(Copies):
     def _check(self, dispatcher: "Dispatcher") -> None:
         if self._freed:
             raise DataLostError(f"{self!r} cannot be used after free()")
+        self._check_owner(dispatcher)
+
+    def _check_owner(self, dispatcher: "Dispatcher") -> None:
         if self._dispatcher is not dispatcher:
             if self._dispatcher.error is not None:
                 raise DataLostError(f"{self!r} was lost when its scheduler closed")
@@ -122,6 +148,9 @@ class Data(Copies):
 
     def _record(self, task: "Task", mode: int) -> None:
         self._check(task.dispatcher)
+        self._order(task, mode)
+
+    def _order(self, task: "Task", mode: int) -> None:
         self._history.record(task, mode)
         if self._lent_on is not None:  # The caller may have work of its own on it.
             follow_current_streams(task, self._lent_on)

@@ -221,6 +221,16 @@ class InPlace(HostArray):
         super().release()
 
 
+class Signal(Operand):
+    """An address that a resident gave out. The job may be waiting for the resident."""
+
+    is_copied = False
+    nbytes = 0
+
+    def __init__(self, address: int) -> None:
+        self.address = address
+
+
 class DeviceArray(Operand):
     is_copied = False
 

@@ -46,6 +46,13 @@ class PinnedMemory:
             array.reshape(-1).view(np.uint8)[:] = 0
         return array
 
+    async def pinned_array(self, layout: Layout, device: "Device") -> NDArray[Any]:
+        array = self.array(layout)
+        pages = self.pages_of(array)
+        assert pages is not None
+        await self.pin(pages, device)
+        return array
+
     def reachable_array(self, layout: Layout) -> NDArray[Any]:
         """No later job starts before it is pinned, since one may reach it through a pointer that we cannot see."""
         array, dispatcher = self.array(layout), self._dispatcher

@@ -18,6 +18,7 @@ from aiogpu.streams.flight import Flight
 from aiogpu.workers import CORES
 
 if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
 
@@ -35,6 +36,16 @@ async def upload(device: "Device", address: int, array: NDArray[Any], keep: obje
 async def download(device: "Device", address: int, array: NDArray[Any], keep: object) -> None:
     """Goes ahead of uploads, since it ends a job and frees its memory."""
     await _carry(device, address, array, keep, None, upward=False)
+
+
+async def copy_on_host(dispatcher: "Dispatcher", target: NDArray[Any], source: NDArray[Any]) -> None:
+    """Both have the same shape, and `target` is contiguous."""
+    if target.nbytes <= SMALL:
+        target[...] = source
+        return
+    pieces = _pieces(0, source, max(-(-source.nbytes // LANES), _SMALLEST_CHUNK))
+    pairs = [(np.ndarray(piece.shape, piece.dtype, target, offset), piece) for offset, piece in pieces]
+    await asyncio.gather(*(dispatcher.copiers.run(np.copyto, *pair) for pair in pairs))
 
 
 async def copy_between(source: "Device", target: "Device", origin: Block, copy: Block, nbytes: int) -> None:

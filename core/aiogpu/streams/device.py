@@ -18,6 +18,7 @@ from aiogpu.workers import Workers
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+    from aiogpu.graphs.tenancy import Tenancy
     from aiogpu.tasks.task import Task
 
 T = TypeVar("T")
@@ -37,6 +38,10 @@ class Gpu:
 
     def long_flights(self) -> list[Flight]:
         return [each for each in list(self.hazards) if type(each) is Flight and not each.has_ended]
+
+    def needs_gaps(self) -> bool:
+        """Whether one of our calls may be waiting for every kernel to end."""
+        return any(type(each) is not Flight or not each.signalled for each in list(self.hazards))
 
     def may_wait_for_host(self) -> bool:
         """Whether to start a kernel that may do so. It would shut out pending loads, unless another already does."""
@@ -73,6 +78,7 @@ class Device:
         self.library = Library(self)
         self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
         self.states: dict[object, Any] = {}  # what the `setup` of each function has built
+        self.tenancies: set[Tenancy] = set()  # of residents
         self.is_open = False
         self.fault: DeviceFaultError | None = None
         self._driver = Workers(f"device {index}")
@@ -210,6 +216,8 @@ class Device:
     def drain(self) -> None:
         """Blocks until nothing runs here."""
         self._driver.stop(wait=True)
+        for tenancy in list(self.tenancies):
+            tenancy.close()
         for stream in self.streams:
             stream.worker.stop(wait=True)
             if self.is_open:

@@ -67,6 +67,7 @@ class Flight:
         "launches",
         "milestone",
         "open_ended",
+        "prints",
         "reads_mapped",
         "rows",
         "sent",
@@ -85,7 +86,7 @@ class Flight:
         self.tasks: list[Task] = []
         self.expected = 0.0
         self.launches = self.rows = self.depth = 0
-        self.is_copy = self.open_ended = self.reads_mapped = False
+        self.is_copy = self.open_ended = self.prints = self.reads_mapped = False
         self.milestone: Milestone | None = None
         self.keeps: object = None  # memory that must not be used again before it lands
         self.callbacks: list[Callable[[], object]] | None = None

@@ -152,6 +152,12 @@ class Stream:
         self.boarding = None
         self.device.call(self.write_ticket, flight)
 
+    def close(self, flight: Flight) -> None:
+        """As `signal`, for kernels that are not short. Beside a long one, any call to the driver may block."""
+        self.signal(flight)
+        if flight.expected > self.device.horizon:
+            self.device.gpu.hazards.add(flight)
+
     def write_ticket(self, flight: Flight) -> None:
         try:
             self.queue.signal(self.counter_address, flight.ticket)

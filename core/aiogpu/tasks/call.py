@@ -14,14 +14,16 @@ from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
+from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.streams.flight import UNKNOWN, Flight
 from aiogpu.streams.rotation import Rotation
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks import placement
+from aiogpu.tasks.routine import Wait
 from aiogpu.tasks.task import Task
-from aiogpu.workers import notify
+from aiogpu.workers import notify, release_frames
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -67,7 +69,7 @@ class Call(Task):
         elif isinstance(argument, Mapped):
             return self.capture_flag(argument), READ
         elif type(argument) is Each:
-            raise ArgumentError("each() is for map and imap, and goes outside read(), write() and rw()")
+            raise ArgumentError("each() is for map and imap")
         elif isinstance(array := adopt(argument), GpuArray):
             operand = DeviceArray(array, mode)
             self.tie_to(operand)
@@ -141,6 +143,23 @@ class Call(Task):
 
     def own_operands(self) -> list[Operand]:
         return [operand for operand in self.operands or () if operand.twin is None]
+
+    def lay_out(self, operands: list[Operand]) -> None:
+        """Small arrays go through scratch, and the others get blocks."""
+        for operand in operands:
+            if operand.mode != READ and type(operand) is not Result and len(operands) > 1:
+                self.alias(operands)
+                break
+        room, is_large = JOB_SCRATCH, any(data._keeper is None for data in self.data())
+        for operand in operands:
+            if operand.is_copied and operand.twin is None:
+                if operand.nbytes <= SMALL and operand.nbytes < room and type(operand) is not DeviceArray:
+                    operand.in_scratch = True
+                    room -= operand.nbytes + ALIGNMENT
+                else:
+                    operand.needs_block = is_large = True
+        if is_large:
+            self.check_fit()
 
     def check_fit(self) -> None:
         sizes = [each.nbytes for each in self.own_operands() if each.needs_block]
@@ -237,11 +256,64 @@ class Call(Task):
             if self.followers is not None:
                 self.dispatcher.ledger.release(self)
 
-    async def collect(self) -> None:
-        assert self.device is not None
+    def land(self) -> None:
+        ledger, flight = self.dispatcher.ledger, self.flight
+        assert flight is not None
+        needs_time = flight.prints
+        try:
+            for operand in self.operands or ():
+                if operand.mode != READ and self.error is None:
+                    if operand.in_scratch:
+                        operand.take_back(flight.stream.scratch.view)
+                    needs_time = needs_time or operand.needs_block
+        except Exception as error:
+            ledger.fail(self, error)
+        if needs_time and self.error is None:
+            self.dispatcher.conclude(self, self._collect)
+        else:
+            ledger.end(self, None if self.error else self.results())
+
+    async def _collect(self) -> Any:
+        assert self.device is not None and self.flight is not None
+        if self.flight.prints:
+            await self.dispatcher.helpers.run(self.flight.stream.milestone(self.flight).marker.flush)
         for operand in self.own_operands():
             if operand.mode != READ and operand.block is not None:
                 await operand.collect(self.device, operand.block)
+        return self.results()
+
+    def waits_for_loads(self, device: "Device") -> bool:
+        """For one that may wait for the host: once it runs no kernel can be loaded, and the host may await one."""
+        if not device.backend.stalls or device.gpu.may_wait_for_host():
+            return False
+        Wait(self.dispatcher, "a load", lambda: self.dispatcher.poller.until(device.gpu.may_wait_for_host)).hold(self)
+        return True
+
+    def run_on_worker(self, flight: Flight, work: Callable[[], object]) -> None:
+        """For work that may block. It goes through the device's thread, to follow what that has yet to send."""
+        flight.stream.device.gpu.hazards.add(flight)
+        flight.stream.device.call(flight.stream.worker.post, self._work, flight, [work])
+
+    def _work(self, flight: Flight, box: list[Callable[[], object]]) -> None:
+        flight.stream.attempt(flight, box.pop(), ())  # What it holds is free by the time that its end is seen.
+        release_frames(flight.error)
+        flight.stream.write_ticket(flight)
+        notify(self.dispatcher.loop, self._worked, flight)
+
+    def _worked(self, flight: Flight) -> None:
+        if not self.ended and flight.error is None:
+            self.let_followers_go()
+        self.dispatcher.wake()
+
+    def wait_for_work(self, work: asyncio.Task[Any]) -> None:
+        """For work that it shares with other tasks, such as a compile."""
+        self.line = work
+        work.add_done_callback(self._work_done)
+
+    def _work_done(self, work: asyncio.Task[Any]) -> None:
+        if self.line is work:
+            self.dispatcher.ledger.resume(self)
+            self.dispatcher.blame(self, work)
 
     def results(self) -> Any:
         arrays = [operand.array for operand in self.operands or () if type(operand) is Result]

@@ -1,9 +1,9 @@
 """A Python function as a job, on a device's stream."""
 
 import contextvars
+import functools
 import inspect
 import sys
-import traceback
 from collections.abc import Callable
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
@@ -16,12 +16,11 @@ from aiogpu.memory.data import Data
 from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ, READ_WRITE
-from aiogpu.streams.flight import UNKNOWN, Flight
+from aiogpu.streams.flight import UNKNOWN
 from aiogpu.streams.foreign import follow_current_streams
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.call import Call
 from aiogpu.tasks.departure import Departure
-from aiogpu.workers import notify
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -114,17 +113,7 @@ class FunctionTask(PythonCall):
         self.flight = flight = departure.board(None, UNKNOWN, False)
         self.started = True
         flight.tasks.append(self)
-        stream.device.gpu.hazards.add(flight)
-        # By way of the device's thread, so that it comes after what is still on its way to the stream.
-        stream.device.call(stream.worker.post, self._run, flight, list(self.arguments), blocks)
-
-    def _run(self, flight: Flight, arguments: list[Any], blocks: list[Block | None]) -> None:
-        flight.stream.attempt(flight, self._call_in, (flight.stream, arguments, blocks))
-        arguments.clear()
-        blocks.clear()
-        _clear_frames(flight.error)
-        flight.stream.write_ticket(flight)
-        notify(self.dispatcher.loop, self._returned)
+        self.run_on_worker(flight, functools.partial(self._call_in, stream, list(self.arguments), blocks))
 
     def _call_in(self, stream: Stream, arguments: list[Any], blocks: list[Block | None]) -> None:
         device, values = stream.device, []
@@ -140,32 +129,6 @@ class FunctionTask(PythonCall):
     def begin(self) -> None:
         assert self.flight is not None
         self.flight.begun = clock()
-
-    def _returned(self) -> None:
-        assert self.flight is not None
-        if not self.ended and self.flight.error is None:
-            self.let_followers_go()
-        self.dispatcher.wake()
-
-    def land(self) -> None:
-        if self.error is None and any(each.needs_block and each.mode != READ for each in self.operands or ()):
-            self.dispatcher.conclude(self, self._finish)
-        else:
-            self.dispatcher.ledger.end(self, None if self.error else self.results())
-
-    async def _finish(self) -> Any:
-        await self.collect()
-        return self.results()
-
-
-def _clear_frames(error: BaseException | None) -> None:
-    """Their locals are the job's arrays, whose memory would stay taken for as long as the caller kept the error."""
-    errors, seen = [error], set()
-    while errors:
-        if (error := errors.pop()) is not None and id(error) not in seen:
-            seen.add(id(error))
-            traceback.clear_frames(error.__traceback__)
-            errors += (error.__cause__, error.__context__)
 
 
 def _block_of(argument: object) -> Block | None:

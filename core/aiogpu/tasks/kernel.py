@@ -1,6 +1,5 @@
 """A kernel job, from its arguments to the line in which it waits for a stream."""
 
-import asyncio
 import contextlib
 import copy
 from collections import deque
@@ -12,19 +11,18 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Access, Out
 from aiogpu.errors import ArgumentError, Error
-from aiogpu.kernels.library import Launcher, Loaded
+from aiogpu.kernels.library import Launcher
 from aiogpu.kernels.plan import Plan
-from aiogpu.kernels.signature import Parameter
+from aiogpu.kernels.signature import Address, Parameter
 from aiogpu.memory.data import Data
-from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
-from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
+from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result, Signal
+from aiogpu.memory.scratch import ALIGNMENT, SMALL
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.streams.flight import UNKNOWN
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.call import Call
 from aiogpu.tasks.launch import Line, launch
-from aiogpu.tasks.routine import Wait
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -48,7 +46,7 @@ class KernelTask(Call):
     @property
     def is_open_ended(self) -> bool:
         """Whether it may be waiting for the host, or the host for a signal from it."""
-        return any(operand.pages is not None for operand in self.operands or ())
+        return any(operand.pages is not None or type(operand) is Signal for operand in self.operands or ())
 
     def take(self) -> None:
         plan, arguments, dispatcher = self.plan, self.arguments, self.dispatcher
@@ -155,6 +153,9 @@ class KernelTask(Call):
                 argument.pack()
             elif type(argument) is InPlace and argument.address % parameter.alignment:
                 raise ArgumentError(f"the pinned array for {parameter.name} is not aligned for {parameter.type_name}")
+        elif type(argument) is Address and parameter.is_pointer:
+            self.arguments[position] = signal = Signal(argument)
+            self.hold(signal)
         else:
             self.arguments[position] = parameter.convert(argument)
             if parameter.is_pointer:
@@ -180,23 +181,7 @@ class KernelTask(Call):
             self.plan.globals.record(self, WRITE)
             self.device = self.device or self.dispatcher.devices[0]
         if self.operands is not None and self.unchecked is None:
-            self._lay_out(self.operands)
-
-    def _lay_out(self, operands: list[Operand]) -> None:
-        for operand in operands:
-            if operand.mode != READ and type(operand) is not Result and len(operands) > 1:
-                self.alias(operands)
-                break
-        room, is_large = JOB_SCRATCH, any(data._keeper is None for data in self.data())
-        for operand in operands:
-            if operand.is_copied and operand.twin is None:
-                if operand.nbytes <= SMALL and operand.nbytes < room and type(operand) is not DeviceArray:
-                    operand.in_scratch = True
-                    room -= operand.nbytes + ALIGNMENT
-                else:
-                    operand.needs_block = is_large = True
-        if is_large:
-            self.check_fit()
+            self.lay_out(self.operands)
 
     def advance(self) -> None:
         device = self.device or self.choose_device()
@@ -233,8 +218,7 @@ class KernelTask(Call):
     def _await_kernel(self, device: "Device") -> Launcher | None:
         launcher = self.plan.launcher(device)
         if launcher is None:
-            self.line = loading = device.library.load(self.plan.kernel)
-            loading.add_done_callback(self._kernel_loaded)
+            self.wait_for_work(device.library.load(self.plan.kernel))
         elif self.unchecked is not None:
             launcher.signature.check_count(self.unchecked)
             pairs = zip(launcher.signature.parameters, self.arguments, strict=False)
@@ -245,16 +229,11 @@ class KernelTask(Call):
             for parameter in launcher.signature.parameters:
                 self._check(parameter)
             if self.operands is not None:
-                self._lay_out(self.operands)
+                self.lay_out(self.operands)
         return launcher
 
-    def _kernel_loaded(self, loading: asyncio.Task[Loaded]) -> None:
-        if self.line is loading:
-            self.dispatcher.ledger.resume(self)
-            self.dispatcher.blame(self, loading)
-
     def _operands_are_ready(self, device: "Device") -> bool:
-        operands, pinned, gpu = self.operands or (), self.dispatcher.pinned, device.gpu
+        operands, pinned = self.operands or (), self.dispatcher.pinned
         if any(operand.is_late for operand in operands) and self.outwait_producers():
             return False
         for operand in operands:
@@ -262,10 +241,7 @@ class KernelTask(Call):
             if unplaced or (operand.pages is not None and not pinned.pin_at_once(operand.pages, device)):
                 self.prepare(device)
                 return False
-        if self.is_open_ended and device.backend.stalls and not gpu.may_wait_for_host():
-            Wait(self.dispatcher, "a load", lambda: self.dispatcher.poller.until(gpu.may_wait_for_host)).hold(self)
-            return False
-        return True
+        return not (self.is_open_ended and self.waits_for_loads(device))
 
     def board(self, stream: Stream) -> None:
         launcher = self.plan.launchers[stream.device.index]
@@ -291,38 +267,15 @@ class KernelTask(Call):
         return values
 
     def land(self) -> None:
-        ledger = self.dispatcher.ledger
         if self.operands is None and not self.outs:
-            return ledger.end(self, None)
-        assert self.flight is not None
-        stream = self.flight.stream
-        if self.operands is None and len(self.outs) == 1:
+            self.dispatcher.ledger.end(self, None)
+        elif self.operands is None and len(self.outs) == 1:
             (shape, dtype, _), offset = self.outs[0]
-            return ledger.end(self, np.ndarray(shape, dtype, stream.scratch.view, offset).copy())
-        if self.error is not None:
-            return ledger.end(self, None)
-        self.operands = [*(self.operands or ()), *(Result.in_scratch_at(*each) for each in self.outs)]
-        needs_time = self.plan.launchers[stream.device.index].prints  # type: ignore[union-attr]
-        try:
-            for operand in self.operands:
-                if operand.mode != READ:
-                    if operand.in_scratch:
-                        operand.take_back(stream.scratch.view)
-                    needs_time = needs_time or operand.needs_block
-        except Exception as error:
-            ledger.fail(self, error)
-            return ledger.end(self, None)
-        if needs_time:
-            self.dispatcher.conclude(self, self._finish)
-            return None
-        return ledger.end(self, self.results())
-
-    async def _finish(self) -> Any:
-        assert self.flight is not None
-        if self.plan.launchers[self.flight.stream.device.index].prints:  # type: ignore[union-attr]
-            await self.dispatcher.helpers.run(self.flight.stream.milestone(self.flight).marker.flush)
-        await self.collect()
-        return self.results()
+            result = ndarray(shape, dtype, self.flight.stream.scratch.view, offset).copy()  # type: ignore[union-attr]
+            self.dispatcher.ledger.end(self, result)
+        else:
+            self.operands = [*(self.operands or ()), *(Result.in_scratch_at(*each) for each in self.outs)]
+            super().land()
 
     def forget_cost(self) -> None:
         assert self.device is not None

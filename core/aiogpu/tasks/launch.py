@@ -9,7 +9,6 @@ from aiogpu.backends.interface import Geometry
 from aiogpu.kernels.library import Launcher
 from aiogpu.kernels.plan import Plan
 from aiogpu.memory.data import Data
-from aiogpu.memory.operands import Operand
 from aiogpu.streams.flight import UNKNOWN, Flight
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.departure import Departure
@@ -114,7 +113,7 @@ def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line:
             try:
                 if not departure.accept(task):
                     continue
-                values = task.bind(_resolve(task, departure, base), pointers, stream, base)
+                values = task.bind(departure.resolve(task, base)[: task.plan.count], pointers, stream, base)
             except Exception as error:
                 device.dispatcher.reject(task, error)
                 continue
@@ -123,24 +122,6 @@ def launch(launcher: Launcher, stream: Stream, queue: deque["KernelTask"], line:
         most = most - 1 if scratch.has_room else 0
     if tasks:
         depart(launcher, stream, tasks, rows, departure, range(start, scratch.used), is_mirrored)
-
-
-def _resolve(task: "KernelTask", departure: Departure, base: int) -> list[Any]:
-    """Its arguments, with an address for each `Data` and operand."""
-    for operand in task.operands or ():
-        if operand.in_scratch:
-            operand.offset = departure.stream.scratch.put(operand.contents())
-            operand.address = base + operand.offset
-        elif operand.block is not None:
-            operand.address = operand.block.address
-    values = [*task.arguments]
-    for position, argument in enumerate(values):
-        if type(argument) is Data:
-            values[position] = departure.block_of(argument, task.modes[position]).address
-        elif isinstance(argument, Operand):
-            values[position] = (argument if argument.twin is None else argument.root()).address
-    del values[task.plan.count :]
-    return values
 
 
 def depart(
@@ -176,12 +157,11 @@ def depart(
         send_rows(flight, launcher, rows)
     if launcher.prints:
         stream.milestone(flight)
+        flight.prints = True
         for task in tasks:
             task.operands, task.batch_key = task.operands or [], None
     if not flight.short:
-        stream.signal(flight)
-        if flight.expected > device.horizon:
-            device.gpu.hazards.add(flight)
+        stream.close(flight)
     flight.rows += len(rows)
     flight.tasks += tasks
     device.dispatcher.launches += 1

@@ -50,7 +50,12 @@ class CudaGraphBuilder:
             if geometry.cooperative:
                 value = cu.CUkernelNodeAttrValue()
                 value.cooperative = 1
-                call(cu.cuGraphKernelNodeSetAttribute, added, cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value)
+                call(
+                    cu.cuGraphKernelNodeSetAttribute,
+                    added,
+                    cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE,
+                    value,
+                )
         return added
 
     def copy(self, target: int, source: int, nbytes: int, after: Sequence[Any]) -> Any:

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(Threads)
     persistent(const fused::Table<Size> table, turns::Words words, turns::State* state) {
     using namespace fused;
     __shared__ Turns turns;
-    __shared__ Verdict verdict;
+    __shared__ int verdict;
     const bool leads = grid_rank() == 0;
     if (leads) turns.start(words);
     while (true) {
@@ -122,11 +122,12 @@ __global__ void __launch_bounds__(Threads)
             if (Blocks > 1) state->verdict = verdict;
         }
         meet<Blocks>(state);
-        const Verdict shared = Blocks > 1 ? state->verdict : verdict;
-        if (shared == GO) return;
-        if (shared == IDLE) continue;
-        Workload::template run<Blocks>(table.bytes, state);
-        if (leads) turns.publish(words);
+        const int heard = Blocks > 1 ? state->verdict : verdict;
+        if (heard & RUN) {
+            Workload::template run<Blocks>(table.bytes, state);
+            if (leads) turns.publish(words);
+        }
+        if (heard & GO) return;
     }
 }
 

@@ -15,8 +15,14 @@ extern "C" __global__ void turn(Words words, State* state, int duties, u64 loop,
     Turns turns = state->turns;
     if (duties & START) turns.start(words);
     if (duties & PUBLISH) turns.publish(words);
-    const Verdict verdict = duties & WAIT ? turns.wait(words) : duties & LOOK ? turns.look(words) : IDLE;
+    if (duties & WAIT) {
+        cudaGraphSetConditional(loop, !turns.leaving && turns.wait(words) & RUN);
+    } else if (duties & LOOK) {
+        const int verdict = turns.look(words);
+        cudaGraphSetConditional(branch, verdict & RUN);
+        cudaGraphSetConditional(loop, !(verdict & GO));
+    } else if (duties & START) {
+        cudaGraphSetConditional(loop, 1);
+    }
     state->turns = turns;
-    if (duties & LOOK) cudaGraphSetConditional(branch, verdict == RUN);
-    if (duties & START || verdict == GO) cudaGraphSetConditional(loop, verdict != GO);
 }

@@ -8,7 +8,7 @@ using u64 = unsigned long long;
 using Words = volatile u64*;
 
 enum Word { HOST_READY = 0, DEVICE_READY = 1, DONE = 16, TEAR_DOWN = 32, LEAVE, LEASE, LEFT, TIMES = 64, TIMES_KEPT = 4096 };
-enum Verdict { IDLE, RUN, GO };
+enum Verdict { RUN = 1, GO = 2 };  // With both, it runs what has been raised and then leaves.
 
 // Every read crosses the bus and takes over a microsecond, so only the two counters are read all the time.
 constexpr u64 CHECK_INTERVAL = 200000;
@@ -49,28 +49,30 @@ __device__ inline void release(Words word, u64 value) {
 
 struct Turns {
     u64 done, launched_at, next_check, began;
+    bool leaving;
 
     __device__ void start(Words words) {
         done = words[DONE];
         launched_at = now();
         next_check = 0;
+        leaving = false;
     }
 
-    __device__ Verdict look(Words words) {
+    __device__ int look(Words words) {
         if (const u64 time = now(); time >= next_check) {
-            const u64 held = next_check ? time - launched_at : 0;  // However short the lease, it gets one look.
-            if ((words[TEAR_DOWN] != 0) | (words[LEAVE] > words[LEFT]) | (held > words[LEASE])) return GO;
+            leaving = (words[TEAR_DOWN] != 0) | (words[LEAVE] > words[LEFT]) | (time - launched_at > words[LEASE]);
             next_check = time + CHECK_INTERVAL;
         }
-        if (acquire_raised(words) <= done) return relax(), IDLE;
-        began = now();
-        return RUN;
+        const bool runs = acquire_raised(words) > done;
+        if (runs) began = now();
+        else relax();
+        return runs * RUN | leaving * GO;
     }
 
-    __device__ Verdict wait(Words words) {
-        Verdict verdict;
+    __device__ int wait(Words words) {
+        int verdict;
         do verdict = look(words);
-        while (verdict == IDLE);
+        while (!verdict);
         return verdict;
     }
 
@@ -84,7 +86,7 @@ struct Turns {
 struct State {
     Turns turns;
     unsigned arrivals;
-    volatile Verdict verdict;
+    volatile int verdict;
 };
 
 }  // namespace turns

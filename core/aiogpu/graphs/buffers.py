@@ -1,0 +1,59 @@
+"""Reading and setting a resident's memory between two of its iterations."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import Layout
+from aiogpu.graphs.graph import Port
+from aiogpu.graphs.tenancy import Tenancy
+from aiogpu.kernels.signature import Address
+from aiogpu.memory.transfers import copy_on_host
+
+Turn = Callable[[Callable[[Tenancy], Awaitable[Any]]], Awaitable[Any]]
+
+
+class Buffer:
+    """A named buffer of a resident. Its calls take their turn among those of `step`."""
+
+    def __init__(self, port: Port, address: int, in_turn: Turn) -> None:
+        self.name, self.shape, self.dtype = port.name, port.shape, port.dtype
+        self.device_address: int = Address(address)
+        self._port = port
+        self._in_turn = in_turn
+
+    def __repr__(self) -> str:
+        return repr(self._port)
+
+    async def get(self) -> NDArray[Any]:
+        fetched: list[NDArray[Any]] = await self._in_turn(lambda it: fetch(it, {self._port: self.device_address}))
+        return fetched[0]
+
+    async def set(self, values: Any) -> None:
+        array = self._port.check(values)
+
+        async def store(tenancy: Tenancy) -> None:
+            staged = await _stage(tenancy, self._port)
+            await copy_on_host(tenancy.device.dispatcher, staged, array)
+            await tenancy.copy([(self.device_address, staged.ctypes.data, staged.nbytes)], staged)
+
+        await self._in_turn(store)
+
+
+async def fetch(tenancy: Tenancy, addresses: Mapping[Port, int]) -> list[NDArray[Any]]:
+    """Their values at one moment."""
+    staged = [await _stage(tenancy, port) for port in addresses]
+    pairs = zip(staged, addresses.values(), strict=True)
+    await tenancy.copy([(array.ctypes.data, address, array.nbytes) for array, address in pairs], staged)
+    fetched = [np.empty_like(array) for array in staged]
+    for target, source in zip(fetched, staged, strict=True):
+        await copy_on_host(tenancy.device.dispatcher, target, source)
+    return fetched
+
+
+async def _stage(tenancy: Tenancy, port: Port) -> NDArray[Any]:
+    return await tenancy.device.dispatcher.pinned.pinned_array(
+        Layout(port.shape, port.dtype, port.nbytes), tenancy.device
+    )

@@ -1,0 +1,204 @@
+"""Gives a resident its memory on a device, and one of the two engines that can run it."""
+
+import asyncio
+import enum
+import functools
+import math
+import struct
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import layout, seconds
+from aiogpu.backends.interface import Geometry, GraphBuilder, Queue
+from aiogpu.errors import ArgumentError
+from aiogpu.graphs import nodes, signals
+from aiogpu.graphs.blueprint import Blueprint, Operation, Slot, blaming, lay_out, written_constant
+from aiogpu.graphs.fusion import Unfusable, fuse
+from aiogpu.graphs.wrapping import own_headers, row
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.units import own_file
+from aiogpu.kernels.values import show
+from aiogpu.memory import transfers
+from aiogpu.memory.data import Data
+from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.pool import Block
+from aiogpu.ordering import READ, WRITE
+from aiogpu.streams import errands
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+    from aiogpu.tasks.task import Task
+
+_LARGEST_IN_PLACE = 32 << 10
+_STATE_SIZE = 64
+_ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1))
+
+
+class Terms(NamedTuple):
+    lifetime: float | None
+    lease: float | None
+    engine: str | None
+
+    @classmethod
+    def of(cls, lifetime: object, lease: object, engine: Any) -> "Terms":
+        if engine not in (None, "while", "fused"):
+            raise ArgumentError(f'engine must be "while", "fused" or None, got {show(engine)}')
+        return cls(_duration("lifetime", lifetime), _duration("lease", lease), engine)
+
+
+def _duration(name: str, value: object) -> float | None:
+    return None if value is None or seconds(name, value) == math.inf else seconds(name, value)
+
+
+class Engine(NamedTuple):
+    name: str
+    reason: str
+    start: Callable[[Queue], None]
+
+
+class _Duty(enum.IntFlag):
+    START = 1
+    PUBLISH = 2
+    WAIT = 4
+    LOOK = 8
+
+
+class Premises:
+    """A resident's memory. The host sees inputs and outputs in pinned arrays.
+
+    The workload uses those directly if each is small and one plain kernel passes over it. Otherwise it has copies on
+    the device, which it brings up to date at the start and end of each iteration.
+    """
+
+    words: NDArray[Any]
+
+    def __init__(self, device: "Device", blueprint: Blueprint) -> None:
+        self.device = device
+        self.workload, self.handler = blueprint.programs
+        self.arrays: dict[Slot, NDArray[Any]] = {}
+        self.blocks: list[Block] = []
+        self._blueprint = blueprint
+        self._state = Slot(np.zeros(_STATE_SIZE, np.uint8))
+        self._inner: dict[Slot, int] = {}
+
+    def address(self, slot: Slot) -> int:
+        if slot.pages is not None:
+            return slot.address
+        if slot.is_port("signal"):
+            return int(self.words.ctypes.data) + 8 * signals.BY_NAME[slot.source.name]  # type: ignore[union-attr]
+        return self._inner[slot]
+
+    async def furnish(self, task: "Task") -> None:
+        device, blueprint, pinned = self.device, self._blueprint, self.device.dispatcher.pinned
+        for operation in (*self.workload, *self.handler):
+            for position, value in enumerate(operation.values):
+                if type(value) is Slot and isinstance(value.source, Data) and operation.modes[position] != READ:
+                    with blaming(operation):
+                        raise written_constant(position)
+        self.words = await pinned.pinned_array(layout(signals.WORDS, "uint64"), device)
+        for slot in (*blueprint.ports_of("input").values(), *blueprint.ports_of("output").values()):
+            self.arrays[slot] = await pinned.pinned_array(slot.layout, device)
+        hosts = self._route_ports()
+        copied = [slot for slot in blueprint.slots if isinstance(slot.source, Data | GpuArray)]
+        placed = {*copied, *hosts}
+        own = [slot for slot in blueprint.slots if slot not in placed and not slot.pages and not slot.is_port("signal")]
+        offsets, size = lay_out([self._state, *own])
+        data = [slot.source for slot in copied if isinstance(slot.source, Data)]
+        self.blocks = await device.memory.reserve(task, data, [size, *(slot.nbytes for slot in copied)])
+        arena, *blocks = self.blocks
+        self._inner = {slot: arena.address + offset for slot, offset in offsets.items()} | hosts
+        await errands.run(device, errands.zero, arena.address, size, arena)
+        for slot in own:
+            if slot.initial is not None:
+                await transfers.upload(device, self._inner[slot], slot.initial, arena, task)
+        for slot, block in zip(copied, blocks, strict=True):
+            self._inner[slot] = block.address
+            await self._copy_constant(slot, block, task)
+
+    async def _copy_constant(self, slot: Slot, block: Block, task: "Task") -> None:
+        """The resident has its own, so that jobs on the original neither wait for it nor change it."""
+        source, device = slot.source, self.device
+        if isinstance(source, GpuArray):
+            await transfers.repack(device, source, block, task, gather=True)
+        elif isinstance(source, Data):
+            await source._bring(device, task)
+            await transfers.copy_between(device, device, await source._copies[device].arrived(), block, slot.nbytes)
+
+    def _route_ports(self) -> dict[Slot, int]:
+        """Returns the slots that are pinned arrays. The handler always uses those, as the host does."""
+        users = Counter(slot for operation in self.workload for slot in dict(operation.accesses()))
+        heavy = {slot for operation in self.workload if _is_heavy(operation) for slot, _ in operation.accesses()}
+        written = {slot for operation in self.workload for slot, mode in operation.accesses() if mode != READ}
+        hosts: dict[Slot, int] = {}
+        uploads: list[Operation] = []
+        downloads: list[Operation] = []
+        for slot, array in self.arrays.items():
+            is_input, host = slot.is_port("input"), slot
+            in_place = users[slot] == 1 and slot.nbytes <= _LARGEST_IN_PLACE and slot not in heavy
+            is_changed = is_input and slot in written  # The host's array is to keep its values.
+            if users[slot] and slot.nbytes and (is_changed or not in_place):
+                host = Slot(slot.source)
+                copy = Operation(None, [slot, host] if is_input else [host, slot], [WRITE, READ])
+                (uploads if is_input else downloads).append(copy)
+                for operation in self.handler:
+                    operation.values = [host if value is slot else value for value in operation.values]
+            hosts[host] = array.ctypes.data
+        self.workload = [*uploads, *self.workload, *downloads]
+        return hosts
+
+    async def choose_engine(self, asked: str | None) -> Engine:
+        if asked == "while":
+            return Engine("while", "it was asked for", await self._build_loop())
+        try:
+            fused = await fuse(self.device, self.handler, self.workload)
+        except Unfusable as obstacle:
+            if asked == "fused":
+                raise ArgumentError(f"the graph cannot be fused: {obstacle}") from None
+            return Engine("while", str(obstacle), await self._build_loop())
+        table = b"".join(row(operation, self.address) for operation in fused.operations)
+        arguments = table + struct.pack("QQ", self.words.ctypes.data, self._inner[self._state])
+        reason = "it was asked for" if asked else "its kernels can run as one, with the same results"
+        return Engine(
+            "fused", reason, lambda queue: queue.launch(fused.loaded.entries.plain, fused.geometry, arguments)
+        )
+
+    async def _build_loop(self) -> Callable[[Queue], None]:
+        device, operations = self.device, [*self.handler, *self.workload]
+        driver = await asyncio.shield(device.library.load(_loop_kernel()))
+        await nodes.wrap_fed_kernels(operations, device)
+
+        def turn(
+            builder: GraphBuilder, duty: _Duty, after: Sequence[object], loop: int, branch: int = 0
+        ) -> list[object]:
+            values = (self.words.ctypes.data, self._inner[self._state], duty, loop, branch)
+            return [builder.launch(driver.entries.plain, _ONE_THREAD, driver.program.signature.pack(*values), after)]
+
+        def fill(outer: GraphBuilder) -> None:
+            loop = outer.condition()
+            first = turn(outer, _Duty.START if self.handler else _Duty.START | _Duty.WAIT, [], loop)
+            body = outer.conditional(loop, first, repeats=True)
+            if self.handler:
+                branch, handled = body.condition(), nodes.add(body, device, self.handler, self.address, [])
+                body = body.conditional(branch, turn(body, _Duty.LOOK, handled, loop, branch), repeats=False)
+            worked = nodes.add(body, device, self.workload, self.address, [])
+            turn(body, _Duty.PUBLISH if self.handler else _Duty.PUBLISH | _Duty.WAIT, worked, loop)
+
+        return functools.partial(_run, await nodes.build(device, operations, fill), driver)
+
+
+def _run(executable: object, _driver: object, queue: Queue) -> None:
+    queue.run(executable)
+
+
+def _is_heavy(operation: Operation) -> bool:
+    """Whether it may cross the bus many times for one element."""
+    return operation.launcher is None or operation.launcher.loaded.program.traits.uses_atomics
+
+
+@functools.cache
+def _loop_kernel() -> Kernel:
+    return Kernel(own_file("graphs/cuda/loop.cu"), "turn", headers=own_headers("turns.cuh"))

@@ -1,0 +1,263 @@
+"""A graph as one job. Its ports and constants lie in one `Data`, so they are ordered and evicted like any other."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.arguments import Out, integer, layout
+from aiogpu.backends.interface import GraphBuilder
+from aiogpu.errors import ArgumentError
+from aiogpu.graphs import nodes
+from aiogpu.graphs.blueprint import Blueprint, Slot, initial_image, lay_out
+from aiogpu.graphs.graph import Graph, Port, check_inputs
+from aiogpu.job import Job
+from aiogpu.memory.data import Data, create
+from aiogpu.memory.foreign import GpuArray, adopt
+from aiogpu.memory.operands import DeviceArray, Result
+from aiogpu.ordering import READ, READ_WRITE, WRITE, History
+from aiogpu.streams.flight import UNKNOWN, Cost, Flight, Milestone
+from aiogpu.streams.stream import Stream
+from aiogpu.tasks import placement
+from aiogpu.tasks.call import Call
+from aiogpu.tasks.departure import Departure
+from aiogpu.tasks.options import Options
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+
+_OPTIONS = ("device", "after", "priority", "timeout", "name")
+_UNROLLED_NODES = 256  # A node costs a fifth of a launch, so a small graph is repeated within a larger one.
+_FEW_CALLS = 7  # More could fill the launch queue, and block whoever makes them.
+_KEPT_EXECUTABLES = 8
+
+
+class Replayable:
+    """What a scheduler keeps of a graph between replays."""
+
+    def __init__(self, dispatcher: "Dispatcher", graph: Graph) -> None:
+        self.blueprint = blueprint = Blueprint(dispatcher, graph)
+        self.version = _version(graph)
+        self.inputs, self.outputs = blueprint.ports_of("input"), blueprint.ports_of("output")
+        self.outside = [slot for slot in blueprint.slots if isinstance(slot.source, Data | GpuArray)]
+        if any(slot.is_port("signal") for slot in blueprint.slots):
+            raise ArgumentError("the graph uses the signals of a resident, so it cannot be replayed")
+        if any(isinstance(slot.source, GpuArray) and slot.source.strides for slot in self.outside):
+            raise ArgumentError("a GPU array in a graph that is replayed must be contiguous")
+        self.history = History()
+        self.mode = READ_WRITE if blueprint.ports_of("buffer") else WRITE
+        self.is_open_ended = any(slot.pages is not None for slot in blueprint.slots)
+        self.costs: defaultdict[int, Cost] = defaultdict(Cost)  # by the magnitude of `times`
+        self.device: Device | None = None
+        self.compiling: asyncio.Task[None] | None = None
+        self.arena: Data | None = None
+        self.offsets: dict[Slot, int] = {}
+        self.unroll = 1
+        self.prints = False
+        self.executables: dict[tuple[int, ...], object] = {}  # by repeats, and the addresses of arena and outside
+
+    @property
+    def has_failed(self) -> bool:
+        return self.compiling is not None and self.compiling.done() and self.arena is None
+
+    async def compile(self, device: "Device") -> None:
+        blueprint, dispatcher = self.blueprint, device.dispatcher
+        (operations,) = blueprint.programs
+        await blueprint.compile(device)
+        await nodes.wrap_fed_kernels(operations, device)
+        if not any(map(nodes.is_function, operations)):
+            self.unroll = max(_UNROLLED_NODES // max(len(operations), 1), 1)
+        self.prints = any(each.launcher is not None and each.launcher.prints for each in operations)
+        outside = set(self.outside)
+        self.offsets, size = lay_out(slot for slot in blueprint.slots if slot not in outside and slot.pages is None)
+        arena = create(dispatcher, layout(size, "uint8"))
+        arena._host = await dispatcher.helpers.run(initial_image, self.offsets, size)
+        self.arena = arena
+
+    async def build(self, device: "Device", key: tuple[int, ...]) -> None:
+        repeats, arena, *outside = key
+        addresses = {slot: arena + offset for slot, offset in self.offsets.items()}
+        addresses |= zip(self.outside, outside, strict=True)
+        (operations,) = self.blueprint.programs
+
+        def fill(builder: GraphBuilder) -> None:
+            last: list[object] = []
+            for _ in range(repeats):
+                last = nodes.add(builder, device, operations, lambda slot: addresses.get(slot) or slot.address, last)
+
+        executable = await nodes.build(device, operations, fill)
+        if len(self.executables) >= _KEPT_EXECUTABLES:
+            del self.executables[next(iter(self.executables))]
+        self.executables[key] = executable
+
+
+class ReplayTask(Call):
+    """Its arguments are the arrays outside the graph, the inputs, the outputs, and in the end the arena."""
+
+    __slots__ = ("times",)
+
+    plan: Replayable
+    times: int
+
+    def take_all(self, inputs: list[Any]) -> None:
+        replayable = self.plan
+        for slot in replayable.outside:
+            argument: Any = slot.source
+            if isinstance(argument, GpuArray):
+                argument = DeviceArray(argument, READ)
+                self.hold(argument)
+            else:  # The graph may use it after `free`.
+                argument._order(self, slot.mode)
+            self.tie_to(argument)
+            self.arguments.append(argument)
+            self.modes.append(slot.mode)
+        outs = (Out(*slot.layout) for slot in replayable.outputs.values())
+        for given in (*inputs, *outs):
+            argument, mode = self.capture(given, READ)
+            if type(argument) is DeviceArray and argument.array.strides:
+                argument.pack()
+            self.arguments.append(argument)
+            self.modes.append(mode)
+        replayable.history.record(self, replayable.mode)
+        self.lay_out(self.operands or [])
+
+    def advance(self) -> None:
+        replayable, operands, device = self.plan, self.operands or (), self.device
+        assert device is not None and replayable.compiling is not None
+        if replayable.arena is None:
+            return self.wait_for_work(replayable.compiling)
+        if not self.arguments or self.arguments[-1] is not replayable.arena:
+            self.arguments.append(replayable.arena)
+            self.modes.append(READ_WRITE)
+        if any(operand.is_late for operand in operands) and self.outwait_producers():
+            return None
+        if replayable.is_open_ended and self.waits_for_loads(device):
+            return None
+        if self._schedule(device) is None or (not self.prepared and any(each.needs_block for each in operands)):
+            self.prepare(device)
+        elif self.fetch(device) and not self.chain(device, False):
+            self.stand_in(device.computes, self.board)
+        return None
+
+    async def _prepare(self, device: "Device") -> None:
+        await super()._prepare(device)
+        for key in self._keys(device) or ():
+            if key not in self.plan.executables and self.error is None:
+                await self.plan.build(device, key)
+
+    def _keys(self, device: "Device") -> dict[tuple[int, ...], int] | None:
+        """The executables that it needs, and how often. None until its data has a place on the device."""
+        replayable, addresses = self.plan, []
+        for argument in (self.arguments[-1], *self.arguments[: len(replayable.outside)]):
+            if type(argument) is Data and not argument._has_place(device):
+                return None
+            addresses.append(argument._copies[device].block.address if type(argument) is Data else argument.address)
+        whole, rest = divmod(self.times, replayable.unroll)
+        return {(repeats, *addresses): count for repeats, count in ((replayable.unroll, whole), (1, rest)) if count}
+
+    def _schedule(self, device: "Device") -> list[tuple[object, int]] | None:
+        keys, executables = self._keys(device), self.plan.executables
+        if keys is None or not all(key in executables for key in keys):
+            return None
+        return [(executables[key], count) for key, count in keys.items()]
+
+    def board(self, stream: Stream) -> None:
+        replayable, device, departure = self.plan, stream.device, Departure(stream)
+        if (schedule := self._schedule(device)) is None:  # Its data has been evicted meanwhile.
+            return self.dispatcher.ledger.resume(self)
+        if not departure.accept(self):
+            return None
+        *addresses, arena = departure.resolve(self, stream.scratch.address)[len(replayable.outside) :]
+        ports = (*replayable.inputs.values(), *replayable.outputs.values())
+        ends = [(arena + replayable.offsets[slot], at, slot.nbytes) for slot, at in zip(ports, addresses, strict=True)]
+        uploads, downloads = ends[: len(replayable.inputs)], ends[len(replayable.inputs) :]
+
+        flight: Flight
+
+        def send() -> None:
+            flight.begun = clock()
+            for port, given, nbytes in uploads:
+                stream.queue.copy(port, given, nbytes)
+            for executable, count in schedule:
+                for _ in range(count):
+                    stream.queue.run(executable)
+            for port, result, nbytes in downloads:
+                stream.queue.copy(result, port, nbytes)
+            if flight.prints:
+                flight.milestone = Milestone()
+                flight.milestone.record(stream.queue)
+
+        departure.keeps.append(schedule)
+        is_brief = len(ends) + sum(count for _, count in schedule) <= _FEW_CALLS
+        cost = replayable.costs[self.times.bit_length()] if is_brief and not replayable.is_open_ended else None
+        self.flight = flight = departure.board(cost, UNKNOWN if cost is None else cost.seconds, False)
+        flight.rows, flight.open_ended, flight.prints = 1, replayable.is_open_ended, replayable.prints
+        flight.tasks.append(self)
+        self.started = True
+        self.dispatcher.launches += 1
+        if flight.expected >= UNKNOWN:
+            device.gpu.hazards.add(flight)
+        if is_brief:
+            self._send_now(flight, send)
+        else:
+            self.run_on_worker(flight, send)
+        return None
+
+    def _send_now(self, flight: Flight, send: Callable[[], None]) -> None:
+        flight.stream.send(flight, send)
+        flight.stream.close(flight)
+        if flight.error is None:
+            self.let_followers_go()
+
+    def results(self) -> dict[str, Any]:
+        arrays = (operand.array for operand in self.operands or () if type(operand) is Result)
+        return dict(zip(self.plan.outputs, arrays, strict=True))
+
+    def forget(self) -> None:
+        self.plan = None  # type: ignore[assignment]
+
+
+def replay(dispatcher: "Dispatcher", graph: Graph, times: Any, given: dict[str, Any]) -> Job:
+    replayable: Replayable | None = dispatcher.replayables.get(graph) if isinstance(graph, Graph) else None
+    if replayable is None or replayable.version != _version(graph) or replayable.has_failed:
+        replayable = dispatcher.replayables[graph] = Replayable(dispatcher, graph)
+    chosen = {name: given.pop(name) for name in _OPTIONS if name in given and name not in replayable.inputs}
+    check_inputs(replayable.inputs, given)
+    inputs = [_checked(slot.source, given[name]) for name, slot in replayable.inputs.items()]
+    options = Options.of(dispatcher, chosen.get("device", replayable.device), chosen)
+    if replayable.device not in (None, options.device) and options.device is not None:
+        raise ArgumentError(f"the graph's buffers are on {replayable.device!r}; replay a copy() of it elsewhere")
+    dispatcher.check_room()
+
+    job = Job(loop=dispatcher.loop)
+    task = ReplayTask(dispatcher, job, replayable, [], [], name="a replay")
+    job._task, task.times, task.operands = task, integer("times", times, 1), []
+    try:
+        options.apply(task)
+        task.take_all(inputs)
+        task.device = replayable.device = replayable.device or task.device or placement.place(task)
+        replayable.compiling = replayable.compiling or dispatcher.spawn(replayable.compile(task.device))
+    except Exception as error:
+        dispatcher.ledger.doom(task, error)
+    dispatcher.ledger.enter(task)
+    dispatcher.wake()
+    return job
+
+
+def _checked(port: Any, values: Any) -> Any:
+    assert isinstance(port, Port)
+    array = (
+        values if isinstance(values, Data) else adopt(values) if not hasattr(values, "__array_interface__") else None
+    )
+    if not isinstance(array, Data | GpuArray):
+        return port.check(values if array is None else array)
+    if (array.shape, array.dtype) != (port.shape, port.dtype):
+        raise port.refusal(f"an array of {array.dtype} with shape {array.shape}")
+    return values
+
+
+def _version(graph: Graph) -> tuple[int, int]:
+    """A graph can only grow."""
+    return len(graph.ports), len(graph.steps)

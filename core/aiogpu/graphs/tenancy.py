@@ -1,0 +1,194 @@
+"""A resident's stay on a device: its launches, its lease and its end. Any thread may call this.
+
+A module load or a free waits for every kernel in the process, so each launch leaves when its lease is over.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from aiogpu.backends.interface import Queue
+from aiogpu.errors import ClosedError, DeviceFaultError, Error
+from aiogpu.graphs.signals import COPIED, LEASE, LEAVE, LEFT, TEAR_DOWN
+from aiogpu.workers import notify
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+DEFAULT_LEASE = 0.01
+_FOR_EVER = 2**63
+_SHORTEST_NAP = 0.0005
+
+
+class Tenancy:
+    def __init__(
+        self,
+        device: "Device",
+        queue: Queue,
+        words: NDArray[Any],
+        lease: float | None,
+        start: Callable[[Queue], None],
+        keeps: object,
+    ) -> None:
+        self.device = device
+        self.words = words.data
+        self.address: int = words.ctypes.data
+        self.launches = self.sent = 0  # asked for, and made
+        self.error: Exception = ClosedError("the resident has been torn down")
+        self._queue = queue
+        self._start = start
+        self._keeps: list[object] = [keeps]
+        self._lease = _FOR_EVER if lease is None else min(int(lease * 1e9), _FOR_EVER)
+        self._launches_ahead = int(lease is None)  # that are kept in the stream even when it is idle
+        self._copies = 0
+        self._is_broken = self._is_closed = False
+        self._lock = threading.RLock()
+        self._ended = threading.Event()
+        self._keeper: threading.Thread | None = None
+        self.words[LEASE] = self._lease
+        device.tenancies.add(self)
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether nothing of it is on the device or on its way there."""
+        return self._is_broken or (self.words[LEFT] >= self.launches and self.words[COPIED] >= self._copies)
+
+    def move_in(self, *, stays: bool) -> None:
+        """The first launch can block."""
+        self.launches = 1
+        self._launch_now(1)
+        if stays:
+            self.stay()
+        elif self._lease > DEFAULT_LEASE * 1e9:
+            self._start_keeper()
+
+    def stay(self) -> None:
+        """From now on its lease is always renewed. The next launch waits in the stream, so that there is no gap."""
+        self._launches_ahead = 2
+        self._start_keeper()
+        self.launch(up_to=2)
+
+    def launch(self, up_to: int = 1) -> None:
+        """Unless that many launches have yet to leave."""
+        with self._lock:
+            while self.launches - self.words[LEFT] < up_to and not self.words[TEAR_DOWN]:
+                self.launches += 1
+                self.device.call(self._launch_now, self.launches)
+
+    def _launch_now(self, number: int) -> None:
+        with self._attempt():
+            self._start(self._queue)
+            self._queue.signal(self.address + 8 * LEFT, number)
+        self.sent = number
+
+    async def copy(self, copies: Sequence[tuple[int, int, int]], keep: object) -> None:
+        """Between two iterations: the resident leaves, and its next launch stands behind the copies."""
+        with self._lock:
+            if self._is_closed or self._ended.is_set():
+                raise self.fresh_error()
+            self._keeps[1:] = [*self._keeps[1:], keep] if self.words[COPIED] < self._copies else [keep]
+            self.words[LEAVE] = self.launches
+            self._copies = ticket = self._copies + 1
+            self.device.call(self._copy_now, copies, ticket)
+        await self.device.dispatcher.poller.until(lambda: self.words[COPIED] >= ticket or self._is_broken)
+        if self._is_broken:
+            raise self.fresh_error()
+        if self.words[COPIED] == self._copies:
+            del self._keeps[1:]
+        self.launch(up_to=self._launches_ahead)
+
+    def _copy_now(self, copies: Sequence[tuple[int, int, int]], ticket: int) -> None:
+        with self._attempt():
+            for copy in copies:
+                self._queue.copy(*copy)
+            self._queue.signal(self.address + 8 * COPIED, ticket)
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self._is_broken = True
+            self.end(error)
+            if isinstance(error, DeviceFaultError):
+                self.device.fault = error
+                self.device.dispatcher.wake_from_thread()
+
+    def look_for_fault(self) -> None:
+        """For a caller who polls without the loop."""
+        self.device.ask_for_fault()
+        if self.device.fault is not None:
+            self._is_broken = True
+            self.end(self.device.fault)
+            self.device.dispatcher.wake_from_thread()
+
+    def _start_keeper(self) -> None:
+        with self._lock:
+            if self._keeper is None:
+                self._keeper = threading.Thread(target=self._keep, name="aiogpu resident", daemon=True)
+                self._keeper.start()
+
+    def _keep(self) -> None:
+        short = min(self._lease, int(DEFAULT_LEASE * 1e9))
+        while not self._ended.wait(max(short / 3e9, _SHORTEST_NAP)) and not self.words[TEAR_DOWN]:
+            self.words[LEASE] = short if self.device.gpu.needs_gaps() else self._lease
+            self.launch(up_to=self._launches_ahead)
+
+    def fresh_error(self) -> Exception:
+        return type(self.error)(*self.error.args)
+
+    def end(self, error: Exception | None = None) -> None:
+        """An iteration that has been raised still runs."""
+        if isinstance(error, DeviceFaultError):
+            self.error, self._is_broken = error, True
+        elif error is not None and not self.words[TEAR_DOWN]:
+            self.error = error
+        self.words[TEAR_DOWN] = 1
+        self._ended.set()
+
+    def end_after(self, seconds: float) -> None:
+        """By a thread, since the caller may be keeping the loop busy."""
+
+        def expire() -> None:
+            if not self._ended.wait(min(seconds, threading.TIMEOUT_MAX)):
+                self.end(ClosedError(f"the resident has reached its lifetime of {seconds:g} s"))
+                self.abandon()
+
+        threading.Thread(target=expire, name="aiogpu lifetime", daemon=True).start()
+
+    def abandon(self) -> None:
+        """Ends it, and has the loop clean up."""
+        self.end()
+        notify(self.device.dispatcher.loop, self._vacate_later)
+
+    def _vacate_later(self) -> None:
+        if self.device.dispatcher.error is None and not self._is_closed:
+            self.device.dispatcher.spawn(self.vacate())
+
+    async def vacate(self) -> None:
+        self.end()
+        with self._lock:  # A launch that another thread has begun is counted.
+            pass
+        with contextlib.suppress(Error):  # A scheduler that has stopped cleans up by itself.
+            await self.device.dispatcher.poller.until(lambda: self.is_gone)
+            if not self._is_broken:
+                self._release()
+
+    def close(self) -> None:
+        """Blocks."""
+        self.end()
+        with self._lock:
+            if not self._is_closed:
+                self._queue.synchronize()
+                self._release()
+
+    def _release(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._queue.close()
+            self._keeps = []
+            self._start = lambda _: None
+            self.device.tenancies.discard(self)

@@ -22,16 +22,18 @@ def test_a_sample_and_its_batched_entry_compile(sample, arch):
 @pytest.mark.parametrize(
     ("prefix", "body", "expected"),
     [
-        ("", "*y = blockIdx.x + gridDim.y + threadIdx.z;", None),
+        ("", "*y = blockIdx.x + gridDim.y + threadIdx.z;", "reads_grid_size"),
         ("", "*y = blockIdx.z;", "reads_grid_z"),
-        ("", "*y = gridDim.z;", "reads_grid_z"),
+        ("", "*y = gridDim.z;", "reads_grid_z reads_grid_size"),
         ("__device__ __noinline__ int z() { return blockIdx.z; }", "*y = z();", "reads_grid_z"),
         ("", 'asm("mov.u32 %0, %%clusterid.x;" : "=r"(*y));', "reads_grid_z"),
         ("__global__ void other(int* y) { *y = blockIdx.z; __syncthreads(); }", "*y = 1;", None),
         ("__device__ const int table[] = {1, 2, 4};", "*y = table[*y];", None),
         ("__constant__ int c;", "*y = c;", None),
         ("__device__ int count;", "count = *y;", "has_mutable_globals"),
-        ("__device__ int counts[8];", "atomicAdd(&counts[*y], 1);", "has_mutable_globals"),
+        ("__device__ int counts[8];", "atomicAdd(&counts[*y], 1);", "has_mutable_globals uses_atomics"),
+        ("", "*y = __ldg(y + 1);", "loads_non_coherently"),
+        ("", "*y = sinf(*y);", None),
         ("", "static int calls; *y = ++calls;", "has_mutable_globals"),
         ("__device__ int v; __global__ void other() { v = 1; }", "*y = v;", "has_mutable_globals"),
         ("__device__ int v; __device__ int* p = &v;", "*p = *y;", "has_mutable_globals"),
@@ -46,8 +48,8 @@ def test_a_sample_and_its_batched_entry_compile(sample, arch):
 def test_traits_are_read_from_the_ptx(prefix, body, expected):
     program = build(Kernel(f"{prefix} __global__ void k(int* y) {{ {body} }}", "k"), nvrtc(), batched=True)
     found = [name for name in program.traits.__struct_fields__ if getattr(program.traits, name)]
-    assert found == ([expected] if expected else [])
-    assert program.has_batched_entry == (expected not in ("reads_grid_z", "has_mutable_globals"))
+    assert found == (expected or "").split()
+    assert program.has_batched_entry == {"reads_grid_z", "has_mutable_globals"}.isdisjoint(found)
 
 
 @pytest.mark.parametrize(

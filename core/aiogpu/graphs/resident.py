@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
 
 _NEVER = 2**64
+_LOOKS = (None,) * 32
 _FAULT_CHECK_INTERVAL = 0.02
 _STREAK = 0.0005  # the longest that steps run without a turn of the loop
 
@@ -61,7 +62,7 @@ class Resident:
         self._awaited = _NEVER  # the iteration whose end makes the result ready, if the host alone raises them
         self._is_driven = handler is not None  # whether the device may raise iterations too
         self._is_stepping = self._is_dismissed = False
-        self._is_simple = False  # whether `data_ready` need only look at `DONE`
+        self._free_at = _NEVER  # Once this iteration has ended, `data_ready` has nothing else to check.
         self._next_check, self._checked = 0.0, -1
         self._spin_until = self._streak_end = 0.0
 
@@ -118,21 +119,24 @@ class Resident:
 
     def data_ready(self, /, **inputs: Any) -> int:
         """Starts an iteration and returns its number. Give it every input, or none to use `inputs` as they are."""
-        words, raised = self._words, self._raised
-        if inputs or not self._is_simple or words[DONE] < raised or words[TEAR_DOWN]:
+        words = self._words
+        if inputs or words[DONE] < self._free_at:
             return self._raise_with_care(inputs)
-        words[HOST_READY] = self._raised = self._awaited = raised = raised + 1
+        words[HOST_READY] = raised = self._raised + 1
+        self._raised = self._awaited = self._free_at = raised  # The device is at work, so the rest costs nothing.
         tenancy: Tenancy = self._tenancy  # type: ignore[assignment]
-        if words[LEFT] >= tenancy.launches:
-            tenancy.launch()
+        if words[LEFT] >= tenancy.launches or words[TEAR_DOWN]:
+            self._launched().launch()
         return raised
 
     def result_ready(self) -> bool:
-        """Whether the last iteration that was asked for has ended."""
-        if self._words[DONE] >= self._awaited:
-            return True
-        if self._is_simple and self._words[LEFT] < self._tenancy.sent and clock() < self._spin_until:  # type: ignore[union-attr]
-            return self._words[DONE] >= self._awaited
+        """Whether the last iteration that was asked for has ended. It looks for a microsecond or two."""
+        words, awaited = self._words, self._awaited
+        for _ in _LOOKS:
+            if words[DONE] >= awaited:
+                return True
+        if clock() < self._spin_until and awaited != _NEVER and words[LEFT] < self._tenancy.sent:  # type: ignore[union-attr]
+            return False
         return self._has_ended(self._asked_for() or 1)
 
     async def result(self) -> dict[str, NDArray[Any]]:
@@ -151,14 +155,14 @@ class Resident:
         async with lock_for(self):
             while self._asked_for() > self._words[DONE]:
                 await self._until_ended(self._asked_for())
-            self._is_stepping, self._is_simple = True, False
+            self._set_stepping(True)
             try:
                 for name, array in arrays.items():
                     await copy_on_host(self._dispatcher, self.inputs[name], array)
                 await self._until_ended(self._raise())
                 return await self._copy_outputs()
             finally:
-                self._is_stepping, self._is_simple = False, not self._is_driven
+                self._set_stepping(False)
 
     async def tear_down(self) -> None:
         """Returns once it has left the device. An iteration that is under way ends first."""
@@ -169,7 +173,8 @@ class Resident:
     def stats(self) -> dict[str, Any]:
         """`latency` is the device's, in seconds from seeing data_ready to raising result_ready."""
         tenancy = self._started()
-        times = np.array(self._words[TIMES : TIMES + min(self.iterations, TIMES_KEPT)]) / 1e9
+        times = np.array(self._words[TIMES : TIMES + TIMES_KEPT]) / 1e9
+        times = times[times > 0]
         quantiles = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999, "max": 1}
         return {
             "engine": self._engine[0],
@@ -216,7 +221,8 @@ class Resident:
         weakref.finalize(self, tenancy.abandon)
         named = {name: slot for name, slot in blueprint.ports_of("buffer").items() if not name.startswith("#")}
         self._buffer_addresses = {name: premises.address(slot) for name, slot in named.items()}
-        self._words, self._is_simple = tenancy.words, not self._is_driven
+        self._words = tenancy.words
+        self._set_stepping(False)
         if self._is_dismissed:
             return tenancy.abandon()
         await device.offload(lambda: tenancy.move_in(stays=self._is_driven))
@@ -243,7 +249,7 @@ class Resident:
 
     def _give_address(self, signal: str) -> int:
         tenancy = self._launched()
-        self._is_driven, self._is_simple, self._awaited = True, False, _NEVER
+        self._is_driven, self._free_at, self._awaited = True, _NEVER, _NEVER
         tenancy.stay()
         return Address(tenancy.address + 8 * signals.BY_NAME[signal])
 
@@ -251,6 +257,11 @@ class Resident:
         if inputs.keys() != self.inputs.keys():
             check_inputs(self.inputs, inputs)
         return {name: self._ports[name].check(values) for name, values in inputs.items()}
+
+    def _set_stepping(self, is_stepping: bool) -> None:
+        """While a coroutine is using the inputs or outputs, `data_ready` is refused."""
+        self._is_stepping = is_stepping
+        self._free_at = _NEVER if is_stepping or self._is_driven else self._raised
 
     def _asked_for(self) -> int:
         return self._raised + self._words[DEVICE_READY]
@@ -269,6 +280,7 @@ class Resident:
         self._words[HOST_READY] = self._raised = self._raised + 1
         number = self._asked_for()
         self._awaited = _NEVER if self._is_driven else number
+        self._set_stepping(self._is_stepping)
         if self._words[LEFT] >= tenancy.launches:
             tenancy.launch()
         return number
@@ -307,13 +319,13 @@ class Resident:
         pinned, asked, was_stepping = self._dispatcher.pinned, self._asked_for(), self._is_stepping
         is_still = asked == self._words[DONE]
         copies = {}
-        self._is_stepping, self._is_simple = True, False
+        self._set_stepping(True)
         try:
             for name, array in self.outputs.items():
                 copies[name] = copy = pinned.result(Layout(array.shape, array.dtype, array.nbytes))
                 await copy_on_host(self._dispatcher, copy, array)
         finally:
-            self._is_stepping, self._is_simple = was_stepping, not was_stepping and not self._is_driven
+            self._set_stepping(was_stepping)
         if self._is_driven and not (is_still and asked == self._asked_for()):  # The device has moved on meanwhile.
             ports = {self._ports[name]: array.ctypes.data for name, array in self.outputs.items()}
             return dict(zip(self.outputs, await fetch(self._started(), ports), strict=True))

@@ -59,13 +59,13 @@ struct Turns {
     }
 
     __device__ int look(Words words) {
-        if (const u64 time = now(); time >= next_check) {
-            leaving = (words[TEAR_DOWN] != 0) | (words[LEAVE] > words[LEFT]) | (time - launched_at > words[LEASE]);
-            next_check = time + CHECK_INTERVAL;
+        began = now();
+        if (began >= next_check) {
+            leaving = (words[TEAR_DOWN] != 0) | (words[LEAVE] > words[LEFT]) | (began - launched_at > words[LEASE]);
+            next_check = began + CHECK_INTERVAL;
         }
         const bool runs = acquire_raised(words) > done;
-        if (runs) began = now();
-        else relax();
+        if (!runs) relax();
         return runs * RUN | leaving * GO;
     }
 
@@ -77,8 +77,8 @@ struct Turns {
     }
 
     __device__ void publish(Words words) {
-        words[TIMES + done % TIMES_KEPT] = now() - began;
         release(words + DONE, ++done);
+        words[TIMES + (done - 1) % TIMES_KEPT] = now() - began;
     }
 };
 

@@ -117,7 +117,7 @@ class Scheduler:
                 return routine.failed(dispatcher, name_of(work), fault)
         if dispatcher.max_pending is not None:
             dispatcher.check_room()
-        job = dispatcher.new_job(loop=loop)
+        job = dispatcher.new_job()
         try:
             recipe = dispatcher.recipes[(work, threads, *options.items()) if options else (work, threads)]
         except (KeyError, TypeError):

@@ -173,7 +173,7 @@ class Call(Task):
     def prepare(self, device: "Device") -> None:
         """Takes it out of the way until its memory is ready. That may overlap with the kernels of its producers."""
         if all(data._is_on(device) for data in self.data()) or not self.outwait_producers():
-            self.prepared = None
+            self.prepared = self.batch_key = None
             self.dispatcher.spawn(self._prepare(device)).add_done_callback(self._prepared)
 
     async def _prepare(self, device: "Device") -> None:

@@ -55,7 +55,8 @@ class KernelTask(Call):
         self.unchecked = None
         self.outs = ()
         room = _PLAIN_BYTES
-        for parameter, argument in zip(plan.parameters, arguments):  # noqa: B905  # The keyword costs as much again.
+        for parameter in plan.parameters:
+            argument = arguments[parameter.position]
             kind = type(argument)
             if kind is Data:
                 if argument.dtype is parameter.array_dtype and argument._keeper is dispatcher:
@@ -264,6 +265,7 @@ class KernelTask(Call):
                 offset = stream.scratch.put(bytes(argument.nbytes))
                 values[position] = base + offset
                 self.outs += ((argument, offset),)
+                self.batch_key = None
         return values
 
     def land(self) -> None:

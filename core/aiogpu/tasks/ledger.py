@@ -89,18 +89,20 @@ class Ledger:
 
     def land(self, tasks: list[Any]) -> None:
         """Their flight has ended. Most hold nothing but `Data` and have no result, which leaves little of `end`."""
-        live, ended = self.live, 0
+        live, others = self.live, 0
         for task in tasks:
-            if task.batch_key is None or task.outs or task.followers is not None or task.prepared:
+            if task.batch_key is None or task.followers is not None:
                 task.land()
+                others += 1
                 continue
             del live[task]
-            ended += 1
-            recipient, task.ended, task.arguments = task.recipient, True, ()
+            recipient = task.recipient
+            task.ended = True
+            task.arguments = ()
             task.recipient = task.dependents = None
             if recipient is not None and not recipient.done():
                 recipient.set_result(None)
-        self.done += ended
+        self.done += len(tasks) - others
 
     def cancel(self, task: Task) -> None:
         task.give_up()

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _MOST_RECIPES = 4096
 _NO_SHAPE = {"grid": None, "block": None, "shared_mem": 0, "cooperative": False}
 
+_allocate, _initialize = object.__new__, Task.__init__
+
 
 class Recipe:
     """Everything about a job but its arguments."""
@@ -65,8 +67,9 @@ class Recipe:
         task: Call
         if plan is None:
             task = self._kind(dispatcher, recipient, self._work, [*arguments])
-        else:
-            task = KernelTask(dispatcher, recipient, plan, arguments, plan.modes, self._device, self._name, self._key)
+        else:  # To call the class would leave the interpreter's loop and enter it again, at a tenth of a job's cost.
+            task = _allocate(KernelTask)
+            _initialize(task, dispatcher, recipient, plan, arguments, plan.modes, self._device, self._name, self._key)
         try:
             if self.is_plain:
                 task.take()

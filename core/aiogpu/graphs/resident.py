@@ -207,6 +207,7 @@ class Resident:
     async def _move_in(self, blueprint: Blueprint, routine: Routine) -> None:
         device, terms = routine.device, self._terms
         assert device is not None
+        routine.prepared = True
         await blueprint.compile(device)
         premises = Premises(device, blueprint)
         await premises.furnish(routine)

@@ -3,7 +3,6 @@
 from typing import Any
 
 from aiogpu.memory.data import Data
-from aiogpu.memory.operands import Operand
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ
 from aiogpu.streams.flight import Cost, Flight
@@ -35,18 +34,10 @@ class Departure:
 
     def resolve(self, call: Call, base: int) -> list[Any]:
         """Its arguments, with an address for each `Data` and operand. `base` is where the device sees scratch."""
-        for operand in call.operands or ():
-            if operand.in_scratch:
-                operand.offset = self.stream.scratch.put(operand.contents())
-                operand.address = base + operand.offset
-            elif operand.block is not None:
-                operand.address = operand.block.address
-        values = [*call.arguments]
+        values = call.place_operands(self.stream.scratch, base)
         for position, argument in enumerate(values):
             if type(argument) is Data:
                 values[position] = self.block_of(argument, call.modes[position]).address
-            elif isinstance(argument, Operand):
-                values[position] = argument.root().address
         return values
 
     def board(self, cost: Cost | None, expected: float, short: bool) -> Flight:

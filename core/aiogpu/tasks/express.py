@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.job import Job
 from aiogpu.kernels.library import Launcher
+from aiogpu.memory.operands import DeviceArray
 from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.kernel import KernelTask
@@ -60,8 +61,8 @@ class Express:
         launcher = task.plan.launchers[device.index]
         if launcher is None or launcher.cost.seconds >= device.short_time or not device.is_calm:
             return
-        is_plain = task.operands is None and task.unchecked is None and task.timeout is None
-        if is_plain and launcher.is_quiet and not launcher.cost.mirrored_runs:
+        is_simple = task.unchecked is None and task.timeout is None and (task.operands is None or _is_at_hand(task))
+        if is_simple and launcher.is_quiet and not launcher.cost.mirrored_runs:
             stream = next(device.computes.turns)
             if not stream.flights and self._send(task, launcher, stream, start):
                 return
@@ -69,7 +70,8 @@ class Express:
 
     def _send(self, task: KernelTask, launcher: Launcher, stream: Stream, start: float) -> bool:
         scratch, queue, ticket = stream.scratch, stream.queue, stream.tickets + 1
-        values = task.bind([*task.arguments], launcher.pointers, stream, scratch.address)
+        given = [*task.arguments] if task.operands is None else task.place_operands(scratch, scratch.address)
+        values = task.bind(given, launcher.pointers, stream, scratch.address)
         try:
             if values is not None:
                 queue.launch(launcher.entries.plain, launcher.geometry, launcher.signature.pack(*values))
@@ -92,7 +94,7 @@ class Express:
                 flight.sent, flight.expected, flight.reads_mapped = start, launcher.cost.seconds, scratch.used > 0
                 flight.launches = flight.rows = 1
                 flight.tasks.append(task)
-                task.chainable = True
+                task.let_followers_go()
                 stream.adopt(flight)
                 return True
             if self._dispatcher.shares_the_gil:
@@ -102,3 +104,11 @@ class Express:
         task.land()
         scratch.used = 0
         return True
+
+
+def _is_at_hand(task: KernelTask) -> bool:
+    """Whether each of its operands is a small array, or one that is on the device already."""
+    for operand in task.operands or ():
+        if not operand.in_scratch and (type(operand) is not DeviceArray or operand.is_copied):
+            return False
+    return len(task.arguments) == task.plan.count

@@ -99,12 +99,18 @@ class KernelTask(Call):
 
     def take_in_full(self) -> None:
         arguments, self.batch_key = self.arguments, None
-        # An array of shape () can feed a scalar, but an earlier job may have yet to write it.
-        pairs = zip(self.plan.parameters, arguments, strict=False)
-        if len(arguments) != self.plan.count or any(not each.is_pointer and _is_array(value) for each, value in pairs):
+        if len(arguments) != self.plan.count:
             return self._take_on_trust()
+        unsettled = []
+        for parameter in self.plan.parameters:
+            argument = arguments[parameter.position]
+            if type(argument) is not int or not parameter.low <= argument <= parameter.high:
+                # An array of shape () can feed a scalar, but an earlier job may have yet to write it.
+                if not parameter.is_pointer and _is_array(argument):
+                    return self._take_on_trust()
+                unsettled.append((parameter, argument))
         self.arguments, self.unchecked = [*arguments], None
-        for parameter, argument in zip(self.plan.parameters, arguments, strict=True):
+        for parameter, argument in unsettled:
             try:
                 self._take_other(parameter, argument)
             except Error as error:  # The rest are still taken, so that jobs which need them fail too.
@@ -119,7 +125,9 @@ class KernelTask(Call):
         self.arguments[position], mode = self.capture(argument, self.modes[position])
         if mode != self.modes[position]:
             self.modes = [*self.modes[:position], mode, *self.modes[position + 1 :]]
-        self._check(parameter)
+        operand = self.arguments[position]
+        if type(operand) not in (HostArray, Result, Data) or operand.dtype is not parameter.array_dtype:
+            self._check(parameter)
 
     def _take_on_trust(self) -> None:
         """The text says which pointers it may write, and the check follows the compile."""

@@ -149,7 +149,7 @@ class Ledger:
         for operand in task.operands or ():
             operand.release()
         task.operands, task.arguments = [], ()
-        if task.device is not None:
+        if task.prepared is not False and task.device is not None:
             task.device.memory.dismiss(task)
 
 

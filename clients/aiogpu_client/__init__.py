@@ -1,0 +1,20 @@
+"""A scheduler on another machine. It needs no CUDA package and no compiler."""
+
+from aiogpu.protocol.errors import DisconnectedError, NotFoundError, ProtocolError, TooLargeError, UnauthorizedError
+from aiogpu_client.blocking import Client
+from aiogpu_client.data import RemoteData
+from aiogpu_client.graphs import RemoteResident
+from aiogpu_client.scheduler import RemoteScheduler, connect
+
+__all__ = [
+    "Client",
+    "DisconnectedError",
+    "NotFoundError",
+    "ProtocolError",
+    "RemoteData",
+    "RemoteResident",
+    "RemoteScheduler",
+    "TooLargeError",
+    "UnauthorizedError",
+    "connect",
+]

@@ -1,0 +1,186 @@
+"""The blocking twin of `connect`."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiogpu import ClosedError, Graph, Kernel, Parameter
+from aiogpu.arguments import ShapeLike
+from aiogpu.protocol.bodies import DeviceInfo
+from aiogpu_client.data import Remote, RemoteData
+from aiogpu_client.graphs import RemoteBuffer, RemoteResident
+from aiogpu_client.scheduler import DEFAULT_URL, RemoteScheduler, Work
+
+_END = object()
+
+
+class Client:
+    """Each call returns when it has ended. Any thread may call, and a thread of its own keeps the connection."""
+
+    def __init__(self, url: str = DEFAULT_URL, token: str | None = None) -> None:
+        self._scheduler = RemoteScheduler(url, token)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="aiogpu client", daemon=True)
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._thread.start()
+        try:
+            self._call(self._scheduler.start)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+        try:
+            asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _wind_up(self) -> None:
+        await self._scheduler._close(drain=False)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _call(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        async def call() -> Any:
+            outcome = function(*args, **options)
+            return await outcome if inspect.isawaitable(outcome) else outcome
+
+        with self._lock:
+            if self._is_closed:
+                raise ClosedError("the client is closed")
+            future = asyncio.run_coroutine_threadsafe(call(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    @property
+    def devices(self) -> tuple[DeviceInfo, ...]:
+        return tuple(self._call(lambda: self._scheduler.devices))
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return tuple(self._call(lambda: self._scheduler.functions))
+
+    def submit(self, work: Work, /, *args: Any, **options: Any) -> Any:
+        return self._call(self._scheduler.submit, work, *args, **options)
+
+    def map(self, work: Work, /, *args: Any, **options: Any) -> list[Any]:
+        return list(self._call(self._scheduler.map, work, *args, **options))
+
+    def imap(self, work: Work, /, *args: Any, **options: Any) -> Iterator[Any]:
+        results: AsyncIterator[Any] = self._call(self._scheduler.imap, work, *args, **options)
+        while (result := self._call(anext, results, _END)) is not _END:
+            yield result
+
+    def compile(self, kernel: Kernel) -> list[Parameter]:
+        return list(self._call(self._scheduler.compile, kernel))
+
+    def replay(self, graph: Graph, /, **inputs_and_options: Any) -> dict[str, NDArray[Any]]:
+        return dict(self._call(self._scheduler.replay, graph, **inputs_and_options))
+
+    def resident(self, graph: Graph, **options: Any) -> "BlockingResident":
+        """Launches it. Use it in `with`, or call `tear_down`."""
+        return BlockingResident(self, self._call(self._scheduler.resident, graph, **options))
+
+    def upload(self, array: Any) -> "BlockingData":
+        return BlockingData(self, self._call(self._scheduler.upload, array))
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> "BlockingData":
+        return BlockingData(self, self._call(self._scheduler.zeros, shape, dtype))
+
+    def barrier(self) -> None:
+        self._call(self._scheduler.barrier)
+
+    def stats(self) -> dict[str, Any]:
+        return dict(self._call(self._scheduler.stats))
+
+
+class BlockingData(Remote):
+    def __init__(self, client: Client, data: RemoteData) -> None:
+        vars(self).update(vars(data))
+        self._call = client._call
+        self._data = data
+
+    def get(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        return self._call(self._data.get, out)  # type: ignore[no-any-return]
+
+    def set(self, values: Any) -> None:
+        self._call(self._data.set, values)
+
+    def free(self) -> None:
+        super().free()
+        self._data.free()
+
+
+class BlockingResident:
+    def __init__(self, client: Client, resident: RemoteResident) -> None:
+        self.buffers = {name: BlockingBuffer(client, buffer) for name, buffer in resident.buffers.items()}
+        self._call = client._call
+        self._resident = resident
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.tear_down()
+
+    @property
+    def is_launched(self) -> bool:
+        return self._resident.is_launched
+
+    @property
+    def iterations(self) -> int:
+        return self._resident.iterations
+
+    def step(self, /, **inputs: Any) -> dict[str, NDArray[Any]]:
+        return dict(self._call(self._resident.step, **inputs))
+
+    def data_ready(self, /, **inputs: Any) -> int:
+        return int(self._call(self._resident.data_ready, **inputs))
+
+    def result_ready(self, wait: float = 0) -> bool:
+        return bool(self._call(self._resident.result_ready, wait))
+
+    def result(self) -> dict[str, NDArray[Any]]:
+        return dict(self._call(self._resident.result))
+
+    def stats(self) -> dict[str, Any]:
+        return dict(self._call(self._resident.stats))
+
+    def tear_down(self) -> None:
+        if self.is_launched:
+            self._call(self._resident.tear_down)
+
+
+class BlockingBuffer:
+    def __init__(self, client: Client, buffer: RemoteBuffer) -> None:
+        self._call = client._call
+        self._buffer = buffer
+
+    def get(self) -> NDArray[Any]:
+        return np.asarray(self._call(self._buffer.get))
+
+    def set(self, values: Any) -> None:
+        self._call(self._buffer.set, values)

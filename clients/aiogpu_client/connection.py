@@ -1,0 +1,146 @@
+"""One WebSocket to a server: how it opens, and which request each reply answers."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import msgspec
+from websockets.client import ClientProtocol
+from websockets.exceptions import InvalidURI
+from websockets.typing import Subprotocol
+from websockets.uri import WebSocketURI, parse_uri
+
+from aiogpu import ArgumentError
+from aiogpu.protocol import SUBPROTOCOL
+from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.channel import Channel, Flusher
+from aiogpu.protocol.errors import DisconnectedError, ProtocolError, describe, rebuild
+from aiogpu.protocol.messages import Decoder, Failed, Hello, Message, Reply
+from aiogpu.protocol.tokens import read_token
+
+_CONNECT_TIME = 30
+# With these, the system notices within half a minute that the server's machine has gone.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+
+_decoder = Decoder(Reply)
+
+
+class Asker(Protocol):
+    def hear(self, reply: Any, attachments: Sequence[Attachment]) -> None: ...
+
+
+def locate(url: str) -> WebSocketURI:
+    scheme, _, rest = url.rpartition("://") if isinstance(url, str) else ("?", "", "")
+    schemes = {"": "ws", "http": "ws", "ws": "ws", "https": "wss", "wss": "wss"}
+    with contextlib.suppress(InvalidURI, KeyError, ValueError):
+        if not {"@", "?"} & set(rest):
+            return parse_uri(f"{schemes[scheme]}://{rest.rstrip('/')}/v1/ws")
+    raise ArgumentError('the URL must be like "http://127.0.0.1:8000", with no credentials or query')
+
+
+class Connection(Channel):
+    hello: Hello
+
+    def __init__(self, on_replies: Callable[[], None]) -> None:
+        super().__init__(_decoder, Flusher(), is_client=True)
+        self.askers: dict[int, Asker] = {}
+        self.greeted: asyncio.Future[None] = self.flusher.loop.create_future()
+        self.closed: asyncio.Future[None] = self.flusher.loop.create_future()
+        self._on_replies = on_replies
+        self._calls = 0
+        self._has_company = False  # whether replies last came in a crowd, whose callers are about to call again
+        self._reason = "the connection to the server was lost"
+
+    def ask(self, asker: Asker, request: Message, attachments: Sequence[Attachment]) -> None:
+        request.call = call = self._calls = self._calls + 1
+        self.send(request, attachments, not self.askers and not self._has_company)
+        self.askers[call] = asker
+
+    def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
+        self._has_company = len(messages) > 1
+        for reply in messages:
+            if (asker := self.askers.pop(reply.call, None)) is not None:
+                asker.hear(reply, attachments)
+            elif type(reply) is Hello and not self.greeted.done():
+                self.hello = reply
+                self.greeted.set_result(None)
+        self._on_replies()
+
+    def on_close(self, reason: str) -> None:
+        self._reason = f"the server closed the connection: {reason or 'it gave no reason'}"
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        askers, self.askers = self.askers, {}
+        for asker in askers.values():
+            asker.hear(Failed(0, *describe(DisconnectedError(f"{self._reason}; this call may have run"))), ())
+        self._on_replies()
+        self.closed.set_result(None)
+
+
+class _Opening(asyncio.Protocol):
+    def __init__(self, uri: WebSocketURI, token: str | None, connection: Connection) -> None:
+        self._protocol = ClientProtocol(uri, subprotocols=[Subprotocol(SUBPROTOCOL)])
+        self._token = token
+        self._connection = connection
+        self._received = b""
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport, sock = transport, transport.get_extra_info("socket")
+        with contextlib.suppress(OSError, AttributeError):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE.items():
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        request = self._protocol.connect()
+        if token := self._token or read_token(*transport.get_extra_info("peername")[:2]):
+            request.headers["Authorization"] = f"Bearer {token}"
+        transport.write(request.serialize())  # not through the library, which would log the token
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        head, end, rest = self._received.partition(b"\r\n\r\n")
+        if end and head[8:13] == b" 101 ":
+            self._protocol.receive_data(head + end)
+            if self._protocol.handshake_exc is None:
+                return self._connection.take_over(self._transport, rest)
+        elif len(self._received) < 1 << 16 and not (end and rest.endswith(b"}")):
+            return None
+        return self._transport.close()  # type: ignore[no-any-return]
+
+    def connection_lost(self, error: Exception | None) -> None:
+        head, _, body = self._received.partition(b"\r\n\r\n")
+        try:
+            problem = msgspec.json.decode(body, type=dict[str, str])
+            error = rebuild(problem["type"], problem["error"])
+        except (msgspec.DecodeError, KeyError, UnicodeError):
+            line = head.partition(b"\r\n")[0][:80]
+            error = ProtocolError(f"that is no aiogpu server: it answered {line!r}") if head else None
+        if not self._connection.greeted.done():
+            self._connection.greeted.set_exception(error or DisconnectedError("the server closed the connection"))
+
+
+async def open_connection(uri: WebSocketURI, token: str | None, on_replies: Callable[[], None]) -> Connection:
+    token = token or os.environ.get("AIOGPU_TOKEN")
+    if token and not (isinstance(token, str) and token.isascii() and token.isprintable()):
+        raise ArgumentError("the token must be one line of ASCII")
+    connection, transport = Connection(on_replies), None
+    try:
+        async with asyncio.timeout(_CONNECT_TIME):
+            transport, _ = await connection.flusher.loop.create_connection(
+                lambda: _Opening(uri, token, connection), uri.host, uri.port, ssl=uri.secure or None
+            )
+            await asyncio.wait([connection.greeted, connection.closed], return_when=asyncio.FIRST_COMPLETED)
+            if not connection.greeted.done():
+                raise ConnectionResetError("it hung up")
+            connection.greeted.result()
+            return connection
+    except BaseException as error:
+        connection.greeted.cancel()
+        if transport is not None:
+            transport.abort()
+        if isinstance(error, OSError):
+            raise DisconnectedError(f"cannot reach {uri.host} port {uri.port}: {str(error) or 'timed out'}") from error
+        raise

@@ -1,0 +1,121 @@
+"""The client's dispatcher. The core orders the tasks as ever; to advance is to be sent."""
+
+import asyncio
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+from websockets.uri import WebSocketURI
+
+from aiogpu import Kernel
+from aiogpu.backends.cpu import CpuBackend
+from aiogpu.dispatcher import Dispatcher, Settings
+from aiogpu.kernels.includes import find_includes
+from aiogpu.kernels.signature import Signature
+from aiogpu.protocol.arrays import spell
+from aiogpu.protocol.bodies import Array, KernelInfo, Source
+from aiogpu.protocol.errors import rebuild
+from aiogpu.protocol.messages import Compile, Delete, Failed, Message
+from aiogpu.workers import notify
+from aiogpu_client.connection import Connection, open_connection
+
+_MOST_KERNELS = 256  # that are kept on the server though nothing here is using them
+
+
+class Handle:
+    """Something on the server. It lasts until this is dropped, or its connection ends."""
+
+    __slots__ = ("__weakref__", "connection", "id")
+
+    def __init__(self, connection: Connection, identifier: str) -> None:
+        self.connection = connection
+        self.id = identifier
+        weakref.finalize(self, notify, connection.flusher.loop, connection.send, Delete(0, identifier)).atexit = False
+
+
+class Compiled(Handle):
+    __slots__ = ("signature",)
+
+    def __init__(self, connection: Connection, info: KernelInfo) -> None:
+        super().__init__(connection, info.id)
+        self.signature: Signature = info.signature()
+
+
+class _Question(asyncio.Future[Any]):
+    def hear(self, reply: Any, attachments: Any) -> None:
+        if self.done():
+            return
+        if type(reply) is Failed:
+            self.set_exception(rebuild(reply.type, reply.error))
+        else:
+            self.set_result((reply, attachments))
+
+
+class Courier(Dispatcher):
+    def __init__(self, uri: WebSocketURI, token: str | None) -> None:
+        # The device is never opened. A dispatcher needs one.
+        super().__init__([CpuBackend()], Settings(1, 0, None, 0, None, False))
+        self.connection: Connection | None = None
+        self.kernels: OrderedDict[str, Compiled] = OrderedDict()  # of that connection
+        self._uri = uri
+        self._token = token
+        self._connecting: asyncio.Task[Connection] | None = None
+        self._compiling: dict[str, asyncio.Task[Compiled]] = {}
+
+    def connect(self) -> asyncio.Future[Connection]:
+        """Everyone who asks meanwhile shares the attempt."""
+        if self._connecting is None or (self._connecting.done() and self.connection is None):
+            self._connecting = self.spawn(self._connect())
+        return asyncio.shield(self._connecting)
+
+    async def _connect(self) -> Connection:
+        self.connection = await open_connection(self._uri, self._token, self._review)
+        return self.connection
+
+    def _review(self) -> None:
+        if self.connection is not None and self.connection.is_closed:
+            self.connection = None
+            self.kernels.clear()
+            self.recipes.clear()
+        if self.ledger.ready:
+            self.wake()
+
+    async def ask(self, request: Message, attachments: Any = (), connection: Connection | None = None) -> Any:
+        """Outside the order of jobs. Returns the reply and its attachments."""
+        question = _Question()
+        (connection or self.connection or await self.connect()).ask(question, request, attachments)
+        return await question
+
+    def compile(self, kernel: Kernel) -> asyncio.Future[Compiled]:
+        key = kernel.key
+        if key not in self._compiling:
+            self._compiling[key] = task = self.spawn(self._compile(kernel))
+            task.add_done_callback(lambda _: self._compiling.pop(key))
+        return self._compiling[key]
+
+    async def _compile(self, kernel: Kernel) -> Compiled:
+        if (compiled := self.kernels.get(kernel.key)) is None:
+            connection = self.connection or await self.connect()
+            reply, _ = await self.ask(Compile(0, _source(kernel)), (), connection)
+            compiled = Compiled(connection, reply.kernel)
+            if connection is self.connection:
+                self.kernels[kernel.key] = compiled
+            if len(self.kernels) > _MOST_KERNELS:
+                self.kernels.popitem(last=False)
+                self.recipes.clear()
+        return compiled
+
+
+def _source(kernel: Kernel) -> Source:
+    """Files that it includes from this machine go with it."""
+    included = {
+        each.name: each.text for each in find_includes([kernel.source, *kernel.headers.values()], kernel.options)
+    }
+    constants: dict[str, Any] = {
+        name: value.tolist()
+        if value.dtype.hasobject
+        else Array(spell(value.dtype), value.shape, bytearray(value.tobytes()))
+        for name, value in kernel.constants.items()
+    }
+    options = tuple(option for option in kernel.options if not option.startswith("-I"))
+    return Source(kernel.source, kernel.name, options, included | dict(kernel.headers), constants)

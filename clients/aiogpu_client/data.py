@@ -1,0 +1,186 @@
+"""An array that lives on the server."""
+
+import math
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu import ArgumentError, DataLostError, Job
+from aiogpu.arguments import Layout, check_dtype
+from aiogpu.kernels.values import show
+from aiogpu.memory.data import as_array
+from aiogpu.memory.operands import HostArray
+from aiogpu.ordering import READ, WRITE, History
+from aiogpu.protocol.arrays import Attachment, pack, spell, unpack
+from aiogpu.protocol.bodies import Array
+from aiogpu.protocol.messages import Fetch, Message, Store
+from aiogpu.tasks.routine import awaited
+from aiogpu.tasks.task import Task
+from aiogpu_client.connection import Connection
+from aiogpu_client.courier import Courier, Handle
+from aiogpu_client.errand import Errand
+
+
+class Slot:
+    """What jobs hold of a `RemoteData`, so that it can be freed while they wait."""
+
+    __slots__ = ("failure", "handle", "history", "layout")
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.history = History()
+        self.handle: Handle | None = None
+        self.failure: Exception | None = None
+
+    def id_on(self, connection: Connection) -> str:
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+        if self.handle is None or self.handle.connection is not connection:
+            raise DataLostError("this Data was lost when the connection to the server ended")
+        return self.handle.id
+
+
+class Remote:
+    """What a job takes for an array on the server."""
+
+    def __init__(self, courier: Courier, layout: Layout) -> None:
+        self.shape, self.dtype, self.nbytes = layout
+        self._courier = courier
+        self._slot: Slot | None = Slot(layout)
+
+    def __repr__(self) -> str:
+        return f"<RemoteData {self.shape} {self.dtype}{' freed' * (self._slot is None)}>"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def free(self) -> None:
+        """Gives its memory back once the jobs submitted so far are through with it. To drop it does the same."""
+        self._slot = None
+
+    def _hold(self, courier: Courier) -> Slot:
+        if self._slot is None:
+            raise DataLostError(f"{self!r} cannot be used after free()")
+        if self._courier is not courier:
+            if self._courier.error is not None:
+                raise DataLostError(f"{self!r} was lost when its scheduler closed")
+            raise ArgumentError(f"{self!r} belongs to another scheduler")
+        return self._slot
+
+    def _record(self, task: Task, mode: int) -> Slot:
+        slot = self._hold(task.dispatcher)  # type: ignore[arg-type]
+        slot.history.record(task, mode)
+        return slot
+
+
+class RemoteData(Remote):
+    """As `aiogpu.Data`. It is freed when the connection ends."""
+
+    def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
+        """Its value, in a new NumPy array or in `out`."""
+        target = None
+        if out is not None:
+            if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
+                raise ArgumentError(f"out must be an array of {self.dtype} with shape {self.shape}, got {show(out)}")
+            target = HostArray(out, WRITE)
+            target.require_writable("out")
+        return awaited(self._begin(_Get, "Data.get", READ, target))
+
+    def set(self, values: Any) -> Coroutine[Any, Any, None]:
+        """Takes an array of its shape and dtype, or a list."""
+        array = on_host(values, self.dtype)
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise ArgumentError(
+                f"this Data takes an array of {self.dtype} with shape {self.shape}, "
+                f"got one of {array.dtype} with shape {array.shape}"
+            )
+        return awaited(self._begin(_Set, "Data.set", WRITE, HostArray(array, READ)))
+
+    def _begin(self, kind: type[Errand], name: str, mode: int, operand: HostArray | None) -> Job:
+        courier = self._courier
+        courier.admit()
+        self._hold(courier)
+        job = Job()
+        job._task = errand = kind(courier, job)
+        errand.name, errand.operands = name, []
+        if operand is not None:
+            errand.hold(operand)
+        errand.arguments = [self._record(errand, mode), operand]
+        courier.ledger.enter(errand)
+        courier.wake()
+        return job
+
+
+class _Get(Errand):
+    __slots__ = ()
+
+    def compose(self, connection: Connection, attachments: list[Attachment]) -> Message:
+        return Fetch(0, self.arguments[0].id_on(connection))
+
+    def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        slot, target = self.arguments
+        values = unpack(reply.outputs[0], attachments).view(slot.layout.dtype)
+        self.end_with(values if target is None else target.array, [(target, values)] if target else [])
+
+
+class _Set(Errand):
+    """It also makes the data, if that is not on the server."""
+
+    __slots__ = ()
+
+    def compose(self, connection: Connection, attachments: list[Attachment]) -> Message:
+        slot, source = self.arguments
+        if slot.handle is not None and slot.handle.connection is not connection:
+            slot.handle = None
+        array = (
+            Array(spell(slot.layout.dtype), slot.layout.shape) if source is None else pack(source.source(), attachments)
+        )
+        return Store(0, array, slot.handle and slot.handle.id)
+
+    def is_followable(self) -> bool:
+        return self.arguments[0].handle is not None
+
+    def hear(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        slot = self.arguments[0] if self.arguments else None
+        super().hear(reply, attachments)
+        if slot is not None and slot.handle is None:
+            slot.failure = self.error
+
+    def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        slot = self.arguments[0]
+        slot.handle, slot.failure = slot.handle or Handle(self.sent[0], reply.data.id), None
+        self.dispatcher.ledger.end(self, None)
+
+
+def zeros(courier: Courier, layout: Layout) -> RemoteData:
+    data = RemoteData(courier, layout)
+    # Nobody awaits it. If it fails, so does whatever uses the data.
+    data._begin(_Set, "zeros", WRITE, None).add_done_callback(lambda job: job.exception())
+    return data
+
+
+def upload(courier: Courier, values: Any) -> Coroutine[Any, Any, RemoteData]:
+    array = on_host(values)
+    check_dtype(array.dtype)
+    data = RemoteData(courier, Layout(array.shape, array.dtype, array.nbytes))
+    return _once(data._begin(_Set, "upload", WRITE, HostArray(array, READ)), data)
+
+
+async def _once(job: Job, data: RemoteData) -> RemoteData:
+    await job
+    return data
+
+
+def on_host(values: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    if isinstance(values, Remote):
+        raise ArgumentError(f"expected an array or a list, got {values!r}; await its get() first")
+    if not isinstance(array := as_array(values, dtype), np.ndarray):
+        raise ArgumentError("an array on a GPU of this machine cannot be sent; copy it to the host first")
+    return array

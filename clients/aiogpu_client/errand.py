@@ -1,0 +1,120 @@
+"""A task that is one request to the server."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu import Error
+from aiogpu.memory.operands import HostArray
+from aiogpu.protocol.arrays import INLINE, Attachment
+from aiogpu.protocol.errors import TooLargeError, rebuild
+from aiogpu.protocol.messages import Cancel, Failed, Invalid, Message
+from aiogpu.tasks.call import Call
+from aiogpu.tasks.ledger import Cancelled
+from aiogpu_client.connection import Connection
+
+if TYPE_CHECKING:
+    from aiogpu_client.courier import Courier
+
+
+class Errand(Call):
+    """Once it is sent, the server keeps the order of its data. Only arrays of this process must be waited for here."""
+
+    __slots__ = ("done", "sent")
+
+    dispatcher: "Courier"
+    sent: tuple[Connection, int]
+    done: Any  # the reply
+
+    @property
+    def place(self) -> int | Literal["host"] | None:
+        return getattr(getattr(self, "done", None), "device", None)
+
+    @property
+    def elapsed(self) -> float | None:
+        return getattr(getattr(self, "done", None), "elapsed", None)
+
+    def compose(self, connection: Connection, attachments: list[Attachment]) -> Message | None:
+        """None if it has arranged to advance again."""
+        raise NotImplementedError
+
+    def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        """Ends it, now or later."""
+        raise NotImplementedError
+
+    def advance(self) -> None:
+        operands, connection = self.operands, self.dispatcher.connection
+        if operands and any(operand.is_late for operand in operands) and self.outwait_producers():
+            return None
+        if connection is None:
+            return self.await_(self.dispatcher.connect())
+        attachments: list[Attachment] = []
+        if (request := self.compose(connection, attachments)) is not None:
+            if attachments and (nbytes := sum(map(len, attachments))) > (limit := connection.hello.limits["max_body"]):
+                raise TooLargeError(f"{self.label} sends {nbytes:,} bytes, and the server's limit is {limit:,.0f}")
+            self.send(connection, request, attachments)
+        return None
+
+    def send(self, connection: Connection, request: Message, attachments: Sequence[Attachment]) -> None:
+        connection.ask(self, request, attachments)
+        self.sent, self.started = (connection, request.call), True
+        if self.is_followable():
+            self.chainable = True
+            if self.followers is not None:
+                self.dispatcher.ledger.release(self)
+
+    def is_followable(self) -> bool:
+        return not self.operands or not any(operand.writes_host for operand in self.operands)
+
+    def await_(self, work: asyncio.Future[Any]) -> None:
+        def resume(_: object) -> None:
+            if self.line is work:
+                self.dispatcher.ledger.resume(self)
+                self.dispatcher.blame(self, work)  # type: ignore[arg-type]
+            elif not work.cancelled():
+                work.exception()
+
+        self.line = work
+        work.add_done_callback(resume)
+
+    def give_up(self) -> None:
+        if self.started and not self.ended and (self.recipient is None or self.recipient.done()):
+            self.sent[0].send(Cancel(self.sent[1]))
+
+    def hear(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        if self.ended:
+            return None
+        ledger, error = self.dispatcher.ledger, None
+        if type(reply) is Failed:
+            error = Cancelled() if reply.type == "CancelledError" else rebuild(reply.type, reply.error)
+        elif type(reply) is Invalid:
+            error = Error(f"the server's reply is not valid: {reply.error}")
+        elif self.error is None:
+            try:
+                return self.conclude(reply, attachments)
+            except Exception as raised:
+                error = raised
+        if error is not None:
+            ledger.fail(self, error)
+        while ledger.doomed:  # Those that were sent behind it must fail before their own replies come.
+            ledger.fail(*ledger.doomed.popleft())
+        return ledger.end(self, None)
+
+    def end_with(self, result: Any, written: Sequence[tuple[HostArray, NDArray[Any]]]) -> None:
+        if any(values.nbytes > INLINE for _, values in written):
+            self.dispatcher.conclude(self, lambda: self.dispatcher.helpers.run(_write_back, written, result))
+        else:
+            self.dispatcher.ledger.end(self, _write_back(written, result))
+
+
+def _write_back(written: Sequence[tuple[HostArray, NDArray[Any]]], result: Any) -> Any:
+    for operand, values in written:
+        if operand.target is not None and operand.snapshot is None:
+            np.copyto(operand.target, values.view(operand.dtype))
+        else:
+            operand.contents()
+            operand.write_back(values.tobytes())
+    return result

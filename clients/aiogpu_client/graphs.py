@@ -1,0 +1,307 @@
+"""Graphs on a server: replayed, and resident."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu import ArgumentError, ClosedError, DataLostError, Graph, Job, Kernel, Port
+from aiogpu.arguments import Access, integer
+from aiogpu.graphs.engines import Terms
+from aiogpu.graphs.graph import SIGNALS, Step, check_inputs
+from aiogpu.kernels.values import gather, show
+from aiogpu.memory.operands import HostArray
+from aiogpu.ordering import READ, READ_WRITE, WRITE, History
+from aiogpu.protocol import bodies
+from aiogpu.protocol.arrays import Attachment, pack, spell, unpack
+from aiogpu.protocol.bodies import Array
+from aiogpu.protocol.errors import DisconnectedError, NotFoundError
+from aiogpu.protocol.messages import Delete, Drive, Launch, Message, Replay
+from aiogpu.tasks.options import Options
+from aiogpu.tasks.routine import Routine
+from aiogpu.tasks.task import Task
+from aiogpu_client.connection import Connection
+from aiogpu_client.courier import Courier, Handle
+from aiogpu_client.data import Remote, Slot, on_host
+from aiogpu_client.errand import Errand
+from aiogpu_client.jobs import ACCESSES, device_index, function_name, shape_of, to_plain
+
+_OPTIONS = ("device", "after", "priority", "timeout", "name")
+_LONGEST_WAIT = 3600
+
+
+class _Description:
+    """A graph and its handler as they now are, to be sent once their kernels and data are on the server."""
+
+    def __init__(self, courier: Courier, graph: Graph, handler: Graph | None = None) -> None:
+        if not isinstance(graph, Graph) or not isinstance(handler, Graph | None):
+            raise ArgumentError(f"expected a Graph, got {show(handler if isinstance(graph, Graph) else graph)}")
+        self.courier = courier
+        self.graph, self.handler = graph.copy(), handler and handler.copy()
+        self.slots = {data: data._hold(courier) for data, _ in self._uses()}
+        self.modes = dict.fromkeys(self.slots.values(), 0)
+        for data, mode in self._uses():
+            self.modes[self.slots[data]] |= mode
+
+    def _uses(self) -> Iterator[tuple[Remote, int]]:
+        for step in (*self.graph.steps, *(self.handler.steps if self.handler else ())):
+            for position, argument in enumerate(step.arguments):
+                writes = not isinstance(step.work, Kernel) or step.work.may_write(position)
+                target, mode = argument if type(argument) is Access else (argument, READ_WRITE if writes else READ)
+                if isinstance(target, Remote):
+                    yield target, mode
+
+    def order(self, task: Task) -> None:
+        for slot, mode in self.modes.items():
+            slot.history.record(task, mode)
+
+    async def send(self, is_resident: bool, **terms: Any) -> Handle:
+        courier, steps = self.courier, (*self.graph.steps, *(self.handler.steps if self.handler else ()))
+        kernels = list({step.work: None for step in steps if isinstance(step.work, Kernel)})
+        compiled = dict(zip(kernels, await asyncio.shield(asyncio.gather(*map(courier.compile, kernels))), strict=True))
+        self._ids = {kernel: handle.id for kernel, handle in compiled.items()}
+        self._connection = connection = courier.connection or await courier.connect()
+        self._attachments: list[Attachment] = []
+        handler = None if self.handler is None else bodies.Steps(*self._describe(self.handler))
+        graph = bodies.Graph(*self._describe(self.graph), handler=handler, **terms)
+        reply, _ = await courier.ask(Launch(0, graph, is_resident), self._attachments, connection)
+        return Handle(connection, reply.graph.id)
+
+    def _describe(self, graph: Graph) -> tuple[Any, Any, Any, Any]:
+        steps = tuple(self._step(graph, step) for step in graph.steps)
+        inputs, outputs, buffers = (
+            {name: self._port(port) for name, port in graph.ports_of(kind).items()}
+            for kind in ("input", "output", "buffer")
+        )
+        return steps, inputs, outputs, buffers
+
+    def _step(self, graph: Graph, step: Step) -> bodies.Job:
+        work = (self._ids[step.work], None) if isinstance(step.work, Kernel) else (None, function_name(step.work))
+        job = bodies.Job(
+            tuple(self._argument(graph, each) for each in step.arguments), (), *work, *shape_of(step.request)
+        )
+        job.name = step.name
+        return job
+
+    def _port(self, port: Port) -> bodies.Port:
+        return bodies.Port(
+            port.shape, spell(port.dtype), None if port.init is None else pack(port.init, self._attachments)
+        )
+
+    def _argument(self, graph: Graph, argument: Any) -> Any:
+        if type(argument) is Access:
+            if type(array := self._argument(graph, argument.target)) is Array:
+                array.access = ACCESSES[argument.mode]
+            return array
+        if type(argument) is Port:
+            if argument not in (*SIGNALS, graph.ports.get(argument.name), self.graph.ports.get(argument.name)):
+                raise ArgumentError(f"{argument!r} belongs to another graph")
+            return Array(port="$" * (argument.kind == "signal") + argument.name)
+        if isinstance(argument, Remote):
+            return Array(data=self.slots[argument].id_on(self._connection))
+        if isinstance(argument, np.void | complex | np.complexfloating):
+            return pack(gather(argument), self._attachments)
+        return pack(on_host(argument), self._attachments) if hasattr(argument, "__dlpack__") else to_plain(argument)
+
+
+def _outputs(reply: Any, attachments: Sequence[Attachment]) -> dict[str, NDArray[Any]]:
+    return {name: unpack(array, attachments) for name, array in reply.outputs.items()}
+
+
+class _Replayable(_Description):
+    """The server keeps its buffers between replays."""
+
+    def __init__(self, courier: Courier, graph: Graph) -> None:
+        super().__init__(courier, graph)
+        self.version = len(graph.ports), len(graph.steps)
+        self.inputs = self.graph.ports_of("input")
+        self.history = History()
+        self.sending: asyncio.Task[Handle] | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        sending = self.sending
+        return sending is not None and sending.done() and (sending.cancelled() or sending.exception() is not None)
+
+
+class _ReplayErrand(Errand):
+    __slots__ = ("options", "times")
+
+    plan: _Replayable
+    options: tuple[int | None, Options]
+    times: int
+
+    def compose(self, connection: Connection, attachments: list[Attachment]) -> Message | None:
+        replayable, (device, options) = self.plan, self.options
+        if options.earlier and self.outwait_producers():
+            return None
+        replayable.sending = sending = replayable.sending or self.dispatcher.spawn(replayable.send(False))
+        if not sending.done():
+            self.await_(sending)
+            return None
+        if sending.result().connection is not connection:
+            if replayable.graph.ports_of("buffer"):
+                raise DataLostError("the graph's buffers were lost when the connection ended; replay a copy() of it")
+            replayable.sending = None
+            return self.compose(connection, attachments)
+        inputs: dict[str, Any] = {
+            name: Array(data=each.id_on(connection)) if type(each) is Slot else pack(each.source(), attachments)
+            for name, each in zip(replayable.inputs, self.arguments, strict=True)
+        }
+        return Replay(
+            0, sending.result().id, inputs, self.times, device, options.priority, options.timeout, options.name
+        )
+
+    def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        self.dispatcher.ledger.end(self, _outputs(reply, attachments))
+
+    def forget(self) -> None:
+        self.plan = None  # type: ignore[assignment]
+
+
+class Replays:
+    def __init__(self, courier: Courier) -> None:
+        self._courier = courier
+        self._known: weakref.WeakKeyDictionary[Graph, _Replayable] = weakref.WeakKeyDictionary()
+
+    def start(self, graph: Graph, times: Any, given: dict[str, Any]) -> Job:
+        courier, replayable = self._courier, self._known.get(graph) if isinstance(graph, Graph) else None
+        if replayable is None or replayable.version != (len(graph.ports), len(graph.steps)) or replayable.has_failed:
+            replayable = self._known[graph] = _Replayable(courier, graph)
+        chosen = {name: given.pop(name) for name in _OPTIONS if name in given and name not in replayable.inputs}
+        check_inputs(replayable.inputs, given)
+        inputs = [
+            value._hold(courier) if isinstance(value := given[name], Remote) else HostArray(port.check(value), READ)
+            for name, port in replayable.inputs.items()
+        ]
+        job = Job()
+        job._task = errand = _ReplayErrand(courier, job, replayable, inputs)
+        errand.name, errand.operands, errand.times = "a replay", [], integer("times", times, 1)
+        errand.options = device_index(chosen.get("device")), Options.of(courier, None, chosen)
+        errand.options[1].apply(errand)
+        for each in inputs:
+            each.history.record(errand, READ) if isinstance(each, Slot) else errand.hold(each)
+        replayable.order(errand)
+        replayable.history.record(errand, WRITE)
+        courier.ledger.enter(errand)
+        courier.wake()
+        return job
+
+
+class RemoteResident:
+    """As `aiogpu.Resident`, but every call is awaited. It is torn down when the connection ends."""
+
+    def __init__(self, courier: Courier, graph: Graph, handler: Graph | None, terms: Terms, device: Any) -> None:
+        self.iterations = 0  # that this client has heard of
+        self._description = _Description(courier, graph, handler)
+        self._terms = {
+            "lifetime": terms.lifetime,
+            "lease": terms.lease,
+            "engine": terms.engine,
+            "device": device_index(device),
+        }
+        self._inputs = graph.ports_of("input")
+        self._starting: Job | None = None
+        self._handle: Handle | None = None
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        if self._starting is None:
+            self._description.courier.admit()
+            routine = Routine(self._description.courier, "a resident", self._launch)
+            self._description.order(routine)
+            self._starting = routine.enter_as_job()
+        await self._starting
+        return self
+
+    async def _launch(self) -> None:
+        handle = await self._description.send(True, **self._terms)
+        if self._starting is not None and not self._starting.cancelled():
+            self._handle = handle
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.tear_down()
+
+    @property
+    def is_launched(self) -> bool:
+        """As far as this client knows."""
+        return self._handle is not None and not self._handle.connection.is_closed
+
+    @property
+    def buffers(self) -> Mapping[str, "RemoteBuffer"]:
+        ports = self._description.graph.ports_of("buffer")
+        return {name: RemoteBuffer(self, port) for name, port in ports.items() if not name.startswith("#")}
+
+    def workload_graph(self) -> Graph:
+        return self._description.graph.copy()
+
+    async def step(self, /, **inputs: Any) -> dict[str, NDArray[Any]]:
+        """One iteration, from inputs to outputs. Callers take turns."""
+        return _outputs(*await self._drive("step", self._check(inputs)))
+
+    async def data_ready(self, /, **inputs: Any) -> int:
+        """Starts an iteration and returns its number."""
+        reply, _ = await self._drive("data_ready", self._check(inputs) if inputs else {})
+        return int(reply.iteration)
+
+    async def result_ready(self, wait: float = 0) -> bool:
+        """Whether the last iteration that was asked for has ended, after waiting up to `wait` seconds for that."""
+        reply, _ = await self._drive("result_ready", {}, wait)
+        return bool(reply.ready)
+
+    async def result(self) -> dict[str, NDArray[Any]]:
+        return _outputs(*await self._drive("result", {}, _LONGEST_WAIT))
+
+    async def stats(self) -> dict[str, Any]:
+        reply, _ = await self._drive("status", {})
+        return dict(reply.graph.stats)
+
+    async def tear_down(self) -> None:
+        """Returns once it has left the device."""
+        handle, self._handle = self._handle, None
+        if handle is not None and not handle.connection.is_closed:
+            with contextlib.suppress(DisconnectedError, NotFoundError):
+                await self._description.courier.ask(Delete(0, handle.id), (), handle.connection)
+
+    def _check(self, inputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
+        if inputs.keys() != self._inputs.keys():
+            check_inputs(self._inputs, inputs)
+        return {name: self._inputs[name].check(values) for name, values in inputs.items()}
+
+    async def _drive(self, action: Any, arrays: Mapping[str, NDArray[Any]], wait: float = 0) -> Any:
+        if (handle := self._handle) is None:
+            raise ClosedError(
+                "the resident has been torn down"
+                if self._starting
+                else "the resident has not started: use `async with`, or await it"
+            )
+        self._description.courier.admit()
+        if handle.connection.is_closed:
+            raise DataLostError("the resident was lost when the connection to the server ended")
+        attachments: list[Attachment] = []
+        values: dict[str, Any] = {name: pack(array, attachments) for name, array in arrays.items()}
+        answer = await self._description.courier.ask(
+            Drive(0, handle.id, action, values, None, wait), attachments, handle.connection
+        )
+        if getattr(answer[0], "ready", False):
+            self.iterations = answer[0].iteration
+        return answer
+
+
+class RemoteBuffer:
+    def __init__(self, resident: RemoteResident, port: Port) -> None:
+        self._resident = resident
+        self._port = port
+
+    async def get(self) -> NDArray[Any]:
+        name = self._port.name
+        return _outputs(*await self._resident._drive("get", {name: np.empty(0)}))[name]
+
+    async def set(self, values: Any) -> None:
+        await self._resident._drive("set", {self._port.name: self._port.check(values)})

@@ -1,0 +1,301 @@
+"""From the words of `submit` to a request, and from its reply to a result."""
+
+import contextlib
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from aiogpu import ArgumentError, Data, Function, Kernel, Parameter
+from aiogpu.arguments import Access, Out, integer
+from aiogpu.kernels.geometry import Request
+from aiogpu.kernels.values import gather, show
+from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
+from aiogpu.ordering import READ, READ_WRITE, WRITE
+from aiogpu.protocol import bodies
+from aiogpu.protocol.arrays import INLINE, Attachment, pack, spell, unpack, unpack_result
+from aiogpu.protocol.bodies import Array
+from aiogpu.protocol.errors import DisconnectedError
+from aiogpu.protocol.messages import Message, Submit
+from aiogpu.streams.flags import Mapped
+from aiogpu.tasks.options import JobOptions, Options
+from aiogpu.tasks.task import Recipient, Task
+from aiogpu_client.connection import Connection
+from aiogpu_client.courier import Compiled, Courier
+from aiogpu_client.data import Remote, RemoteData, Slot
+from aiogpu_client.errand import Errand
+
+ACCESSES: dict[int, Any] = {READ: "read", WRITE: "write", READ_WRITE: "rw"}
+_NO_SHAPE = {"grid": None, "block": None, "shared_mem": 0, "cooperative": False}
+_MOST_RECIPES = 4096
+
+
+def function_name(work: Any) -> str:
+    if not isinstance(work, str | Function):
+        raise ArgumentError(f"a server runs a Kernel, or one of its operator's functions by name, got {show(work)}")
+    return work if isinstance(work, str) else work.name
+
+
+def device_index(device: Any) -> int | None:
+    index = device.index if isinstance(device, bodies.DeviceInfo) else device
+    return None if index is None else integer('device, unless it is "host",', index)
+
+
+def shape_of(request: Request | None) -> tuple[Any, ...]:
+    """As `bodies.Job` lists it."""
+    if request is None:
+        return None, None, None, 0, False
+    return *(size and (size[0] if size[1:] == (1, 1) else size) for size in request[:3]), *request[3:]
+
+
+class Recipe:
+    """Everything about a job but its arguments. It stands in for the core's, so `map` works as it does there."""
+
+    is_plain, most_rows = False, 1  # The server does the batching.
+
+    def __init__(self, courier: Courier, work: Any, threads: Any, given: Mapping[str, Any]) -> None:
+        if unknown := given.keys() - JobOptions.__annotations__:
+            raise TypeError(f"a job takes no option {min(unknown)!r}")
+        shape, device = [given.get(*each) for each in _NO_SHAPE.items()], given.get("device")
+        self.courier = courier
+        self.kernel = work if isinstance(work, Kernel) else None
+        self.compiled = courier.kernels.get(work.key) if self.kernel else None
+        function = None if self.kernel else function_name(work)
+        if function is not None and (threads is not None or shape != list(_NO_SHAPE.values())):
+            raise ArgumentError(f"{function} is a function, so it takes no threads, grid, block or shared_mem")
+        device = "host" if isinstance(device, str) and device == "host" else device_index(device)
+        self.options = options = Options.of(courier, None, given)
+        self.uses = given.get("uses")
+        self.label = options.name or (work.label if self.kernel else function)
+        request = Request.of(threads, *shape) if self.kernel else None
+        self.tail: tuple[Any, ...] = (
+            function,
+            *shape_of(request),
+            device,
+            options.priority,
+            options.timeout,
+            options.name,
+        )
+        self.is_simple = not options.earlier and not options.waits and self.uses is None
+
+    def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
+        courier, compiled = self.courier, self.compiled
+        task, ledger = RemoteJob(courier, recipient, self, arguments), courier.ledger
+        task.name = self.label
+        values = task.take_plain(compiled) if compiled and self.is_simple else None
+        if values is None:
+            try:
+                self.options.apply(task)
+                task.take()
+            except Exception as error:
+                ledger.doom(task, error)
+        ledger.enter(task)
+        # Unless something is ahead of it, it need not wait for the dispatcher's turn.
+        if values is not None and compiled and not task.waiting and len(ledger.ready) == 1 and not ledger.doomed:
+            task.send(compiled.connection, Submit(0, bodies.Job(values, (), compiled.id, *self.tail)), ())
+            ledger.ready.pop()
+        else:
+            task.plain = values
+            courier.wake()
+        return task
+
+
+class Recipes(dict[tuple[Any, ...], Recipe]):
+    def __init__(self, courier: Courier) -> None:
+        self._courier = courier
+
+    def find(self, work: Any, threads: Any, given: Mapping[str, Any]) -> Recipe:
+        recipe = Recipe(self._courier, work, threads, given)
+        if "after" not in given and "uses" not in given:
+            if len(self) > _MOST_RECIPES:
+                self.clear()
+            with contextlib.suppress(TypeError):  # A list is a valid size, but no key.
+                self[work, threads, *given.items()] = recipe
+        return recipe
+
+
+class RemoteJob(Errand):
+    __slots__ = ("compiled", "given", "outputs", "plain", "wrapped")
+
+    plan: Recipe
+    plain: tuple[Any, ...] | None  # the arguments as they are sent, if they need no more work
+    outputs: list[Operand] | None  # None if they are all `out` arrays of a kernel
+
+    def take_plain(self, compiled: Compiled) -> Any:
+        """For numbers, data that is on the server, small inputs and `out`. None, with nothing done, for the rest."""
+        parameters, courier, values, slots = compiled.signature.parameters, self.dispatcher, [], []
+        if len(parameters) != len(self.arguments) or compiled.connection is not courier.connection:
+            return None
+        room = INLINE
+        for parameter, argument in zip(parameters, self.arguments):  # noqa: B905  # The keyword costs as much again.
+            kind = type(argument)
+            if kind is int:
+                if not parameter.low <= argument <= parameter.high:
+                    return None
+            elif kind is ndarray:
+                room -= argument.nbytes
+                if (
+                    argument.dtype is not parameter.array_dtype
+                    or parameter.writes
+                    or room < 0
+                    or courier.regions.any_written
+                ):
+                    return None
+                argument = Array(None, None, argument.tobytes())
+            elif kind is Out and argument.dtype is parameter.array_dtype:
+                argument = Array(None, None, None, argument.shape)
+            elif (
+                kind is RemoteData
+                and (slot := argument._slot)
+                and slot.handle
+                and slot.handle.connection is compiled.connection
+            ):
+                slots.append((slot, parameter.mode))
+                argument = Array(data=slot.handle.id)
+            elif kind is not float:
+                return None
+            values.append(argument)
+        for slot, mode in slots:
+            slot.history.record(self, mode)
+        self.arguments, self.compiled, self.outputs = slots, compiled, None
+        return tuple(values)
+
+    def take(self) -> None:
+        kernel, compiled, given, uses = self.plan.kernel, self.plan.compiled, self.arguments, self.plan.uses
+        parameters = compiled.signature.parameters if compiled else ()
+        hidden = [] if uses is None else uses if type(uses) in (list, tuple, set) else [uses]
+        self.arguments, self.modes, self.operands, self.given = [], [], [], len(given)
+        self.wrapped = [type(argument) is Access for argument in (*given, *hidden)]
+        for position, argument in enumerate((*given, *hidden)):
+            if position >= len(given) or kernel is None:
+                writes = True
+            else:
+                writes = parameters[position].writes if position < len(parameters) else kernel.may_write(position)
+            argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
+            self.arguments.append(copy.deepcopy(argument) if isinstance(argument, list | np.void) else argument)
+            self.modes.append(mode)
+        if any(type(argument) is not Slot for argument in self.arguments[len(given) :]):
+            raise ArgumentError("on a server, uses= takes only its Data")
+
+    def capture(self, argument: Any, mode: int, *, hidden: bool = False) -> tuple[Any, int]:
+        target, own_mode = argument if type(argument) is Access else (argument, mode)
+        if isinstance(target, Remote):
+            return target._record(self, own_mode), own_mode
+        if isinstance(target, Data | Mapped):
+            raise ArgumentError(f"{target!r} belongs to another scheduler")
+        return super().capture(argument, mode)
+
+    def tie_to(self, argument: Data | DeviceArray) -> None:
+        raise ArgumentError("an array on a GPU of this machine cannot be sent; copy it to the host first")
+
+    def compose(self, connection: Connection, attachments: list[Attachment]) -> Message | None:
+        recipe = self.plan
+        if self.plain is not None:
+            if self.compiled.connection is not connection:
+                raise DisconnectedError("the connection to the server was lost before this job was sent")
+            return Submit(0, bodies.Job(self.plain, (), self.compiled.id, *recipe.tail))
+        if recipe.options.earlier and self.outwait_producers():  # The server knows nothing of `after`.
+            return None
+        identifier = None
+        parameters: list[Parameter | None] = [None] * len(self.arguments)
+        if recipe.kernel is not None:
+            if (compiled := self.dispatcher.kernels.get(recipe.kernel.key)) is None:
+                self.await_(self.dispatcher.compile(recipe.kernel))
+                return None
+            self.compiled = recipe.compiled = compiled
+            compiled.signature.check_count(self.given)
+            identifier, parameters[: self.given] = compiled.id, compiled.signature.parameters
+        values = self._encode(parameters, connection, attachments)
+        return Submit(0, bodies.Job(tuple(values[: self.given]), tuple(values[self.given :]), identifier, *recipe.tail))
+
+    def _encode(
+        self, parameters: Sequence[Parameter | None], connection: Connection, attachments: list[Attachment]
+    ) -> list[Any]:
+        arguments = [self._settle(position, parameter) for position, parameter in enumerate(parameters)]
+        self.alias(self.operands or ())
+        written = {each.root() for each in arguments if isinstance(each, Operand) and each.mode != READ}
+        values: list[Any] = []
+        positions: dict[Operand, int] = {}
+        self.outputs, room = [], INLINE * 16
+        for argument, mode in zip(arguments, self.modes, strict=True):
+            if type(argument) is Slot:
+                value = Array(data=argument.id_on(connection), access=ACCESSES[mode])
+            elif type(argument) is Result:
+                value = Array(spell(argument.dtype), out=argument.shape)
+                self.outputs.append(argument)
+            elif type(argument) is not HostArray:
+                value = argument
+            elif (root := argument.root()) in positions:
+                value = Array(same=positions[root], access=ACCESSES[mode])
+            else:
+                assert isinstance(root, HostArray)
+                positions[root], room = len(values), room - min(root.nbytes, INLINE)
+                value = pack(root.source(), attachments, is_crowded=room < 0)
+                value.access = "rw" if root in written else "read"
+                self.outputs += [root] * (root in written)
+            values.append(value)
+        return values
+
+    def _settle(self, position: int, parameter: Parameter | None) -> Any:
+        """What is to be sent for an argument, now that its parameter is known."""
+        argument = self.arguments[position]
+        if parameter is None:
+            return argument if isinstance(argument, Operand | Slot) else to_plain(argument)
+        if not self.wrapped[position] and not parameter.writes:
+            self.modes[position] = READ
+            if type(argument) is HostArray:
+                argument.mode = READ
+        if parameter.is_pointer and isinstance(argument, list | tuple):
+            array = parameter.to_array(argument)
+            array.flags.writeable = False
+            argument = HostArray(array, self.modes[position])
+            argument.label = f"the list given for {parameter.name}"
+        elif not parameter.is_pointer and type(argument) is HostArray:
+            return to_scalar(parameter, argument.source())
+        elif not isinstance(argument, Operand | Slot):
+            return to_scalar(parameter, argument)
+        return argument
+
+    def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        outputs = reply.outputs
+        reply.outputs, self.done, self.plain = (), reply, None
+        if self.outputs is None and len(outputs) == 1:
+            return self.dispatcher.ledger.end(self, unpack(outputs[0], attachments))
+        arrays = [unpack(each, attachments) for each in outputs]
+        if self.outputs is None:
+            return self.dispatcher.ledger.end(self, tuple(arrays) or None)
+        pairs, self.outputs = list(zip(self.outputs, arrays, strict=False)), None
+        results = [array.view(operand.dtype) for operand, array in pairs if type(operand) is Result]
+        if reply.result is not None or not results:
+            results.insert(0, unpack_result(reply.result, arrays.__getitem__))
+            reply.result = None
+        written = [(operand, array) for operand, array in pairs if type(operand) is HostArray]
+        return self.end_with(results[0] if len(results) == 1 else tuple(results), written)
+
+    def forget(self) -> None:
+        self.outputs = self.plain = None
+
+
+def to_scalar(parameter: Parameter, argument: Any) -> Any:
+    converted = parameter.convert(argument)
+    if parameter.is_pointer:
+        return None
+    if not isinstance(converted, bytes):
+        return converted
+    array = gather(argument)
+    return array.tolist() if array.dtype.hasobject else pack(array, [])
+
+
+def to_plain(argument: Any) -> Any:
+    """For a function."""
+    if isinstance(argument, np.generic) and argument.dtype.kind in "biuf":
+        return argument.item()
+    if isinstance(argument, list | tuple):
+        return [to_plain(each) for each in argument]
+    if argument is None or isinstance(argument, int | float | str):
+        return argument
+    raise ArgumentError(
+        f"a function on a server takes arrays, numbers, lists of numbers and strings, got {show(argument)}"
+    )

@@ -1,0 +1,180 @@
+"""The API of `aiogpu.Scheduler`, over one WebSocket."""
+
+import asyncio
+import contextlib
+from asyncio import _get_running_loop
+from collections.abc import AsyncIterator, Coroutine, Generator
+from types import TracebackType
+from typing import Any, Literal, Self, Unpack
+
+from numpy.typing import DTypeLike
+
+from aiogpu import ArgumentError, ClosedError, Error, Function, Graph, Job, Kernel, Parameter, mapping
+from aiogpu.arguments import ShapeLike, layout
+from aiogpu.graphs.engines import Terms
+from aiogpu.graphs.tenancy import DEFAULT_LEASE
+from aiogpu.kernels.geometry import Size
+from aiogpu.kernels.values import show
+from aiogpu.protocol.bodies import DeviceInfo
+from aiogpu.protocol.messages import Hello, Stats
+from aiogpu.tasks import routine
+from aiogpu.tasks.options import JobOptions
+from aiogpu_client import data
+from aiogpu_client.connection import locate
+from aiogpu_client.courier import Courier
+from aiogpu_client.data import RemoteData
+from aiogpu_client.graphs import RemoteResident, Replays
+from aiogpu_client.jobs import Recipes
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Work = Kernel | Function | str
+
+_CLOSE_TIME = 1.0
+
+
+def connect(url: str = DEFAULT_URL, token: str | None = None) -> "RemoteScheduler":
+    """For `async with`, or `await`. The token defaults to `AIOGPU_TOKEN`, or to the one that a local server made."""
+    return RemoteScheduler(url, token)
+
+
+class RemoteScheduler:
+    """If the connection drops, pending calls raise `DisconnectedError`, and the next call connects again."""
+
+    _hello: Hello
+
+    def __init__(self, url: str = DEFAULT_URL, token: str | None = None) -> None:
+        self._uri = locate(url)
+        self._token = token
+        self._renew()
+
+    def _renew(self) -> None:
+        self._courier = Courier(self._uri, self._token)
+        self._courier.recipes = self._recipes = Recipes(self._courier)  # type: ignore[assignment]
+        self._replays = Replays(self._courier)
+
+    async def start(self) -> None:
+        if self._courier.is_closed:
+            self._renew()
+        if not self._courier.has_started:
+            self._courier.start()
+        try:
+            self._hello = (await self._courier.connect()).hello
+        except BaseException:
+            await self._close(drain=False)
+            raise
+
+    async def aclose(self) -> None:
+        """Waits for the jobs submitted so far. The server then frees all that this connection made."""
+        await self._close(drain=True)
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._close(drain=error is None)
+
+    async def _close(self, *, drain: bool) -> None:
+        courier, closed = self._courier, ClosedError("the scheduler is closed")
+        if courier.is_closed or not courier.has_started:
+            return
+        courier.refusal, courier.open_loop, courier.is_closed = closed, None, True
+        try:
+            if drain:
+                with contextlib.suppress(Error):
+                    await courier.join([task for task in courier.ledger.live if task.obeys_barriers])
+        finally:
+            courier.abort(closed)
+            courier.helpers.stop()
+            for work in courier.spawned:
+                work.cancel()
+            if (connection := courier.connection) is not None:
+                connection.close()
+                await asyncio.wait([connection.closed], timeout=_CLOSE_TIME)
+                connection.transport.abort()
+
+    @property
+    def devices(self) -> tuple[DeviceInfo, ...]:
+        return tuple(self._greeting().devices)
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        """The names of those that the operator serves."""
+        return tuple(self._greeting().functions)
+
+    def _greeting(self) -> Hello:
+        connection = self._admitted().connection
+        return self._hello if connection is None else connection.hello
+
+    def submit(self, work: Work, /, *args: Any, threads: Size | None = None, **options: Unpack[JobOptions]) -> Job:
+        """Queues a kernel or a server's function at once. A bad option raises; a bad argument fails the job."""
+        loop = _get_running_loop()
+        if loop is not self._courier.open_loop or loop is None:
+            self._courier.admit()
+        try:
+            recipe = self._recipes[(work, threads, *options.items()) if options else (work, threads)]
+        except (KeyError, TypeError):
+            recipe = self._recipes.find(work, threads, options)
+        job = Job(loop=loop)
+        job._task = recipe.make(job, args)
+        return job
+
+    async def map(self, work: Work, /, *args: Any, return_exceptions: bool = False, **options: Any) -> list[Any]:
+        """One job for each item of the `each` arguments. It takes the options of `submit`, and keeps the order."""
+        return await mapping.Run(self._admitted(), work, args, options, return_exceptions).gather()
+
+    def imap(self, work: Work, /, *args: Any, return_exceptions: bool = False, **options: Any) -> AsyncIterator[Any]:
+        """As `map`, but it yields the results as they come, and reads only so far ahead."""
+        return mapping.Run(self._admitted(), work, args, options, return_exceptions).stream()
+
+    async def compile(self, kernel: Kernel) -> list[Parameter]:
+        if not isinstance(kernel, Kernel):
+            raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
+        courier = self._admitted()
+        compiled = await routine.Wait(
+            courier, "compile", lambda: asyncio.shield(courier.compile(kernel))
+        ).enter_as_job()
+        return list(compiled.signature.parameters)
+
+    def replay(self, graph: Graph, /, *, times: int = 1, **inputs_and_options: Any) -> Job:
+        """Runs a graph `times` times as one job, which returns its outputs by name."""
+        self._admitted()
+        return self._replays.start(graph, times, inputs_and_options)
+
+    def resident(
+        self,
+        graph: Graph,
+        *,
+        lifetime: float | None = None,
+        handler: Graph | None = None,
+        lease: float | None = DEFAULT_LEASE,
+        device: int | DeviceInfo | None = None,
+        engine: Literal["while", "fused"] | None = None,
+    ) -> RemoteResident:
+        """A graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
+        return RemoteResident(self._admitted(), graph, handler, Terms.of(lifetime, lease, engine), device)
+
+    def upload(self, array: Any) -> Coroutine[Any, Any, RemoteData]:
+        return data.upload(self._admitted(), array)
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> RemoteData:
+        return data.zeros(self._admitted(), layout(shape, dtype))
+
+    def barrier(self) -> Job:
+        """Later jobs of this client start only when all its earlier ones have ended."""
+        return routine.barrier(self._admitted())
+
+    async def stats(self) -> dict[str, Any]:
+        """Those of the server's scheduler, since its worker started."""
+        reply, _ = await self._admitted().ask(Stats(0))
+        return dict(reply.result)
+
+    def _admitted(self) -> Courier:
+        self._courier.admit()
+        return self._courier

@@ -1,0 +1,144 @@
+"""Between NumPy's arrays and the wire's."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import Layout, check_dtype, layout
+from aiogpu.errors import ArgumentError
+from aiogpu.kernels.values import Unfit, cast, gather, show
+from aiogpu.protocol.bodies import Array, DType, Shape
+
+INLINE = 256 << 10  # A larger array travels beside its frame, as an attachment.
+
+Attachment = NDArray[np.uint8]
+
+_DTYPE = re.compile(r"[<>|=]?[A-Za-z_]+\d{0,6}(?:_\w+)?(?:\[\w+\])?")  # NumPy would also parse lists and shapes.
+
+
+@functools.lru_cache(maxsize=1024)
+def to_dtype(spelling: DType) -> np.dtype[Any]:
+    try:
+        if isinstance(spelling, str):
+            if not _DTYPE.fullmatch(spelling):
+                raise TypeError
+            dtype = np.dtype(spelling)
+        else:
+            fields: list[Any] = [(name, to_dtype(kind).str, shape) for name, kind, shape in spelling]
+            dtype = np.lib.format.descr_to_dtype([field if field[2] else field[:2] for field in fields])
+    except (TypeError, ValueError, OverflowError, Warning):
+        raise ArgumentError(f"{show(spelling)} is not a dtype") from None
+    check_dtype(dtype)
+    return dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def spell(dtype: np.dtype[Any]) -> DType:
+    check_dtype(dtype)
+    if dtype.names is None:
+        return dtype.name if dtype.isnative and (dtype.kind in "biufc" or dtype.isbuiltin == 2) else dtype.str
+    fields: list[Any] = dtype.descr
+    return tuple(
+        (name, kind if isinstance(kind, str) else f"V{dtype[name].base.itemsize}", shape[0] if shape else ())
+        for name, kind, *shape in fields
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def to_layout(shape: Shape, dtype: DType) -> Layout:
+    found = layout(shape, to_dtype(dtype))
+    if math.prod(filter(None, found.shape)) * found.dtype.itemsize >= 2**62:  # NumPy refuses that even if it is empty.
+        raise ArgumentError(f"no array can have the shape {found.shape}")
+    return found
+
+
+def pack(array: NDArray[Any], attachments: list[Attachment], *, is_crowded: bool = False) -> Array:
+    """A large one, or any whose frame `is_crowded`, is added to `attachments`, and may share its memory with that."""
+    if array.nbytes <= (0 if is_crowded else INLINE):
+        return Array(spell(array.dtype), array.shape, array.tobytes())  # type: ignore[arg-type]
+    attachments.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return Array(spell(array.dtype), array.shape, attachment=len(attachments) - 1)
+
+
+def unpack(array: Array, attachments: Sequence[Attachment], dtype: DType | None = None) -> NDArray[Any]:
+    """It may share the memory of the message. `dtype` is for an array that names none."""
+    contents: Any = array.bytes
+    spelling, shape = array.dtype or dtype, array.shape
+    if contents is None:
+        if array.values is not None:
+            return _shaped(from_numbers(array.values, spelling), shape)
+        if array.attachment is None or array.attachment >= len(attachments):
+            raise ArgumentError("expected an array with values, bytes or an attachment")
+        contents = attachments[array.attachment]
+    if spelling is None:
+        raise ArgumentError("an array of raw bytes needs a dtype")
+    shape, kind, nbytes = to_layout(len(contents) // to_dtype(spelling).itemsize if shape is None else shape, spelling)
+    if nbytes != len(contents):
+        raise ArgumentError(f"an array of {kind} with shape {shape} takes {nbytes:,} bytes, got {len(contents):,}")
+    return np.ndarray(shape, kind, contents)
+
+
+def _shaped(array: NDArray[Any], shape: Shape | None) -> NDArray[Any]:
+    if shape is not None and math.prod(lengths := to_layout(shape, "uint8").shape) != array.size:
+        raise ArgumentError(f"{array.size} values do not make an array with shape {lengths}")
+    return array if shape is None else array.reshape(shape)
+
+
+def plain_numbers(values: Any) -> Any:
+    """With floats for the strings that stand for those that are not finite."""
+    if type(values) is list:
+        return [plain_numbers(each) for each in values] if {str, list} & set(map(type, values)) else values
+    return float(values) if values in ("NaN", "Infinity", "-Infinity") else values
+
+
+def from_numbers(values: Any, spelling: DType | None) -> NDArray[Any]:
+    try:
+        array = gather(plain_numbers(values))
+        if spelling is None:
+            check_dtype(array.dtype)
+            return array
+        dtype = to_dtype(spelling)
+        if dtype.kind not in "biufc" and dtype.isbuiltin != 2:
+            raise ArgumentError(f"an array of {dtype} must be given as bytes")
+        return cast(array, dtype)
+    except Unfit as got:
+        raise ArgumentError(f"expected an array of numbers that fit {spelling or 'one type'}, got {got}") from None
+
+
+def to_value(value: Any, attachments: Sequence[Attachment], dtype: DType | None = None) -> Any:
+    """An array, or numbers that are yet to meet their type."""
+    return unpack(value, attachments, dtype) if type(value) is Array else plain_numbers(value)
+
+
+def pack_result(value: Any, arrays: list[Any]) -> Any:
+    """What a function returned. Its arrays are added to `arrays`, and `{"$output": index}` stands for each."""
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return value.item()
+    if value is None or isinstance(value, int | float | str | bytes):
+        return value
+    if hasattr(value, "__dlpack__") or isinstance(value, np.generic):
+        arrays.append(value)
+        return {"$output": len(arrays) - 1}
+    if isinstance(value, list | tuple):
+        items = [pack_result(each, arrays) for each in value]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, dict) and all(isinstance(key, str) and not key.startswith("$") for key in value):
+        return {key: pack_result(each, arrays) for key, each in value.items()}
+    raise ArgumentError(f"the function returned {show(value)}, which cannot be sent to a client")
+
+
+def unpack_result(value: Any, output: Callable[[int], Any], leaf: Callable[[Any], Any] = lambda value: value) -> Any:
+    if isinstance(value, list):
+        return [unpack_result(each, output, leaf) for each in value]
+    if not isinstance(value, dict):
+        return leaf(value)
+    if "$output" in value:
+        return output(value["$output"])
+    if "$tuple" in value:
+        return tuple(unpack_result(value["$tuple"], output, leaf))
+    return {key: unpack_result(each, output, leaf) for key, each in value.items()}

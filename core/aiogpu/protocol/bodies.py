@@ -1,0 +1,154 @@
+"""Kernels, arrays, jobs and graphs, as JSON and msgpack spell them."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from aiogpu.kernels import signature
+from aiogpu.kernels.ctype import CType
+from aiogpu.kernels.signature import Signature
+
+MOST_NESTING = 8
+MOST_ARGUMENTS = 1024
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Name = Annotated[str, Meta(max_length=1024)]
+Shape = Count | Annotated[tuple[Count, ...], Meta(max_length=32)]
+Size = Count | Annotated[tuple[Count, ...], Meta(min_length=1, max_length=3)]
+Priority = Annotated[int, Meta(ge=-(2**31), le=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+Number = int | float | bool | Literal["NaN", "Infinity", "-Infinity"]
+# A NumPy name, or the fields of a struct as the header of a .npy file lists them.
+DType = Name | Annotated[tuple[tuple[Name, Name, tuple[Count, ...]], ...], Meta(max_length=1024)]
+
+if TYPE_CHECKING:
+    Numbers = list[Any]
+else:  # Spelt out level by level, so that the decoder itself bounds the depth.
+    Numbers = list[Number]
+    for _ in range(MOST_NESTING - 1):
+        Numbers = list[Number | Numbers]
+
+
+class Body(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Array(Body):
+    """It has one of `values`, `bytes`, `attachment`, `out`, `data`, `port` and `same`, or else is zeros of `shape`."""
+
+    dtype: DType | None = None
+    shape: Shape | None = None
+    bytes: bytearray | None = None
+    out: Shape | None = None
+    data: Name | None = None
+    values: Number | Numbers | None = None
+    attachment: Count | None = None
+    port: Name | None = None
+    same: Count | None = None
+    access: Literal["read", "write", "rw"] | None = None
+
+
+Argument = int | float | bool | str | Numbers | Array | None
+Value = Number | Numbers | Array
+
+
+class Source(Body):
+    """A kernel in CUDA C++."""
+
+    source: str
+    name: Name | None = None
+    options: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()
+    headers: Annotated[dict[Name, str], Meta(max_length=256)] = field(default_factory=dict)
+    constants: Annotated[dict[Name, Value], Meta(max_length=256)] = field(default_factory=dict)
+
+
+class Job(Body):
+    """One run of a kernel, given by its id or its source, or of a function that the operator serves."""
+
+    args: Annotated[tuple[Argument, ...], Meta(max_length=MOST_ARGUMENTS)] = ()
+    uses: Annotated[tuple[Array, ...], Meta(max_length=MOST_ARGUMENTS)] = ()
+    kernel: Name | Source | None = None
+    function: Name | None = None
+    threads: Size | None = None
+    grid: Size | None = None
+    block: Size | None = None
+    shared_mem: Count = 0
+    cooperative: bool = False
+    device: Count | Literal["host"] | None = None
+    priority: Priority = 0
+    timeout: Seconds | None = None
+    name: Name | None = None
+
+
+class Port(Body):
+    shape: Shape
+    dtype: DType
+    init: Value | None = None
+
+
+class Steps(Body):
+    """A graph."""
+
+    steps: Annotated[tuple[Job, ...], Meta(max_length=100_000)]
+    inputs: dict[Name, Port] = field(default_factory=dict)
+    outputs: dict[Name, Port] = field(default_factory=dict)
+    buffers: dict[Name, Port] = field(default_factory=dict)
+
+
+class Graph(Steps):
+    """A graph that is to stay resident."""
+
+    lifetime: Seconds | None = None
+    lease: Seconds | None = 0.01
+    device: Count | None = None
+    engine: Literal["while", "fused"] | None = None
+    handler: Steps | None = None
+
+
+class Parameter(Body):
+    name: str
+    type: str
+    dtype: str | None
+    pointer: bool
+    writes: bool
+    layout: CType
+
+    @classmethod
+    def of(cls, parameter: signature.Parameter) -> "Parameter":
+        dtype = None if parameter.dtype is None else parameter.dtype.name
+        return cls(parameter.name, parameter.type_name, dtype, parameter.is_pointer, parameter.writes, parameter._type)
+
+
+class KernelInfo(Body):
+    id: str
+    name: str
+    parameters: list[Parameter]
+
+    @classmethod
+    def of(cls, identifier: str, name: str, parameters: Iterable[signature.Parameter]) -> "KernelInfo":
+        return cls(identifier, name, [Parameter.of(each) for each in parameters])
+
+    def signature(self) -> Signature:
+        return Signature(self.name, [each.layout for each in self.parameters], [each.name for each in self.parameters])
+
+
+class DataInfo(Body):
+    id: str
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+class DeviceInfo(Body):
+    index: int
+    name: str
+    node: str
+    kind: str
+    memory_total: int
+
+
+class GraphInfo(Body):
+    id: str
+    is_launched: bool
+    iterations: int
+    stats: dict[str, Any]

@@ -1,0 +1,108 @@
+"""Messages and their attachments, over a WebSocket or over a worker's socket, which is framed in the same way."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from aiogpu.errors import ArgumentError
+from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.bodies import MOST_ARGUMENTS
+from aiogpu.protocol.errors import ProtocolError
+from aiogpu.protocol.messages import Decoder, Message
+from aiogpu.protocol.websocket import BINARY, TEXT, WebSocket
+
+_encode = msgspec.msgpack.Encoder().encode
+_ARRAY_OF = [bytes([0x90 | count]) for count in range(16)]  # msgpack's headers
+
+
+def encode(message: object) -> bytes:
+    try:
+        return _encode(message)
+    except (OverflowError, TypeError, UnicodeError) as error:
+        raise ArgumentError(f"a value cannot be sent: {error}") from None
+
+
+class Flusher:
+    """Sends what channels have gathered: when a frame has been dealt with, or else in the loop's next turn."""
+
+    __slots__ = ("due", "is_planned", "loop")
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.due: list[Channel] = []
+        self.is_planned = False
+
+    def flush(self) -> None:
+        self.is_planned = False
+        while self.due:
+            self.due.pop().flush()
+
+
+class Channel(WebSocket):
+    # Enough to spread the cost of a system call, and few enough that client, front and worker all have work at once.
+    frame_messages = 12
+
+    def __init__(self, decoder: Decoder, flusher: Flusher, *, is_client: bool = False, limit: int = 2**40) -> None:
+        super().__init__(is_client=is_client, limit=limit)
+        self.flusher = flusher
+        self._decode = decoder.decode
+        self._outbox: list[bytes] = []
+        self._attachments: list[Any] = []
+
+    def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
+        raise NotImplementedError
+
+    def send(self, message: Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None:
+        """Attachments must stay as they are until they have arrived. A message that `is_alone` expects no company."""
+        encoded = encode(message)
+        if attachments:  # They belong to the next frame, so it holds nothing else.
+            self.flush()
+            for attachment in attachments:
+                self.attach(attachment)
+        outbox = self._outbox
+        outbox.append(encoded)
+        flusher = self.flusher
+        if (is_alone and not flusher.is_planned) or attachments or len(outbox) >= self.frame_messages:
+            self.flush()
+        elif len(outbox) == 1:
+            flusher.due.append(self)
+            if not flusher.is_planned:
+                flusher.is_planned = True
+                flusher.loop.call_soon(flusher.flush)
+
+    def flush(self) -> None:
+        if outbox := self._outbox:
+            self._outbox = []
+            if not self.is_closed and not self.transport.is_closing():
+                header = self.header(BINARY, 1 + sum(map(len, outbox)))
+                self.transport.write(b"".join([header, _ARRAY_OF[len(outbox)], *outbox]))
+
+    def attach(self, attachment: Attachment) -> None:
+        self.write(TEXT, b"%d" % len(attachment))
+        self.write(BINARY, attachment.data)
+
+    def allocate(self, nbytes: int) -> Attachment | None:
+        """For an attachment that is about to arrive. With None, it is skipped."""
+        return np.empty(nbytes, np.uint8)
+
+    def on_text(self, message: bytes) -> None:
+        if not message.isdigit() or len(message) > 15 or len(self._attachments) >= MOST_ARGUMENTS:
+            raise ProtocolError(f"a text message must be the size of one of at most {MOST_ARGUMENTS} attachments")
+        self._attachments.append(attachment := self.allocate(int(message)))
+        self.expect(int(message), attachment)
+
+    def on_binary(self, message: memoryview) -> None:
+        if attachments := self._attachments:
+            self._attachments = []
+        self.flusher.is_planned = True
+        try:
+            self.receive(self._decode(message), attachments or (), len(message))
+        finally:
+            self.flusher.flush()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._attachments, self._outbox = [], []

@@ -1,0 +1,193 @@
+"""A frame is an array of messages. A message is `[op, call, ...]`, and a reply repeats the call of its request."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from aiogpu.protocol.bodies import (
+    Array,
+    Count,
+    DataInfo,
+    DeviceInfo,
+    Graph,
+    GraphInfo,
+    Job,
+    KernelInfo,
+    Name,
+    Priority,
+    Seconds,
+    Source,
+    Value,
+)
+from aiogpu.protocol.errors import MALFORMED, ProtocolError
+
+MOST_MESSAGES = 4096  # in a frame
+
+
+def _op(name: str) -> str:
+    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name)[1:]
+
+
+class Message(msgspec.Struct, array_like=True, tag=_op, tag_field="op", forbid_unknown_fields=True, gc=False):
+    call: Count  # A request with call 0 gets no reply.
+
+
+class Compile(Message):
+    source: Source
+
+
+class Submit(Message):
+    job: Job
+
+
+class Cancel(Message):
+    """It names the call to cancel, and has no reply of its own."""
+
+
+class Store(Message):
+    """Makes new data, or replaces the value of `data`."""
+
+    array: Array
+    data: Name | None = None
+
+
+class Fetch(Message):
+    data: Name
+
+
+class Delete(Message):
+    """A kernel, data or a graph."""
+
+    id: Name
+
+
+class Barrier(Message):
+    pass
+
+
+class Stats(Message):
+    pass
+
+
+class Launch(Message):
+    """Makes a graph, to stay resident or to be replayed."""
+
+    graph: Graph
+    is_resident: bool = True
+    id: Name | None = None  # The front chooses it.
+
+
+class Replay(Message):
+    graph: Name
+    inputs: dict[Name, Value]
+    times: Count = 1
+    device: Count | None = None
+    priority: Priority = 0
+    timeout: Seconds | None = None
+    name: Name | None = None
+
+
+class Drive(Message):
+    """Any call of a resident."""
+
+    graph: Name
+    action: Literal["step", "data_ready", "result_ready", "result", "status", "get", "set"]
+    values: dict[Name, Value] = msgspec.field(default_factory=dict)
+    iteration: Count | None = None
+    wait: Annotated[float, Meta(ge=0, le=3600)] = 0
+
+
+class Define(Message):
+    """From the front, for a kernel that another worker compiled."""
+
+    source: Source
+    kernel: KernelInfo
+
+
+class Hello(Message):
+    """The first message of a server, and of a worker."""
+
+    devices: list[DeviceInfo]
+    functions: list[str]
+    limits: dict[str, float] = msgspec.field(default_factory=dict)
+
+
+class Done(Message):
+    outputs: tuple[Array, ...] = ()
+    device: int | Literal["host"] | None = None
+    elapsed: float | None = None
+    result: Any = None
+
+
+class Compiled(Message):
+    kernel: KernelInfo
+
+
+class Stored(Message):
+    data: DataInfo
+
+
+class Status(Message):
+    graph: GraphInfo
+
+
+class Iteration(Message):
+    iteration: int
+    ready: bool
+    outputs: dict[str, Array] = msgspec.field(default_factory=dict)
+
+
+class Failed(Message):
+    type: str
+    error: str
+
+
+class Fault(Message):
+    """The last words of a worker. `suspects` are the calls that may have caused it."""
+
+    type: str
+    error: str
+    suspects: list[int]
+
+
+Request = Compile | Submit | Cancel | Store | Fetch | Delete | Barrier | Stats | Replay | Launch | Drive
+Reply = Hello | Done | Compiled | Stored | Status | Iteration | Failed
+
+
+class Invalid(Message):
+    """Stands for a message that did not decode, so that it fails alone."""
+
+    error: str
+
+
+class _Head(msgspec.Struct, array_like=True):
+    op: str
+    call: Count
+
+
+_split = msgspec.msgpack.Decoder(Annotated[list[msgspec.Raw], Meta(max_length=MOST_MESSAGES)]).decode
+_head = msgspec.msgpack.Decoder(_Head).decode
+
+
+class Decoder:
+    """For frames of these kinds of message. What it returns shares no memory with the frame."""
+
+    def __init__(self, kinds: Any) -> None:
+        self._frame = msgspec.msgpack.Decoder(Annotated[list[kinds], Meta(max_length=MOST_MESSAGES)]).decode
+        self._message = msgspec.msgpack.Decoder(kinds).decode
+
+    def decode(self, frame: bytes | memoryview) -> list[Any]:
+        try:
+            return self._frame(frame)
+        except MALFORMED:
+            try:
+                return [self._decode_one(message) for message in _split(frame)]
+            except MALFORMED as error:
+                raise ProtocolError(f"a frame must be a msgpack array of [op, call, ...]: {error}") from None
+
+    def _decode_one(self, message: msgspec.Raw) -> Any:
+        try:
+            return self._message(message)
+        except MALFORMED as error:
+            return Invalid(_head(message).call, str(error))

@@ -1,0 +1,3 @@
+from aiogpu_service.cli import app
+
+app(prog_name="aiogpu")

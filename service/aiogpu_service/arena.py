@@ -1,0 +1,74 @@
+"""Shared memory for large arrays. It has no name, so it is gone with the last process that maps it."""
+
+import bisect
+import contextlib
+import mmap
+import os
+import weakref
+from collections import deque
+
+import numpy as np
+
+from aiogpu.protocol.arrays import Attachment
+
+_GRAIN = 64 << 10
+
+
+class Arena:
+    """One process allocates in it, and another reads. The lowest block that fits is taken, since its pages exist."""
+
+    def __init__(self, descriptor: int, *, writable: bool) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        self._map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+        self._address = self.view(0, 1).ctypes.data
+        self._free = [(0, len(self._map))]  # starts and stops, in order
+        self._dropped: deque[tuple[int, int]] = deque()  # Any thread may drop a block.
+        self._was_used = self._is_dirty = False
+
+    @classmethod
+    def create(cls, size: int, *, writable: bool) -> "Arena":
+        descriptor = os.memfd_create("aiogpu")
+        os.ftruncate(descriptor, size + -size % _GRAIN)
+        return cls(descriptor, writable=writable)
+
+    def view(self, offset: int, nbytes: int) -> Attachment:
+        return np.frombuffer(self._map, np.uint8, nbytes, offset)
+
+    def offset_of(self, block: Attachment) -> int | None:
+        offset: int = block.ctypes.data - self._address
+        return offset if 0 <= offset < len(self._map) else None
+
+    def allocate(self, nbytes: int) -> Attachment | None:
+        """The block is free again once it and its views are dropped. None if there is no room."""
+        self._collect()
+        size = max(nbytes + -nbytes % _GRAIN, _GRAIN)
+        for index, (start, stop) in enumerate(self._free):
+            if stop - start >= size:
+                self._free[index : index + 1] = [(start + size, stop)] * (stop - start > size)
+                block = self.view(start, nbytes)
+                weakref.finalize(block, self._dropped.append, (start, start + size))
+                self._was_used = True
+                return block
+        return None
+
+    def tidy(self) -> None:
+        """Gives free pages back to the system, if nothing was allocated since the last call."""
+        self._collect()
+        if self._is_dirty and not self._was_used:
+            self._is_dirty = False
+            with contextlib.suppress(OSError):  # Some sandboxes lack it.
+                for start, stop in self._free:
+                    self._map.madvise(mmap.MADV_REMOVE, start, stop - start)
+        self._was_used = False
+
+    def _collect(self) -> None:
+        free = self._free
+        while self._dropped:
+            start, stop = self._dropped.popleft()
+            first = last = bisect.bisect(free, (start, stop))
+            if first and free[first - 1][1] == start:
+                first, start = first - 1, free[first - 1][0]
+            if last < len(free) and free[last][0] == stop:
+                last, stop = last + 1, free[last][1]
+            free[first:last], self._is_dirty = [(start, stop)], True

@@ -1,0 +1,62 @@
+"""Whoever causes one fault after another sits out for a while, so that the others get the worker."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from time import monotonic
+
+from aiogpu.protocol.messages import Barrier
+from aiogpu_service.front.records import Call, DataRecord, KernelRecord
+
+_RESTS = (0, 2, 4, 8)  # seconds, after the first fault and after each of the next
+_MEMORY = 30  # Faults that are further apart are not held against anyone.
+
+
+class Bench:
+    def __init__(self, readmit: Callable[[list[Call]], None]) -> None:
+        self._readmit = readmit
+        self._strikes: dict[Hashable, tuple[int, float]] = {}
+        self._resting: set[Hashable] = set()
+        self._calls: list[Call] = []
+        self._data: set[str] = set()  # that those calls use
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._resting
+
+    def strike(self, call: Call) -> None:
+        now, offender = monotonic(), _offender(call)
+        self._strikes = {who: entry for who, entry in self._strikes.items() if now - entry[1] < _MEMORY}
+        count = self._strikes.get(offender, (0, now))[0]
+        self._strikes[offender] = count + 1, now
+        if rest := _RESTS[min(count, len(_RESTS) - 1)]:
+            self._resting.add(offender)
+            asyncio.get_running_loop().call_later(rest, self._pardon, offender)
+
+    def takes(self, call: Call) -> bool:
+        """It also takes what must not overtake a call that it has."""
+        if not self._resting:
+            return False
+        data = {record.id for record in (*call.needs, call.makes) if type(record) is DataRecord}
+        follows = not self._data.isdisjoint(data) or (bool(self._calls) and type(call.request) is Barrier)
+        if follows or _offender(call) in self._resting:
+            self._calls.append(call)
+            self._data |= data
+            return True
+        return False
+
+    def clear(self) -> list[Call]:
+        calls, self._calls, self._data = self._calls, [], set()
+        return calls
+
+    def _pardon(self, offender: Hashable) -> None:
+        self._resting.discard(offender)
+        self._readmit(self.clear())
+
+
+def _offender(call: Call) -> Hashable:
+    """A WebSocket is one client. An address may be many, so there only the work that faulted is held back."""
+    identity = call.caller.identity
+    if not isinstance(identity, str):
+        return identity
+    kernels = frozenset(record.source_hash for record in call.needs if type(record) is KernelRecord)
+    return identity, type(call.request).__name__, kernels, getattr(getattr(call.request, "job", None), "function", None)

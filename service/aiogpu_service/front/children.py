@@ -1,0 +1,115 @@
+"""Workers as child processes."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import msgspec
+
+from aiogpu import Error
+from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.channel import Flusher
+from aiogpu.protocol.errors import rebuild
+from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
+from aiogpu_service.arena import Arena
+from aiogpu_service.link import Link
+from aiogpu_service.processes import command
+from aiogpu_service.worker.config import Config
+
+_EXIT_TIME = 5
+
+_log = logging.getLogger("aiogpu")
+
+
+class Listener(Protocol):
+    def receive(self, replies: list[Any], attachments: Sequence[Attachment]) -> None: ...
+
+    def lose(self, worker: "Worker") -> None: ...
+
+
+class Worker(Protocol):
+    """What the supervisor needs of any kind of worker."""
+
+    hello: Hello
+    listener: Listener | None
+    is_closed: bool
+
+    def send(self, message: Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None: ...
+
+    def kill(self) -> None: ...
+
+
+class Child(Link):
+    hello: Hello
+    process: subprocess.Popen[bytes]
+
+    def __init__(self, flusher: Flusher, ours: Arena, theirs: Arena) -> None:
+        super().__init__(Decoder(Reply | Fault), flusher, ours, theirs)
+        self.listener: Listener | None = None
+        self.started: asyncio.Future[Any] = flusher.loop.create_future()
+
+    def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
+        if self.listener is not None:
+            self.listener.receive(messages, attachments)
+        elif not self.started.done():
+            self.started.set_result(messages[0])
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        if not self.started.done():
+            self.started.set_result(None)
+        elif self.listener is not None:
+            self.listener.lose(self)
+
+    def kill(self) -> None:
+        self.listener, self.is_closed = None, True
+        self.process.kill()
+        self.transport.abort()
+
+
+class Children:
+    """Starts workers, and sees that none is left behind."""
+
+    def __init__(self, config: Config, flusher: Flusher, arena: Arena, result_room: int, folder: str) -> None:
+        self._config = config
+        self._flusher = flusher
+        self._arena = arena
+        self._result_room = result_room
+        self._environment = {name: value for name, value in os.environ.items() if name.upper() != "AIOGPU_TOKEN"}
+        self._environment["TMPDIR"] = folder  # A worker that is killed cannot clean up.
+        self._reapers: dict[subprocess.Popen[bytes], threading.Thread] = {}
+
+    async def start(self) -> Worker:
+        child = Child(self._flusher, self._arena, results := Arena.create(self._result_room, writable=False))
+        ours, theirs = socket.socketpair()
+        with theirs:
+            descriptors = theirs.fileno(), self._arena.descriptor, results.descriptor
+            child.process = process = subprocess.Popen(
+                command("aiogpu_service.worker", msgspec.json.encode(self._config).decode(), *descriptors),
+                pass_fds=descriptors,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the front, which drains first.
+            )
+        self._reapers = {each: reaper for each, reaper in self._reapers.items() if reaper.is_alive()}
+        self._reapers[process] = threading.Thread(target=process.wait, daemon=True)
+        self._reapers[process].start()
+        await self._flusher.loop.connect_accepted_socket(lambda: child, ours)
+        first = await child.started
+        if type(first) is not Hello:
+            child.kill()
+            raise Error("the worker died as it started") if first is None else rebuild(first.type, first.error)
+        child.hello = first
+        _log.debug("worker %d has started", process.pid)
+        return child
+
+    def close(self) -> None:
+        for process in self._reapers:
+            process.kill()
+        for reaper in self._reapers.values():
+            reaper.join(_EXIT_TIME)

@@ -1,0 +1,200 @@
+"""One HTTP request, straight from ASGI: its body, its parameters, its waits and its reply."""
+
+import asyncio
+import functools
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import parse_qsl
+
+import msgspec
+from starlette.types import Receive, Scope
+
+from aiogpu import ArgumentError
+from aiogpu.kernels.values import show
+from aiogpu.protocol.arrays import Attachment, unpack
+from aiogpu.protocol.bodies import Array
+from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
+from aiogpu.protocol.messages import Failed
+from aiogpu_service.front.replies import EXTRA_HEADERS, JSON, MSGPACK, Response, as_json, with_bytes
+from aiogpu_service.front.results import Ticket, wake
+
+if TYPE_CHECKING:
+    from aiogpu_service.front.rest import Rest
+
+T = TypeVar("T")
+
+LONGEST_WAIT = 3600
+NPY = b"\x93NUMPY"
+
+_PROMPT = 0.05  # A wait that is shorter than this does not look out for a disconnect, which would take a task.
+_READ_TIME = 60  # for each piece of a body
+_MOST_ITEMS = 1 << 18  # in a large body
+# Of msgpack, by first byte: how wide a length is, or else how many bytes follow. No extension decodes.
+_LENGTH_WIDTHS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
+_FIXED_LENGTHS = [*[0] * 0xA0, *range(32), *[0] * 10, 4, 8, *[1, 2, 4, 8] * 2, *[0] * 8, 2, 4, 2, 4, *[0] * 32]
+_to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
+
+
+@functools.cache
+def _decoder(kind: type, is_msgpack: bool) -> Callable[[Any], Any]:
+    return msgspec.msgpack.Decoder(kind).decode if is_msgpack else msgspec.json.Decoder(kind).decode
+
+
+class Exchange:
+    __slots__ = ("_listed", "_receive", "_scope", "body", "desk", "has_left", "headers", "id", "is_msgpack", "rest")
+
+    def __init__(self, rest: "Rest", scope: Scope, receive: Receive, headers: dict[bytes, bytes], id: str) -> None:
+        self.rest = rest
+        self.desk = rest.desk
+        self.headers = headers
+        self.id = id  # in the path
+        self.body: bytes | bytearray = b""
+        self.is_msgpack = b"msgpack" in headers.get(b"content-type", b"")
+        self.has_left = False
+        self._listed = 0  # bytes of arrays that have been made into lists
+        self._scope = scope
+        self._receive = receive
+
+    @property
+    def wants_msgpack(self) -> bool:
+        accept = self.headers.get(b"accept", b"")
+        return b"msgpack" in accept or (self.is_msgpack and b"json" not in accept)
+
+    @property
+    def address(self) -> str:
+        return client[0] if (client := self._scope.get("client")) else ""
+
+    async def read(self) -> bytes | bytearray:
+        desk, declared = self.desk, int(self.headers.get(b"content-length", 0))
+        self._check_size(declared, is_binary=True)
+        message = await self._receive()
+        body = message.get("body", b"")
+        is_binary = self.is_msgpack or body[: len(NPY)] == NPY[: len(body)]
+        if message.get("more_body"):
+            body, held = bytearray(body), 0
+            try:
+                while message.get("more_body"):
+                    self._check_size(size := max(declared, len(body)), is_binary)
+                    desk.check_room(0, size - held)
+                    desk.arriving, held = desk.arriving + size - held, size
+                    async with asyncio.timeout(_READ_TIME):
+                        message = await self._receive()
+                    body += message.get("body", b"")
+            except TimeoutError:
+                raise ProtocolError(f"no more of the body came for {_READ_TIME} s") from None
+            finally:
+                desk.arriving -= held
+        if message["type"] != "http.request":
+            raise ProtocolError("the body was cut short")
+        self._check_size(len(body), is_binary)
+        self.body = body
+        return body  # type: ignore[no-any-return]
+
+    def _check_size(self, size: int, is_binary: bool) -> None:
+        settings = self.desk.settings
+        if size > settings.max_body:
+            raise TooLargeError(f"a body of {size:,} bytes is over the limit of {settings.max_body:,}")
+        if size > settings.max_json and not is_binary:
+            raise TooLargeError(f"JSON is limited to {settings.max_json:,} bytes; send large arrays as msgpack or .npy")
+
+    def parse(self, kind: type[T]) -> T:
+        """Whatever is not called msgpack is JSON, since curl calls it a form."""
+        body = self.body or (b"\x80" if self.is_msgpack else b"{}")
+        if len(body) > (limit := self.desk.settings.max_json):
+            _check_structure(body, limit)
+        try:
+            return _decoder(kind, self.is_msgpack)(body)  # type: ignore[no-any-return, arg-type]
+        except msgspec.ValidationError as error:
+            raise ArgumentError(str(error)) from None
+        except MALFORMED as error:
+            raise ProtocolError(f"the body cannot be read: {error}") from None
+
+    def number(self, name: str, default: T, kind: Callable[[str], float], most: float) -> float | T:
+        if not (query := self._scope["query_string"]):
+            return default
+        if (text := dict(parse_qsl(query.decode("latin-1"), keep_blank_values=True)).get(name)) is None:
+            return default
+        try:
+            if 0 <= (value := kind(text)) <= most:
+                return value
+        except ValueError:
+            pass
+        raise ArgumentError(f"{name} must be a number from 0 to {most:,}, got {show(text)}")
+
+    def wait_time(self, default: float) -> float:
+        return self.number("wait", default, float, LONGEST_WAIT)
+
+    def once(self, action: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        key = self.headers.get(b"idempotency-key")
+        return action() if key is None else self.rest.keys.once(key, self._scope["path"], self.body, action)
+
+    async def ask(self, request: Any, attachments: Sequence[Attachment] = (), *, is_a_wait: bool = False) -> Ticket:
+        """Returns once it has succeeded. A wait is given up if the client leaves."""
+        ticket = Ticket(self.address)
+        call = self.desk.accept(ticket, request, attachments, len(self.body))
+        if is_a_wait:
+            await self.wait(ticket, 2 * LONGEST_WAIT)
+            self.desk.supervisor.cancel(call)
+        if ticket.outcome is None:
+            ticket.waiters.append(waiter := self.rest.loop.create_future())
+            await waiter
+        if type(ticket.outcome) is Failed:
+            raise rebuild(ticket.outcome.type, ticket.outcome.error)
+        return ticket
+
+    async def wait(self, ticket: Ticket, seconds: float) -> None:
+        if ticket.outcome is None and seconds > 0 and not self.has_left:
+            loop = self.rest.loop
+            ticket.waiters.append(waiter := loop.create_future())
+            timer = loop.call_later(min(seconds, _PROMPT), wake, waiter)
+            await waiter
+            timer.cancel()
+            ticket.waiters.remove(waiter)
+            if ticket.outcome is None and seconds > _PROMPT:
+                await self._wait_longer(ticket, seconds - _PROMPT)
+
+    async def _wait_longer(self, ticket: Ticket, seconds: float) -> None:
+        ticket.waiters.append(waiter := self.rest.loop.create_future())
+        leaving = asyncio.ensure_future(self._leave())
+        try:
+            await asyncio.wait([waiter, leaving], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            ticket.waiters.remove(waiter)
+
+    async def _leave(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.has_left = True
+
+    def arrays(self, arrays: Sequence[Array], attachments: Sequence[Attachment]) -> list[Any]:
+        if not self.wants_msgpack:
+            values = [unpack(array, attachments) for array in arrays]
+            # Lists take many times the memory of arrays, and an empty array can still have many rows.
+            self._listed += sum(max(each.nbytes, 4 * math.prod(filter(None, each.shape))) for each in values)
+            if self._listed > self.desk.settings.max_json:
+                raise TooLargeError("the arrays are too large for JSON; ask with `Accept: application/msgpack`")
+            return [as_json(each) for each in values]
+        return [with_bytes(array, attachments) for array in arrays] if attachments else [*arrays]
+
+    def reply(self, status: int, body: object, location: str | None = None) -> Response:
+        encode, headers = (_to_msgpack, [MSGPACK]) if self.wants_msgpack else (_to_json, [JSON])
+        if location is not None:
+            headers.append((b"location", location.encode()))
+        if status >= 400:
+            headers += EXTRA_HEADERS.get(status, ())
+        return status, encode(body), headers
+
+
+def _check_structure(body: bytes | bytearray, limit: int) -> None:
+    """Only raw bytes may make msgpack larger than JSON. Lists would take many times their size once decoded."""
+    position, raw, items = 0, 0, 0
+    while position < len(body):
+        head, items = body[position], items + 1
+        if position - raw > limit or items > _MOST_ITEMS:
+            raise TooLargeError(f"apart from the raw bytes of arrays, a body is limited to {limit:,} bytes")
+        width = _LENGTH_WIDTHS.get(head, 0)
+        length = int.from_bytes(body[position + 1 : position + 1 + width]) if width else _FIXED_LENGTHS[head]
+        position += 1 + width + length
+        raw += length if 0xC4 <= head <= 0xC6 else 0

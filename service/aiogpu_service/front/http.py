@@ -1,0 +1,41 @@
+"""Uvicorn's HTTP, with the head and the body of a small response in one system call."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_SMALL = 64 << 10
+
+
+class _Corked:
+    """Holds back the head of a 200, whose body always follows. It saves the client a wake-up too."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head = b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if head := self._head:
+            self._head = b""
+            if len(data) > _SMALL:
+                self._transport.write(head)
+            self._transport.write(data if len(data) > _SMALL else head + data)
+        elif data.startswith(b"HTTP/1.1 200 OK\r\ncontent-type: application/"):  # No HEAD request gets one.
+            self._head = data
+        else:
+            self._transport.write(data)
+
+
+class Http(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._bare, self.transport = transport, _Corked(transport)  # type: ignore[assignment]
+
+    def handle_websocket_upgrade(self) -> None:
+        self.transport = self._bare
+        super().handle_websocket_upgrade()

@@ -1,0 +1,135 @@
+"""The bodies of REST that no message has, and how arrays and errors look in them."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, field
+from numpy.typing import NDArray
+
+from aiogpu.protocol.arrays import Attachment, spell
+from aiogpu.protocol.bodies import Array, Body, DeviceInfo, DType, Job, Name, Value
+from aiogpu.protocol.errors import describe
+
+Headers = list[tuple[bytes, bytes]]
+Response = tuple[int, bytes, Headers]
+
+JSON = (b"content-type", b"application/json")
+MSGPACK = (b"content-type", b"application/msgpack")
+UNAUTHORIZED = "this needs the server's token, as the header `Authorization: Bearer TOKEN`"
+
+STATUSES = {
+    "ProtocolError": 400,
+    "UnauthorizedError": 401,
+    "NotFoundError": 404,
+    "BusyError": 409,
+    "CancelledError": 409,
+    "DataLostError": 410,
+    "TornDownError": 410,
+    "TooLargeError": 413,
+    "OutOfMemoryError": 413,
+    "DependencyError": 424,
+    "OverloadedError": 429,
+    "ClosedError": 503,
+}
+UNPROCESSABLE = 422  # all others: the request was well formed, but it or its kernel was wrong
+EXTRA_HEADERS = {
+    401: [(b"www-authenticate", b"Bearer")],
+    429: [(b"retry-after", b"1")],
+    503: [(b"retry-after", b"1")],
+}
+
+
+class Problem(Body):
+    error: str
+    type: str
+    id: str | None = None
+    state: Literal["done", "failed", "cancelled"] | None = None
+
+
+class JobStatus(Body):
+    id: str
+    state: Literal["queued", "running", "done", "failed", "cancelled"]
+    outputs: list[Any] | None = None
+    result: Any = None
+    device: int | Literal["host"] | None = None
+    elapsed: float | None = None
+    error: str | None = None
+    type: str | None = None
+
+
+class Batch(Body):
+    jobs: Annotated[tuple[Job, ...], Meta(min_length=1, max_length=1024)]
+
+
+class BatchStatus(Body):
+    jobs: list[JobStatus]
+
+
+class DataValue(Body):
+    id: str
+    shape: tuple[int, ...]
+    dtype: DType
+    values: Any = None
+    bytes: bytearray | None = None
+
+
+class Devices(Body):
+    devices: list[DeviceInfo]
+    functions: list[str]
+    limits: dict[str, float]
+
+
+class Inputs(Body):
+    inputs: dict[Name, Value] = field(default_factory=dict)
+
+
+class Started(Body):
+    iteration: int
+
+
+class Readiness(Body):
+    ready: bool
+    iteration: int
+
+
+class Outputs(Body):
+    iteration: int
+    outputs: dict[str, Any]
+
+
+class Health(Body):
+    ok: bool
+
+
+def refusal(error: Exception) -> Response:
+    kind, message = describe(error)
+    status = STATUSES.get(kind, UNPROCESSABLE)
+    return status, msgspec.json.encode(Problem(message, kind)), [JSON, *EXTRA_HEADERS.get(status, ())]
+
+
+def with_bytes(array: Array, attachments: Sequence[Attachment]) -> Array:
+    if array.attachment is None:
+        return array
+    return Array(array.dtype, array.shape, attachments[array.attachment].data)  # type: ignore[arg-type]
+
+
+def as_json(values: NDArray[Any]) -> Any:
+    """Nested lists. An array of anything but real numbers keeps its bytes, in base64."""
+    if values.dtype.kind in "biu":
+        return values.tolist()
+    if values.dtype.char not in "efd" and values.dtype.name != "bfloat16":
+        return Array(spell(values.dtype), values.shape, bytearray(values.tobytes()))
+    with np.errstate(all="ignore"):
+        values = values.astype(np.float64)
+        if not np.isfinite(values).all():
+            values = np.asarray(np.frompyfunc(spell_float, 1, 1)(values), object)
+    return values.tolist()
+
+
+def spell_float(value: Any) -> Any:
+    if not isinstance(value, float) or math.isfinite(value):
+        return value
+    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"

@@ -1,0 +1,90 @@
+"""The ASGI application: the token check, then a hot route or FastAPI."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterable
+
+from starlette.types import Receive, Scope, Send
+
+from aiogpu import Error
+from aiogpu.protocol.bodies import Job, Source
+from aiogpu.protocol.channel import encode
+from aiogpu.protocol.errors import UnauthorizedError
+from aiogpu.protocol.messages import Compile
+from aiogpu_service.front.api import STATIC, build_api
+from aiogpu_service.front.desk import Desk
+from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.replies import UNAUTHORIZED, Response, refusal
+from aiogpu_service.front.results import Keys, Results
+from aiogpu_service.front.routes import ROUTES, Route
+from aiogpu_service.front.token import Token
+
+_OPEN = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
+
+
+class Rest:
+    def __init__(self, desk: Desk, token: Token) -> None:
+        self.desk = desk
+        self.loop = asyncio.get_running_loop()
+        self.results = Results(desk.settings.result_time, desk.settings.result_bytes)
+        self.keys = Keys(desk.settings.result_time)
+        self._token = token
+        self._hot = {(route.method, route.path): route for route in ROUTES if route.is_hot}
+        self._inline: dict[bytes, asyncio.Task[str]] = {}  # kernels that came inside jobs, least recently used first
+        self._api = build_api(self.answer)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
+        if self._token.admits(headers.get(b"authorization", b"")) or _is_open(method, path):
+            route, identifier = self._hot.get((method, path)), ""
+            if route is None and len(parts := path.split("/")) > 3:
+                identifier, parts[3] = parts[3], "{id}"
+                route = self._hot.get((method, "/".join(parts)))
+            if route is None:
+                return await self._api(scope, receive, send)
+            status, body, extra = await self.answer(route, scope, receive, headers, identifier)
+        else:
+            status, body, extra = refusal(UnauthorizedError(UNAUTHORIZED))
+        extra.append((b"content-length", b"%d" % len(body)))
+        await send({"type": "http.response.start", "status": status, "headers": extra})
+        return await send({"type": "http.response.body", "body": body})
+
+    async def answer(
+        self, route: Route, scope: Scope, receive: Receive, headers: dict[bytes, bytes], identifier: str
+    ) -> Response:
+        try:
+            return await route.handler(Exchange(self, scope, receive, headers, identifier))
+        except Error as error:
+            return refusal(error)
+
+    async def compile_inline(self, exchange: Exchange, jobs: Iterable[Job]) -> None:
+        """Puts ids in the place of sources."""
+        for job in jobs:
+            if type(job.kernel) is Source:
+                job.kernel = await self._compiled(exchange, job.kernel)
+
+    async def _compiled(self, exchange: Exchange, source: Source) -> str:
+        async def compile_() -> str:
+            return str((await exchange.ask(Compile(0, source))).outcome.kernel.id)
+
+        key = hashlib.sha256(encode(source)).digest()
+        if (compiling := self._inline.pop(key, None)) is None:
+            self._make_room()
+            compiling = asyncio.create_task(compile_())
+        self._inline[key] = compiling
+        try:
+            return await asyncio.shield(compiling)
+        except Error:
+            self._inline.pop(key, None)
+            raise
+
+    def _make_room(self) -> None:
+        if len(self._inline) >= max(self.desk.settings.max_kernels // 4, 1):
+            oldest = self._inline.pop(next(iter(self._inline)))
+            oldest.add_done_callback(
+                lambda done: done.cancelled() or done.exception() or self.desk.delete(done.result())
+            )
+
+
+def _is_open(method: str, path: str) -> bool:
+    return method == "GET" and (path in _OPEN or path.startswith(f"{STATIC}/"))

@@ -1,0 +1,129 @@
+"""What REST keeps between requests: the outcomes of calls, and the keys that make a retry run once."""
+
+import asyncio
+import functools
+import hashlib
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+from typing import Any, NamedTuple, TypeVar
+
+from aiogpu import ArgumentError, OverloadedError
+from aiogpu.kernels.values import show
+from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.errors import NotFoundError
+from aiogpu.protocol.messages import Done
+from aiogpu_service.front.ids import new_id
+from aiogpu_service.front.records import Call
+
+T = TypeVar("T")
+
+_OVERHEAD = 1024  # bytes that a result counts for, beside its arrays
+_MOST_KEYS = 1 << 20
+
+
+class Ticket:
+    """The caller of one REST call."""
+
+    __slots__ = ("attachments", "call", "id", "identity", "outcome", "results", "waiters")
+
+    def __init__(self, identity: str, results: "Results | None" = None) -> None:
+        self.id = new_id()
+        self.identity = identity
+        self.results = results
+        self.call: Call | None = None
+        self.outcome: Any = None
+        self.attachments: Sequence[Attachment] = ()
+        self.waiters: list[asyncio.Future[None]] = []
+
+    def own(self, identifier: str) -> None:
+        """What REST makes stays until it is deleted."""
+
+    def reply(self, call: Call, reply: Any, attachments: Sequence[Attachment]) -> None:
+        self.outcome, self.attachments, self.call = reply, attachments, None
+        for waiter in self.waiters:
+            wake(waiter)
+        if self.results is not None:
+            self.results.keep(self)
+
+
+def wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class Results:
+    """Jobs by id. One that has ended is kept for `seconds`, unless newer ones need the room."""
+
+    def __init__(self, seconds: float, budget: int) -> None:
+        self.tickets: dict[str, Ticket] = {}
+        self._seconds = seconds
+        self._room = budget
+        self._ended: deque[tuple[float, int, str]] = deque()
+
+    def find(self, identifier: str) -> Ticket:
+        if identifier not in self.tickets:
+            raise NotFoundError(f"there is no job {show(identifier)}; a result is kept for up to {self._seconds:g} s")
+        return self.tickets[identifier]
+
+    def keep(self, ticket: Ticket) -> None:
+        nbytes, outcome = _OVERHEAD, ticket.outcome
+        if type(outcome) is Done:
+            for array in outcome.outputs:
+                nbytes += len(ticket.attachments[array.attachment or 0] if array.bytes is None else array.bytes)
+            if outcome.result is not None:
+                nbytes += 8 * len(repr(outcome.result))
+        else:
+            nbytes += len(outcome.error)
+        self.tickets[ticket.id] = ticket
+        self._ended.append((monotonic() + self._seconds, nbytes, ticket.id))
+        self._room -= nbytes
+        while self._room < 0:
+            self._drop()
+
+    def tidy(self) -> None:
+        now = monotonic()
+        while self._ended and self._ended[0][0] < now:
+            self._drop()
+
+    def _drop(self) -> None:
+        _, nbytes, identifier = self._ended.popleft()
+        self._room += nbytes
+        del self.tickets[identifier]
+
+
+class _Attempt(NamedTuple):
+    digest: bytes
+    outcome: asyncio.Future[Any]
+    expiry: float
+
+
+class Keys:
+    """An `Idempotency-Key` stands for the first request that carried it and was accepted."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._attempts: OrderedDict[bytes, _Attempt] = OrderedDict()
+
+    async def once(self, key: bytes, path: str, body: bytes | bytearray, action: Callable[[], Awaitable[T]]) -> T:
+        """What `action` returns must be small."""
+        key, digest = hashlib.sha256(key).digest(), hashlib.sha256(body)
+        digest.update(path.encode(errors="replace"))
+        if (attempt := self._attempts.get(key)) is None:
+            if len(self._attempts) >= _MOST_KEYS:
+                raise OverloadedError(f"the server holds its limit of {_MOST_KEYS:,} idempotency keys")
+            attempt = _Attempt(digest.digest(), asyncio.ensure_future(action()), monotonic() + self._seconds)
+            attempt.outcome.add_done_callback(functools.partial(self._forget_refusal, key))
+            self._attempts[key] = attempt
+        elif attempt.digest != digest.digest():
+            raise ArgumentError("this Idempotency-Key was used for another request")
+        return await asyncio.shield(attempt.outcome)  # type: ignore[no-any-return]
+
+    def _forget_refusal(self, key: bytes, outcome: asyncio.Future[Any]) -> None:
+        if outcome.cancelled() or outcome.exception():
+            self._attempts.pop(key, None)
+
+    def tidy(self) -> None:
+        now = monotonic()
+        while self._attempts and next(iter(self._attempts.values())).expiry < now:
+            self._attempts.popitem(last=False)

@@ -1,0 +1,163 @@
+"""One client's WebSocket. What it has made is deleted when it ends."""
+
+import asyncio
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from websockets.http11 import Request as Upgrade
+from websockets.server import ServerProtocol
+from websockets.typing import Subprotocol
+
+from aiogpu import Error, OverloadedError
+from aiogpu.protocol import SUBPROTOCOL
+from aiogpu.protocol import messages as wire
+from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.channel import Channel, Flusher
+from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError, UnauthorizedError, describe
+from aiogpu.protocol.websocket import PING
+from aiogpu_service.front.desk import Desk
+from aiogpu_service.front.records import Call
+from aiogpu_service.front.replies import UNAUTHORIZED, refusal
+from aiogpu_service.front.token import Token
+
+PATH = "/v1/ws"
+
+_decoder = wire.Decoder(wire.Request)
+
+
+class Session(Channel):
+    def __init__(self, desk: Desk, flusher: Flusher, sessions: set["Session"]) -> None:
+        super().__init__(_decoder, flusher, limit=desk.settings.max_json)
+        self._desk = desk
+        self._sessions = sessions
+        self._calls: dict[int, Call] = {}
+        self._owned: set[str] = set()
+        self._attached = 0  # bytes, for the next frame
+        self._refusal: Error | None = None  # of one of those attachments
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self)
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._sessions.add(self)
+        hello = self._desk.supervisor.hello
+        self.send(wire.Hello(0, hello.devices, hello.functions, self._desk.settings.limits()), (), True)
+
+    def allocate(self, nbytes: int) -> Attachment | None:
+        desk = self._desk
+        try:
+            if self._attached + nbytes > desk.settings.max_body:
+                raise TooLargeError(f"the arrays of a request are over the limit of {desk.settings.max_body:,} bytes")
+            desk.check_room(1, nbytes)
+            if (block := desk.arena.allocate(nbytes)) is None:
+                raise OverloadedError("the server's shared memory is full")
+        except Error as error:
+            self._refusal = error
+            return None
+        self._attached += nbytes
+        desk.arriving += nbytes
+        return block
+
+    def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
+        desk, calls, refused = self._desk, self._calls, None
+        if attachments:
+            if len(messages) != 1:
+                raise ProtocolError("a frame that has attachments must hold one message")
+            desk.arriving -= self._attached
+            size, refused, self._attached, self._refusal = size + self._attached, self._refusal, 0, None
+        size //= len(messages) or 1
+        for request in messages:
+            ticket = request.call
+            if type(request) is wire.Cancel:
+                if ticket in calls:
+                    desk.supervisor.cancel(calls[ticket])
+                continue
+            try:
+                if refused is not None:
+                    raise refused
+                if type(request) is wire.Delete:
+                    self._owned.discard(request.id)
+                call = desk.accept(self, request, attachments, size)
+                if call.request is not None:
+                    calls[ticket] = call
+            except Error as error:
+                if ticket:
+                    self.send(wire.Failed(ticket, *describe(error)))
+
+    def own(self, identifier: str) -> None:
+        if self.is_closed:
+            self._desk.delete(identifier)
+        else:
+            self._owned.add(identifier)
+
+    def reply(self, call: Call, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
+        self._calls.pop(call.ticket, None)
+        if call.ticket:
+            reply.call = call.ticket
+            self.send(reply, attachments)
+
+    def probe(self) -> None:
+        """A peer that has vanished shows only when something is sent to it."""
+        if not self.transport.get_write_buffer_size():
+            self.write(PING, b"")
+
+    def pause_writing(self) -> None:
+        """A client that does not read its replies gets no more work done."""
+        self.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self.transport.resume_reading()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._sessions.discard(self)
+        self._desk.arriving -= self._attached
+        for call in list(self._calls.values()):
+            self._desk.supervisor.cancel(call)
+        while self._owned:
+            self._desk.delete(self._owned.pop())
+
+
+class Handshake(asyncio.Protocol):
+    """Uvicorn makes one for each request to upgrade, and hands it that request whole."""
+
+    def __init__(self, desk: Desk, token: Token, flusher: Flusher, sessions: set[Session], **_: object) -> None:
+        self._desk = desk
+        self._token = token
+        self._flusher = flusher
+        self._sessions = sessions
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        protocol = ServerProtocol(subprotocols=[Subprotocol(SUBPROTOCOL)])
+        protocol.receive_data(data)
+        try:
+            request = self._check(protocol.events_received())
+        except Error as error:
+            status, body, headers = refusal(error)
+            response = protocol.reject(status, body.decode())
+            del response.headers["Content-Type"]
+            response.headers.update([(name.decode(), value.decode()) for name, value in headers])
+        else:
+            response = protocol.accept(request)
+        self._transport.write(response.serialize())
+        if response.status_code == 101:
+            Session(self._desk, self._flusher, self._sessions).take_over(self._transport)
+        else:
+            self._transport.close()
+
+    def _check(self, events: list[Any]) -> Upgrade:
+        request = events[0] if events else None
+        given = request.headers.get_all("Authorization") if isinstance(request, Upgrade) else []
+        if request is None or len(given) != 1 or not self._token.admits(given[0].encode(errors="replace")):
+            raise UnauthorizedError(UNAUTHORIZED)
+        if request.path != PATH:
+            raise NotFoundError(f"the only WebSocket is {PATH}")
+        self._desk.check_room(0, 0)
+        if len(self._sessions) >= (limit := self._desk.settings.max_connections):
+            raise OverloadedError(f"the server has its limit of {limit:,} WebSockets")
+        return request  # type: ignore[no-any-return]

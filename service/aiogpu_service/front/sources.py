@@ -1,0 +1,35 @@
+"""What a client's source may ask of the compiler. The sandbox is what protects the files; this gives clear errors,
+and keeps the scheduler's own search for included files from leaving it."""
+
+import re
+
+from aiogpu import ArgumentError, CompileError
+from aiogpu.kernels.values import show
+from aiogpu.protocol.bodies import Array, Source
+from aiogpu.protocol.errors import TooLargeError
+
+_OPTION = re.compile(
+    r"""(?: -D | --define-macro= ) \w[^#]* | (?: -U | --undefine-macro= ) \w+ | -O\d | -[Gw]
+    | --? (?: use_fast_math | extra-device-vectorization | restrict | lineinfo | generate-line-info | device-debug
+        | disable-warnings | default-device | device-as-default-execution-space | device-int128 | minimal )
+    | --? (?: std | ftz | fmad | prec-div | prec-sqrt | maxrregcount | arch | gpu-architecture | dopt | diag-\w+ )
+        = [\w+,]+""",
+    re.VERBOSE,
+)
+_HEADER = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*", re.ASCII)
+_ABSOLUTE_INCLUDE = re.compile(r'#[ \t\0]*include[ \t\0]*["<]/')
+
+
+def check_source(source: Source, limit: int) -> None:
+    texts = [source.source, *source.headers.values()]
+    constants = (value for value in source.constants.values() if type(value) is Array)
+    if (size := sum(map(len, texts)) + sum(len(value.bytes or b"") for value in constants)) > limit:
+        raise TooLargeError(f"a source of {size:,} characters, with its headers, is over the limit of {limit:,}")
+    for option in source.options:
+        if not _OPTION.fullmatch(option):
+            raise ArgumentError(f"the server does not allow the option {show(option)}")
+    for name in source.headers:
+        if not _HEADER.fullmatch(name):
+            raise ArgumentError(f"the name of a header must be a plain relative path, got {show(name)}")
+    if any(map(_ABSOLUTE_INCLUDE.search, (*texts, source.name or "", *source.constants))):
+        raise CompileError("a source cannot include the server's files; send the text of a header in headers")

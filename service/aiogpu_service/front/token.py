@@ -1,0 +1,48 @@
+"""The token: where it comes from, and how it is checked."""
+
+import contextlib
+import fcntl
+import hmac
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+
+from pydantic import SecretStr
+
+from aiogpu import Error
+from aiogpu.protocol.tokens import token_file
+
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+_log = logging.getLogger("aiogpu")
+
+
+class Token:
+    def __init__(self, secret: str) -> None:
+        self._secret = secret.encode()
+
+    def admits(self, authorization: bytes) -> bool:
+        return hmac.compare_digest(authorization[7:], self._secret) and authorization[:7].lower() == b"bearer "
+
+
+@contextlib.contextmanager
+def obtain(given: SecretStr | None, address: str, port: int) -> Iterator[Token]:
+    if given is not None:
+        yield Token(given.get_secret_value())
+        return
+    secret, path = secrets.token_urlsafe(32), token_file(_LOOPBACK_FOR.get(address, address), port)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except OSError as error:
+        raise Error(f"the token cannot be written to {path} ({error.strerror}); set AIOGPU_TOKEN") from None
+    try:
+        os.write(descriptor, secret.encode())
+        fcntl.flock(descriptor, fcntl.LOCK_EX)  # By this, clients know that the server lives.
+        _log.info("the token is in %s", path)
+        yield Token(secret)
+    finally:
+        path.unlink(missing_ok=True)
+        os.close(descriptor)

@@ -1,0 +1,138 @@
+"""Puts the front together, runs it under uvicorn, and takes it apart."""
+
+import asyncio
+import contextlib
+import functools
+import gc
+import ipaddress
+import itertools
+import logging
+import signal
+import socket
+import tempfile
+from collections.abc import Iterator
+from time import monotonic
+
+import uvicorn
+import uvloop
+
+from aiogpu import ClosedError, Error
+from aiogpu.protocol.channel import Flusher
+from aiogpu.protocol.websocket import GOING_AWAY
+from aiogpu_service.arena import Arena
+from aiogpu_service.front import token
+from aiogpu_service.front.children import Children
+from aiogpu_service.front.desk import Desk
+from aiogpu_service.front.http import Http
+from aiogpu_service.front.rest import Rest
+from aiogpu_service.front.session import Handshake, Session
+from aiogpu_service.front.supervisor import Supervisor
+from aiogpu_service.settings import Settings
+from aiogpu_service.worker.config import Config
+
+_CHORE_INTERVAL = 1.0
+_SLOW_CHORES = 10  # intervals
+_FAREWELL_TIME = 2  # for the last replies to leave
+
+_log = logging.getLogger("aiogpu")
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """They are handled here, since calls must drain before connections close."""
+        yield
+
+
+def run(settings: Settings) -> None:
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    _log.setLevel(logging.INFO)
+    with (
+        _listen(settings.host, settings.port) as listener,
+        tempfile.TemporaryDirectory(prefix="aiogpu-", ignore_cleanup_errors=True) as folder,
+    ):
+        address, port = listener.getsockname()[:2]
+        with token.obtain(settings.token, address, port) as checker, contextlib.suppress(asyncio.CancelledError):
+            uvloop.run(_serve(settings, listener, checker, folder))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, TypeError) as error:
+        raise Error(f"cannot listen on {host} port {port}: {error}") from None
+
+
+async def _serve(settings: Settings, listener: socket.socket, checker: token.Token, folder: str) -> None:
+    main, loop = asyncio.current_task(), asyncio.get_running_loop()
+    assert main is not None
+    for number in (signal.SIGINT, signal.SIGTERM):  # A second one cuts the draining short.
+        loop.add_signal_handler(number, main.cancel)
+    address, port = listener.getsockname()[:2]
+    shared = {name: getattr(settings, name) for name in Config.__struct_fields__ if name != "is_exposed"}
+    config = Config(is_exposed=not ipaddress.ip_address(address).is_loopback, **shared)
+    flusher, arena = Flusher(), Arena.create(settings.max_pending_bytes + settings.max_data_bytes, writable=True)
+    children = Children(config, flusher, arena, settings.max_pending_bytes + settings.result_bytes, folder)
+    with contextlib.closing(children):
+        patience = settings.max_run_time + _SLOW_CHORES * _CHORE_INTERVAL
+        supervisor = Supervisor(children.start, spare=settings.spare, spin=settings.spin, patience=patience)
+        await supervisor.start()
+        desk, sessions = Desk(settings, supervisor, arena), set[Session]()
+        rest = Rest(desk, checker)
+        server = _Server(_configure(rest, functools.partial(Handshake, desk, checker, flusher, sessions)))
+        serving = asyncio.create_task(server.serve([listener]))
+        gc.freeze()
+        devices = ", ".join(device.name for device in supervisor.hello.devices)
+        _log.info("serving %s at http://%s:%d", devices, f"[{address}]" if ":" in address else address, port)
+        try:
+            await _do_chores(rest, sessions, serving)
+        finally:
+            await _drain(desk)
+            supervisor.close(ClosedError("the server shut down before this call had ended"))
+            flusher.flush()
+            for session in list(sessions):
+                session.close(GOING_AWAY, "the server is shutting down")
+            server.should_exit = True
+            await serving
+
+
+def _configure(rest: Rest, handshake: object) -> uvicorn.Config:
+    return uvicorn.Config(
+        rest,
+        interface="asgi3",
+        http=Http,
+        ws=handshake,  # type: ignore[arg-type]
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        date_header=False,
+        timeout_keep_alive=75,  # longer than proxies keep theirs
+        timeout_graceful_shutdown=_FAREWELL_TIME,
+    )
+
+
+async def _do_chores(rest: Rest, sessions: set[Session], serving: asyncio.Task[None]) -> None:
+    for count in itertools.count(1):
+        await asyncio.wait([serving], timeout=_CHORE_INTERVAL)
+        if serving.done():
+            return
+        rest.results.tidy()
+        rest.keys.tidy()
+        rest.desk.supervisor.check_pulse()
+        if count % _SLOW_CHORES == 0:
+            rest.desk.arena.tidy()
+            for session in sessions:
+                session.probe()
+
+
+async def _drain(desk: Desk) -> None:
+    desk.is_closing, deadline = True, monotonic() + desk.settings.drain_time
+    _log.info("shutting down, with %d calls pending", desk.supervisor.pending)
+    with contextlib.suppress(asyncio.CancelledError):
+        while desk.supervisor.pending and monotonic() < deadline:
+            await asyncio.sleep(0.02)

@@ -1,0 +1,45 @@
+"""Everything that an operator can set. Each field is also an `AIOGPU_*` variable."""
+
+import os
+from typing import Annotated
+
+from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, SecretStr, TypeAdapter
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+# It may be written as "64MiB".
+Bytes = Annotated[int, BeforeValidator(lambda size: int(TypeAdapter(ByteSize).validate_python(size))), Field(gt=0)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="AIOGPU_", env_ignore_empty=True, hide_input_in_errors=True)
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    devices: str | None = None
+    app: str | None = None
+    token: SecretStr | None = Field(None, min_length=16)
+    sandbox: bool = True
+    spare: bool = True
+    # To be woken costs more than a small job. But a process that spins needs a core to itself.
+    spin: float = Field(0.0005 if (os.cpu_count() or 1) >= 8 else 0, ge=0, le=1)
+    drain_time: float = Field(10, ge=0)
+
+    max_body: Bytes = 1 << 30
+    max_json: Bytes = 16 << 20
+    max_source: Bytes = 1 << 20
+    max_output: Bytes = 1 << 30
+    max_pending: PositiveInt = 16384
+    max_pending_bytes: Bytes = 4 << 30
+    max_kernels: PositiveInt = 4096
+    max_graphs: PositiveInt = 16
+    max_data: PositiveInt = 1 << 20
+    max_data_bytes: Bytes = 16 << 30
+    max_connections: PositiveInt = 1024
+    max_run_time: PositiveFloat = 60
+    max_compile_time: PositiveFloat = 60
+    max_compile_memory: Bytes = 4 << 30
+    result_time: PositiveFloat = 300
+    result_bytes: Bytes = 1 << 30
+
+    def limits(self) -> dict[str, float]:
+        return {name: value for name, value in self if name.startswith(("max_", "result_"))}

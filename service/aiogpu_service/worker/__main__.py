@@ -1,0 +1,3 @@
+from aiogpu_service.worker.process import main
+
+main()

@@ -1,0 +1,123 @@
+"""What ids and names mean in this worker, and from the wire's arguments to the scheduler's."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from aiogpu import ArgumentError, Data, DataLostError, Function, Kernel, Parameter, Port
+from aiogpu.arguments import Access, Out
+from aiogpu.kernels.values import show
+from aiogpu.ordering import READ, READ_WRITE, WRITE
+from aiogpu.protocol.arrays import Attachment, from_numbers, plain_numbers, spell, to_layout, to_value, unpack
+from aiogpu.protocol.bodies import Array, DType, Job, KernelInfo, Shape, Source
+from aiogpu.protocol.errors import NotFoundError
+
+_MODES = {"read": READ, "write": WRITE, "rw": READ_WRITE}
+
+
+def to_kernel(source: Source) -> Kernel:
+    constants = {name: to_value(value, ()) for name, value in source.constants.items()}
+    return Kernel(source.source, source.name, options=source.options, headers=source.headers, constants=constants)
+
+
+@functools.lru_cache(maxsize=1024)
+def _out(shape: Shape, dtype: DType) -> Out:
+    return Out(*to_layout(shape, dtype))
+
+
+class Catalog:
+    def __init__(self, functions: Mapping[str, Function]) -> None:
+        self.functions = functions
+        self.kernels: dict[object, tuple[Kernel, tuple[Parameter, ...]]] = {}
+        self.data: dict[str, Data] = {}
+
+    def define(self, source: Source, info: KernelInfo) -> None:
+        self.kernels[info.id] = to_kernel(source), info.signature().parameters
+
+    def work(self, job: Job) -> tuple[Kernel | Function, tuple[Parameter, ...] | None]:
+        if job.function is None:
+            return self.kernels[job.kernel]
+        if job.function not in self.functions:
+            raise NotFoundError(f"there is no function {show(job.function)}; the server has {sorted(self.functions)}")
+        return self.functions[job.function], None
+
+    def find_data(self, identifier: str) -> Data:
+        if identifier not in self.data:
+            raise DataLostError("this data no longer exists")
+        return self.data[identifier]
+
+    def arguments(
+        self,
+        given: Sequence[Any],
+        parameters: Sequence[Parameter] | None,
+        attachments: Sequence[Attachment],
+        ports: Mapping[str, Port] | None = None,
+    ) -> tuple[list[Any], list[NDArray[Any] | None]]:
+        """Also the job's outputs, with None for each that the job itself returns."""
+        values: list[Any] = [*given]
+        outputs: list[Any] = []
+        for position, argument in enumerate(given):
+            kind = type(argument)
+            if kind is not Array and kind is not list and kind is not str:
+                continue
+            parameter = parameters[position] if parameters and position < len(parameters) else None
+            if kind is Array:
+                if argument.out is not None and argument.access is None:
+                    values[position] = _out(argument.out, argument.dtype or _dtype_for(parameter))
+                    outputs.append(None)
+                    continue
+                value, mode = self._array(argument, parameter, attachments, values[:position], ports)
+            else:
+                value, mode = argument if parameters is None and kind is str else plain_numbers(argument), None
+                if kind is list and parameter is not None and parameter.writes:
+                    value = parameter.to_array(value)
+            if type(value) is ndarray:
+                if parameter is not None and not parameter.is_pointer:
+                    value = value[()] if value.dtype.names else value
+                elif mode != READ and (mode or parameter is None or parameter.writes):
+                    if kind is not Array or argument.same is None:
+                        # The front's bytes stay as they were, in case the job must run again.
+                        outputs.append(value := value if value.flags.writeable else value.copy())
+                    elif not any(value is each for each in outputs):
+                        raise ArgumentError(f'argument {position} is written, so its first use needs the access "rw"')
+            values[position] = value if mode is None else Access(value, mode)
+        return values, outputs
+
+    def _array(
+        self,
+        array: Array,
+        parameter: Parameter | None,
+        attachments: Sequence[Attachment],
+        earlier: list[Any],
+        ports: Mapping[str, Port] | None,
+    ) -> tuple[Any, int | None]:
+        mode = array.access and _MODES[array.access]
+        if array.data is not None:
+            return self.find_data(array.data), mode
+        if array.port is not None:
+            if ports is None or array.port not in ports:
+                raise ArgumentError(f"there is no port {show(array.port)} here")
+            return ports[array.port], mode
+        if array.same is not None:
+            twin = earlier[array.same] if array.same < len(earlier) else None
+            if not isinstance(twin := twin.target if type(twin) is Access else twin, np.ndarray):
+                raise ArgumentError(f"same must be the position of an earlier array, got {array.same}")
+            return twin, mode
+        if array.out is not None:
+            raise ArgumentError("an out takes no access")
+        if array.dtype is not None or parameter is None:
+            return unpack(array, attachments), mode
+        if array.values is not None and not parameter.is_pointer:
+            return from_numbers(array.values, None), mode
+        return unpack(array, attachments, _dtype_for(parameter)), mode
+
+
+def _dtype_for(parameter: Parameter | None) -> DType:
+    if parameter is None or parameter.dtype is None:
+        what = "an argument" if parameter is None else f"{parameter.type_name} {parameter.name}"
+        raise ArgumentError(f"an array for {what} needs a dtype")
+    return spell(parameter.dtype)

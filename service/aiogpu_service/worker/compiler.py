@@ -1,0 +1,110 @@
+"""Every compile of a worker runs in another process, which is confined and can be killed."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterable
+from multiprocessing.connection import Pipe
+from queue import LifoQueue
+
+import msgspec
+
+from aiogpu import CompileError, Device
+from aiogpu.backends.interface import Binary, Toolchain, Unit
+from aiogpu.workers import CORES
+from aiogpu_service.processes import command
+from aiogpu_service.worker.config import Config
+
+_START_TIME = 60
+_INHERITED = ("PATH", "HOME", "CXX", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "ZIG_", "CUDA_", "CONDA_PREFIX", "PYTHON")
+
+
+class _Process:
+    def __init__(self, target: str, config: Config) -> None:
+        self._config = config
+        self._folder = tempfile.mkdtemp(prefix="compiler-")
+        self._connection, theirs = Pipe()
+        environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+        environment |= {"TMPDIR": self._folder, "OPENBLAS_NUM_THREADS": "1"}  # With threads, it could not be confined.
+        limits = int(config.sandbox), config.max_compile_time, config.max_compile_memory
+        with theirs:
+            self._process = subprocess.Popen(
+                command("aiogpu_service.worker.confined", theirs.fileno(), target, *limits),
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                cwd=self._folder,
+            )
+        self._has_started = False
+
+    def compile(self, unit: Unit) -> Binary | str:
+        """A string is the compiler's complaint. After an exception, the process is of no further use."""
+        config = self._config
+        try:
+            if not self._has_started and (refusal := self._read(_START_TIME, "to start")):
+                raise CompileError(refusal.decode())
+            self._has_started = True
+            self._connection.send_bytes(msgspec.msgpack.encode(unit))
+            answer = self._read(config.max_compile_time, "(AIOGPU_MAX_COMPILE_TIME)")
+        except (EOFError, OSError):
+            limit = f"{config.max_compile_memory:,} bytes of memory (AIOGPU_MAX_COMPILE_MEMORY)"
+            raise CompileError(f"the compiler died; it may have needed more than {limit}") from None
+        return msgspec.msgpack.decode(answer, type=Binary | str)
+
+    def _read(self, seconds: float, what: str) -> bytes:
+        if not self._connection.poll(seconds):
+            raise CompileError(f"the compiler took more than {seconds:g} s {what}")
+        return self._connection.recv_bytes()
+
+    def stop(self) -> None:
+        self._connection.close()  # At that, it kills what it has started, and ends.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+class _Confined:
+    """A toolchain whose work is done by a few such processes."""
+
+    def __init__(self, toolchain: Toolchain, target: str, config: Config) -> None:
+        self._toolchain = toolchain
+        self._target = target
+        self._config = config
+        self._idle: LifoQueue[_Process | None] = LifoQueue()
+        for _ in range(min(CORES, 4)):
+            self._idle.put(None)
+
+    @property
+    def identity(self) -> str:
+        """What was compiled with no sandbox may hold what the sandbox hides, so the two share no cache."""
+        return f"{self._toolchain.identity} sandbox={self._config.sandbox}"
+
+    def compile(self, unit: Unit) -> Binary:
+        process = self._idle.get()
+        try:
+            process = process or _Process(self._target, self._config)
+            outcome = process.compile(unit)
+        except BaseException:
+            if process is not None:
+                threading.Thread(target=process.stop, daemon=True).start()
+            process = None
+            raise
+        finally:
+            self._idle.put(process)
+        if isinstance(outcome, str):
+            raise CompileError(outcome)
+        return outcome
+
+
+def confine_compilers(devices: Iterable[Device], config: Config) -> None:
+    """The devices must be open: the CPU device compiles its own runtime then."""
+    toolchains: dict[str, _Confined] = {}
+    for device in devices:
+        backend = device.backend
+        target = getattr(backend.toolchain, "arch", "cpu")
+        backend.toolchain = toolchains.setdefault(target, _Confined(backend.toolchain, target, config))

@@ -1,0 +1,102 @@
+"""The process that compiles. It says whether it could be confined, and then answers units with binaries or errors."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import resource
+import select
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import msgspec
+
+from aiogpu import CompileError
+from aiogpu.backends import cpu
+from aiogpu.backends.cpu.compiler import find_compiler
+from aiogpu.backends.cpu.toolchain import HostToolchain
+from aiogpu.backends.interface import Toolchain, Unit
+from aiogpu_service.worker import sandbox
+
+_LONGEST_LOG = 64 << 10
+_SYSTEM = ("/bin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/alternatives", "/usr/local/include")
+_USR = ("bin", "include", "lib", "lib64", "libexec")
+
+
+def _host() -> tuple[Toolchain, list[str], list[str]]:
+    """The toolchain, what it must read, and what it must write."""
+    compiler = Path(find_compiler().compile[0])
+    prefixes = {Path("/usr"), compiler.resolve().parent.parent} if compiler.name != "zig" else {Path("/usr")}
+    readable = [*_SYSTEM, *(str(prefix / name) for prefix in prefixes for name in _USR), str(compiler.parent)]
+    writable = [os.getcwd(), "/dev/null"]
+    if compiler.name == "zig":
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "zig")
+        writable.append(os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", str(cache)))
+        os.makedirs(writable[-1], exist_ok=True)
+    return HostToolchain(), [*readable, str(Path(cpu.__file__).parent.parent)], writable
+
+
+def _nvrtc(arch: str) -> tuple[Toolchain, list[str], list[str]]:
+    cuda = importlib.import_module("aiogpu.backends.cuda.nvrtc")
+    toolchain: Toolchain = cuda.Nvrtc(arch)
+    toolchain.compile(Unit("__global__ void k() {}", {}, (), ("k",)))  # This loads all the libraries that it needs.
+    return toolchain, list(cuda.headers.cuda_directories()), []
+
+
+def _descendants(process: int | str) -> list[int]:
+    with contextlib.suppress(OSError):
+        children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
+        return [each for child in children for each in (int(child), *_descendants(child))]
+    return []
+
+
+def _watch(connection: Connection, compiler: int) -> None:
+    """Outside the sandbox: when the worker hangs up or dies, it ends the compiler and all that that has started."""
+    threading.Thread(target=lambda: (os.waitpid(compiler, 0), os._exit(0)), daemon=True).start()
+    poller = select.poll()
+    poller.register(connection.fileno(), select.POLLRDHUP)
+    poller.poll()
+    for process in (*_descendants(compiler), compiler):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, signal.SIGKILL)
+    threading.Event().wait()
+
+
+def _answer(connection: Connection, toolchain: Toolchain, seconds: float) -> None:
+    unit = msgspec.msgpack.decode(connection.recv_bytes(), type=Unit)
+    # A backstop that children inherit. The worker's clock comes first.
+    allowed = math.ceil(sum(os.times()[:2]) + 2 * seconds)
+    resource.setrlimit(resource.RLIMIT_CPU, (allowed, resource.getrlimit(resource.RLIMIT_CPU)[1]))
+    try:
+        outcome: object = toolchain.compile(unit)
+    except Exception as error:
+        log = str(error) if isinstance(error, CompileError) else f"the compiler failed: {error!r}"
+        outcome = log[:_LONGEST_LOG].encode(errors="replace").decode()
+    connection.send_bytes(msgspec.msgpack.encode(outcome))
+
+
+def main(descriptor: str, target: str, is_sandboxed: str, seconds: str, memory: str) -> None:
+    connection = Connection(int(descriptor))
+    if compiler := os.fork():
+        _watch(connection, compiler)
+    try:
+        toolchain, readable, writable = _host() if target == "cpu" else _nvrtc(target)
+        if int(is_sandboxed):
+            sandbox.confine(readable, writable, runs_programs=target == "cpu")
+    except (CompileError, OSError) as error:
+        return connection.send_bytes(str(error).encode())
+    resource.setrlimit(resource.RLIMIT_DATA, (int(memory), int(memory)))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(memory), int(memory)))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(EOFError, OSError):
+        connection.send_bytes(b"")
+        while True:
+            _answer(connection, toolchain, float(seconds))
+    return None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,111 @@
+"""A worker as a child process of the front."""
+
+import asyncio
+import contextlib
+import gc
+import importlib
+import logging
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import msgspec
+import uvloop
+
+from aiogpu import ArgumentError, Error, Function, Scheduler
+from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.channel import Flusher
+from aiogpu.protocol.errors import describe
+from aiogpu.protocol.messages import Decoder, Define, Failed, Request
+from aiogpu_service.arena import Arena
+from aiogpu_service.link import Link, Vigil
+from aiogpu_service.processes import die_with_parent
+from aiogpu_service.worker.compiler import confine_compilers
+from aiogpu_service.worker.config import Config
+from aiogpu_service.worker.worker import Worker
+
+_log = logging.getLogger("aiogpu")
+
+
+class FrontLink(Link):
+    worker: Worker
+
+    def __init__(self, config: Config, ours: Arena, theirs: Arena) -> None:
+        super().__init__(Decoder(Request | Define), Flusher(), ours, theirs)
+        self._vigil = Vigil(config.spin)
+
+    def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
+        self.worker.receive(messages, attachments)
+        self._vigil.keep()
+
+    def reserve(self, nbytes: int) -> Attachment | None:
+        return self.ours.allocate(nbytes)
+
+    def end(self) -> None:
+        self.flush()
+        self.transport.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        _exit()
+
+
+def _exit() -> NoReturn:
+    """At once: a kernel may never end, and the driver cleans up after a process."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(0)
+
+
+def _functions(module: str | None) -> dict[str, Function]:
+    if module is None:
+        return {}
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = {each for each in vars(importlib.import_module(module)).values() if isinstance(each, Function)}
+    except Exception as error:
+        if not isinstance(error, ModuleNotFoundError):
+            _log.exception("the app %s did not import", module)
+        raise ArgumentError(f"the app {module} did not import: {error!r}") from None
+    functions = {each.name: each for each in found}
+    if not found or len(functions) < len(found):
+        raise ArgumentError(f"the app {module} must have one or more @aiogpu.function objects, with different names")
+    return functions
+
+
+async def _start(config: Config, link: FrontLink) -> Worker:
+    functions, scheduler = _functions(config.app), Scheduler(config.devices)
+    await scheduler.start()
+    if config.is_exposed and config.devices is None and scheduler.devices[0].backend.kind == "cpu":
+        raise ArgumentError(
+            "there is no GPU here (in Docker, add --gpus). On the CPU device clients run native code, "
+            "so to serve it beyond loopback, ask for it with --devices cpu or AIOGPU_DEVICES=cpu"
+        )
+    await asyncio.gather(*(device.open() for device in scheduler.devices))
+    confine_compilers(scheduler.devices, config)
+    return Worker(scheduler, functions, config, link)
+
+
+async def _serve(config: Config, connection: int, theirs: int, ours: int) -> None:
+    link = FrontLink(config, Arena(ours, writable=True), Arena(theirs, writable=False))
+    await link.flusher.loop.connect_accepted_socket(lambda: link, socket.socket(fileno=connection))
+    try:
+        link.worker = await _start(config, link)
+        link.send(link.worker.hello())
+    except Error as error:
+        link.send(Failed(0, *describe(error)))
+        link.end()
+    gc.freeze()
+    while True:
+        await asyncio.sleep(5)
+        link.ours.tidy()
+
+
+def main() -> None:
+    die_with_parent()
+    descriptors = [int(each) for each in sys.argv[2:]]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    logging.basicConfig(format="%(levelname)s worker: %(message)s")
+    uvloop.run(_serve(msgspec.json.decode(sys.argv[1], type=Config), *descriptors))

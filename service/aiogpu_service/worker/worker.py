@@ -1,0 +1,280 @@
+"""Requests in, replies out. It knows nothing of how they travel."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from time import perf_counter as clock
+from typing import Any, Protocol
+
+import numpy as np
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from aiogpu import ArgumentError, DeviceFaultError, Function, JobTimeoutError, Parameter, Scheduler
+from aiogpu.protocol import messages as wire
+from aiogpu.protocol.arrays import INLINE, Attachment, pack, pack_result, spell, to_layout, unpack
+from aiogpu.protocol.bodies import Array, DeviceInfo, Job, KernelInfo
+from aiogpu.protocol.errors import CancelledError, TooLargeError, describe
+from aiogpu.tasks.ledger import Cancelled
+from aiogpu.tasks.recipe import Recipe
+from aiogpu.tasks.task import Task
+from aiogpu_service.worker.catalog import Catalog, to_kernel
+from aiogpu_service.worker.config import Config
+from aiogpu_service.worker.graphs import Graphs
+
+_WATCH_INTERVAL = 0.1
+_MOST_RECIPES = 4096
+_COPY_CHUNK = 8 << 20
+_OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", "timeout", "name")
+
+
+class Outlet(Protocol):
+    def send(self, message: wire.Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None: ...
+
+    def reserve(self, nbytes: int) -> Attachment | None:
+        """Memory from which an attachment is sent with no further copy, if there is any."""
+
+    def end(self) -> None:
+        """Sends what it holds, and ends the worker."""
+
+
+class _Run:
+    """Hears how a job ended, within the scheduler's turn. A future would cost another turn."""
+
+    __slots__ = ("call", "is_kernel", "outputs", "task", "worker")
+    task: Task
+
+    def __init__(self, worker: "Worker", call: int, outputs: list[Any], is_kernel: bool) -> None:
+        self.worker = worker
+        self.call = call
+        self.outputs = outputs
+        self.is_kernel = is_kernel
+
+    def done(self) -> bool:
+        return False
+
+    def set_result(self, result: Any) -> None:
+        worker, task, outputs = self.worker, self.task, self.outputs
+        del worker.tasks[self.call]
+        if not self.is_kernel or len(outputs) > 1 or (outputs and (result is None or result.nbytes > INLINE)):
+            worker.answer(self.call, self._collect(result))
+        else:
+            packed = (Array(spell(result.dtype), result.shape, result.tobytes()),) if outputs else ()
+            worker.outlet.send(wire.Done(self.call, packed, task.place, task.elapsed), (), not worker.tasks)
+
+    async def _collect(self, result: Any) -> tuple[wire.Message, list[Attachment]]:
+        count = sum(each is None for each in self.outputs)
+        results = [result] if not count or type(result) is not tuple else [*result]
+        returned = results.pop(0) if len(results) > count else None
+        arrays = [results.pop(0) if each is None else each for each in self.outputs]
+        returned = pack_result(returned, arrays)
+        packed, attachments = await self.worker.pack(arrays)
+        return wire.Done(self.call, tuple(packed), self.task.place, self.task.elapsed, returned), attachments
+
+    def set_exception(self, error: Exception) -> None:
+        if isinstance(error, JobTimeoutError) and self.task.started:  # Only the end of the process stops it.
+            return self.worker.give_up(error, [self.call])
+        self.worker.fail(self.call, error)
+        self.worker.tasks.pop(self.call, None)
+        return None
+
+
+Answer = wire.Message | tuple[wire.Message, list[Attachment]]
+
+
+class Worker:
+    def __init__(self, scheduler: Scheduler, functions: Mapping[str, Function], config: Config, outlet: Outlet) -> None:
+        self.scheduler = scheduler
+        self.config = config
+        self.outlet = outlet
+        self.catalog = Catalog(functions)
+        self.graphs = Graphs(self)
+        self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
+        self.dispatcher = scheduler._admitted()
+        self._recipes: dict[tuple[Any, ...], tuple[Recipe, tuple[Parameter, ...] | None]] = {}
+        self._answers: set[asyncio.Task[None]] = set()
+        self._waits: dict[int, asyncio.Timeout] = {}
+        self._has_ended = False
+        self._handlers: dict[type, Callable[[Any, Sequence[Attachment]], object]] = {
+            wire.Submit: self._submit,
+            wire.Cancel: self._cancel,
+            wire.Compile: lambda request, _: self.answer(request.call, self._compile(request)),
+            wire.Define: lambda request, _: self.catalog.define(request.source, request.kernel),
+            wire.Store: self._store,
+            wire.Fetch: self._fetch,
+            wire.Delete: self._delete,
+            wire.Launch: self.graphs.launch,
+            wire.Replay: self.graphs.replay,
+            wire.Drive: lambda request, attachments: self.answer(request.call, self.graphs.drive(request, attachments)),
+            wire.Barrier: lambda request, _: self._acknowledge(request.call, scheduler.barrier()),
+            wire.Stats: lambda request, _: outlet.send(wire.Done(request.call, result=scheduler.stats())),
+        }
+        self._watchdog = asyncio.create_task(self._watch())
+
+    def hello(self) -> wire.Hello:
+        devices = [
+            DeviceInfo(each.index, each.name, socket.gethostname(), each.backend.kind, each.memory_total)
+            for each in self.scheduler.devices
+        ]
+        return wire.Hello(0, devices, sorted(self.catalog.functions))
+
+    def receive(self, requests: list[Any], attachments: Sequence[Attachment]) -> None:
+        dispatcher = self.dispatcher
+        if dispatcher.error is not None:
+            return self.give_up(dispatcher.error)
+        for request in requests:
+            try:
+                self._handlers[type(request)](request, attachments)
+            except Exception as error:
+                self.fail(request.call, error)
+        if len(ready := dispatcher.ledger.ready) == 1:
+            dispatcher.express.run(ready[0])
+        elif ready:
+            dispatcher.hurry()
+        return None
+
+    def _submit(self, request: wire.Submit, attachments: Sequence[Attachment]) -> None:
+        job = request.job
+        key = astuple(job)[2:]  # all but its arguments
+        recipe, parameters = (not job.uses and self._recipes.get(key)) or self._recipe(job, key)
+        values, outputs = self.catalog.arguments(job.args, parameters, attachments)
+        run = _Run(self, request.call, outputs, parameters is not None)
+        self.tasks[request.call] = run.task = recipe.make(run, values)
+
+    def _recipe(self, job: Job, key: tuple[Any, ...]) -> tuple[Recipe, tuple[Parameter, ...] | None]:
+        work, parameters = self.catalog.work(job)
+        options = {name: getattr(job, name) for name in _OPTIONS}
+        if job.device == "host":  # The watchdog sees only streams.
+            options["timeout"] = job.timeout or self.config.max_run_time
+        if any(each.data is None for each in job.uses):
+            raise ArgumentError("uses takes only data")
+        if job.uses:
+            options["uses"] = self.catalog.arguments(job.uses, None, ())[0]
+        found = Recipe(self.dispatcher, work, job.threads, options), parameters
+        if len(self._recipes) > _MOST_RECIPES:
+            self._recipes.clear()
+        if not job.uses:
+            self._recipes[key] = found
+        return found
+
+    def _cancel(self, request: wire.Cancel, _: object) -> None:
+        if (task := self.tasks.get(request.call)) is not None:
+            self.dispatcher.ledger.cancel(task)
+        elif (wait := self._waits.get(request.call)) is not None and not wait.expired():
+            wait.reschedule(0)
+
+    @contextlib.asynccontextmanager
+    async def patience(self, call: int, seconds: float) -> AsyncIterator[None]:
+        """A timeout that also ends if the call is cancelled."""
+        try:
+            async with asyncio.timeout(seconds) as self._waits[call]:
+                yield
+        finally:
+            del self._waits[call]
+
+    async def _compile(self, request: wire.Compile) -> Answer:
+        kernel = await asyncio.to_thread(to_kernel, request.source)
+        return wire.Compiled(request.call, KernelInfo.of("", kernel.label, await self.scheduler.compile(kernel)))
+
+    def _store(self, request: wire.Store, attachments: Sequence[Attachment]) -> None:
+        array, known = request.array, self.catalog.data
+        assert request.data is not None and array.shape is not None and array.dtype is not None
+        if request.data not in known:
+            known[request.data] = self.scheduler.zeros(*to_layout(array.shape, array.dtype)[:2])
+        if array.bytes is None and array.attachment is None:
+            self.reply(wire.Done(request.call))
+        else:
+            self._acknowledge(request.call, known[request.data].set(unpack(array, attachments)))
+
+    def _fetch(self, request: wire.Fetch, _: object) -> None:
+        async def fetched(getting: Awaitable[NDArray[Any]]) -> Answer:
+            packed, attachments = await self.pack([await getting])
+            return wire.Done(request.call, tuple(packed)), attachments
+
+        self.answer(request.call, fetched(self.catalog.find_data(request.data).get()))
+
+    def _delete(self, request: wire.Delete, _: object) -> None:
+        self.catalog.data.pop(request.id, None)  # A graph may still hold it.
+        if self.catalog.kernels.pop(request.id, None):
+            self._recipes.clear()
+        self._acknowledge(request.call, self.graphs.delete(request.id))
+
+    def _acknowledge(self, call: int, work: Awaitable[object]) -> None:
+        async def acknowledged() -> Answer:
+            await work
+            return wire.Done(call)
+
+        self.answer(call, acknowledged())
+
+    def answer(self, call: int, work: Awaitable[Answer]) -> None:
+        task = asyncio.create_task(self._answer(call, work))
+        self._answers.add(task)
+        task.add_done_callback(self._answers.discard)
+
+    async def _answer(self, call: int, work: Awaitable[Answer]) -> None:
+        try:
+            answer = await work
+            self.reply(*answer) if isinstance(answer, tuple) else self.reply(answer)
+        except Exception as error:
+            self.fail(call, error)
+
+    def reply(self, reply: wire.Message, attachments: Sequence[Attachment] = ()) -> None:
+        if reply.call and not self._has_ended:
+            self.outlet.send(reply, attachments, len(self._answers) <= 1)
+
+    async def pack(self, arrays: Sequence[Any]) -> tuple[list[Array], list[Attachment]]:
+        if (nbytes := sum(each.nbytes for each in arrays)) > self.config.max_output:
+            raise TooLargeError(f"a result of {nbytes:,} bytes is over the limit of {self.config.max_output:,}")
+        attachments: list[Attachment] = []
+        hosted = [each if isinstance(each, np.ndarray) else await asyncio.to_thread(_to_host, each) for each in arrays]
+        packed = [pack(each, attachments) for each in hosted]
+        for index, attachment in enumerate(attachments):
+            if (block := self.outlet.reserve(len(attachment))) is not None:
+                chunks = [slice(start, start + _COPY_CHUNK) for start in range(0, len(block), _COPY_CHUNK)]
+                copiers = self.dispatcher.helpers
+                await asyncio.gather(*(copiers.run(np.copyto, block[each], attachment[each]) for each in chunks))
+                attachments[index] = block
+        return packed, attachments
+
+    def fail(self, call: int, error: Exception) -> None:
+        if self.dispatcher.error is not None or isinstance(error, DeviceFaultError):
+            self.give_up(self.dispatcher.error or error)
+        else:
+            self.reply(
+                wire.Failed(
+                    call, *describe(CancelledError("the job was cancelled") if type(error) is Cancelled else error)
+                )
+            )
+
+    def give_up(self, error: Exception, suspects: list[int] | None = None) -> None:
+        """The front settles every call that is still open."""
+        if not self._has_ended:
+            self._has_ended = True
+            if suspects is None:
+                suspects = [call for call, task in self.tasks.items() if task.started] + self.graphs.suspects()
+            self.outlet.send(wire.Fault(0, *describe(error), suspects))
+            self.outlet.end()
+
+    async def _watch(self) -> None:
+        """Enforces the limit on run time. A job that had a timeout of its own could not be batched."""
+        limit, dispatcher = self.config.max_run_time, self.dispatcher
+        while dispatcher.error is None:
+            await asyncio.sleep(_WATCH_INTERVAL)
+            for stream in dispatcher.poller.streams:
+                if stream.flights and not stream.flights[0].has_ended and stream.age(clock()) > limit:
+                    tasks = set(stream.flights[0].tasks)
+                    self.overran([call for call, task in self.tasks.items() if task in tasks])
+            self.graphs.watch()
+        self.give_up(dispatcher.error)
+
+    def overran(self, suspects: list[int]) -> None:
+        limit = self.config.max_run_time
+        self.give_up(JobTimeoutError(f"it ran past the server's limit of {limit:g} s, and was stopped"), suspects)
+
+
+def _to_host(array: Any) -> NDArray[Any]:
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        array = array.detach().cpu()
+    return np.asarray(array.get() if hasattr(array, "get") else array)

@@ -1,0 +1,58 @@
+"""The same CuPy job behind other servers: `python -m benchmarks.remote_rivals mosec|fastapi PORT WORKERS`."""
+
+import functools
+import logging
+import sys
+from typing import Any
+
+import mosec
+import numpy as np
+
+from benchmarks.kernels import in_cupy
+
+_kernel = functools.cache(in_cupy)
+
+
+def twice(body: bytes) -> bytes:
+    import cupy
+
+    source = cupy.asarray(np.frombuffer(body, np.float32))
+    target = cupy.empty_like(source)
+    _kernel("twice")((-(-source.size // 256),), (256,), (source, target, np.int32(source.size)))
+    return target.get().tobytes()
+
+
+class Twice(mosec.Worker):
+    def deserialize(self, data: bytes) -> bytes:
+        return data
+
+    def serialize(self, data: bytes) -> bytes:
+        return data
+
+    def forward(self, data: Any) -> Any:
+        return twice(data)
+
+
+def serve_mosec(port: int, workers: int) -> None:
+    sys.argv[1:] = ["--address", "127.0.0.1", "--port", str(port), "--log-level", "error", "--timeout", "60000"]
+    server = mosec.Server()
+    logging.disable(logging.INFO)
+    server.append_worker(Twice, num=workers)
+    server.run()
+
+
+def serve_fastapi(port: int, _: int) -> None:
+    import uvicorn
+    from fastapi import Body, FastAPI, Response
+
+    app = FastAPI()
+
+    @app.post("/inference")
+    def inference(body: bytes = Body(media_type="application/octet-stream")) -> Response:
+        return Response(twice(body))
+
+    uvicorn.run(app, host="127.0.0.1", port=port, log_level="error")
+
+
+if __name__ == "__main__":
+    {"mosec": serve_mosec, "fastapi": serve_fastapi}[sys.argv[1]](int(sys.argv[2]), int(sys.argv[3]))

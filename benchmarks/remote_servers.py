@@ -1,0 +1,97 @@
+"""Starts the servers of the remote cases, on loopback, and calls them over HTTP."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+TOKEN = secrets.token_urlsafe()
+
+Doubler = Callable[[NDArray[np.float32]], Awaitable[NDArray[np.float32]]]
+
+_START_TIME = 120
+
+
+@contextlib.contextmanager
+def _running(command: Callable[[int], list[object]], **variables: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = subprocess.Popen(
+        [sys.executable, "-m", *map(str, command(port))],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | variables,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield f"http://127.0.0.1:{port}", process
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(3)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+async def _until_it_answers(call: Callable[[], Awaitable[object]], process: subprocess.Popen[bytes]) -> None:
+    async with asyncio.timeout(_START_TIME):
+        while process.poll() is None:
+            with contextlib.suppress(aiohttp.ClientError):
+                await call()
+                return
+            await asyncio.sleep(0.2)
+    raise RuntimeError(f"{process.args!r} ended with status {process.returncode}")
+
+
+@contextlib.asynccontextmanager
+async def rival(name: str, workers: int = 1) -> AsyncIterator[Doubler]:
+    headers = {"Content-Type": "application/octet-stream"}
+    with _running(lambda port: ["benchmarks.remote_rivals", name, port, workers]) as (url, process):
+        async with aiohttp.ClientSession(url, headers=headers, raise_for_status=True) as http:
+
+            async def double(x: NDArray[np.float32]) -> NDArray[np.float32]:
+                async with http.post("/inference", data=x.data.cast("B")) as response:
+                    return np.frombuffer(await response.read(), np.float32)
+
+            # Enough at once that each of its workers has compiled the kernel before the clock starts.
+            await _until_it_answers(lambda: double(np.ones(1, np.float32)), process)
+            for _ in range(20):
+                await asyncio.gather(*(double(np.ones(1, np.float32)) for _ in range(4 * workers)))
+            yield double
+
+
+class Service:
+    def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
+        self.url = url
+        self._http = http
+
+    async def post(self, path: str, body: object) -> Any:
+        async with self._http.post(path, data=msgspec.msgpack.encode(body)) as response:
+            if response.status >= 400:
+                raise RuntimeError(f"{path} answered {response.status}: {await response.read()!r}")
+            return msgspec.msgpack.decode(await response.read() or b"\xc0")
+
+
+@contextlib.asynccontextmanager
+async def service() -> AsyncIterator[Service]:
+    """As it is by default, but the sources are our own, so it also runs where it could not confine a compiler."""
+    headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/msgpack"}
+    variables = {"AIOGPU_TOKEN": TOKEN, "AIOGPU_SANDBOX": "false", "AIOGPU_HOST": "127.0.0.1"}
+    with _running(lambda port: ["aiogpu_service", "serve", "--port", port], **variables) as (url, process):
+        async with aiohttp.ClientSession(url, headers=headers) as http:
+            ours = Service(url, http)
+            await _until_it_answers(lambda: ours.post("/v1/barrier", {}), process)
+            yield ours

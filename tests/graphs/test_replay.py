@@ -7,7 +7,7 @@ import pytest
 from graph_kit import Latched, N, a_moment, doubler, equal, frame, soon, summer
 
 import aiogpu
-from aiogpu import ArgumentError, Graph, Scheduler
+from aiogpu import ArgumentError, Graph, Kernel, Scheduler
 from support import DEVICE, held, inc, latch, saxpy, twice
 
 
@@ -101,6 +101,19 @@ async def test_it_may_write_data_and_later_jobs_see_that(scheduler):
     jobs.append(scheduler.replay(graph, x=frame(0)))
     assert equal(await total.get(), 4 * frame(0) + 1)
     await asyncio.gather(*jobs)
+
+
+async def test_a_variable_orders_it_among_jobs_and_keeps_it_on_their_device(pair):
+    source = "__device__ float v; __global__ void add(float a) { v += a; } __global__ void get(float* y) { *y = v; }"
+    graph, gate = Graph(), asyncio.get_running_loop().create_future()
+    graph.add(Kernel(source, "get"), graph.output("y", (), "float32"), threads=1)
+    await asyncio.gather(pair.compile(Kernel(source, "add")), pair.compile(Kernel(source, "get")))
+    adding = pair.submit(Kernel(source, "add"), 5, threads=1, after=gate)
+    replays = asyncio.gather(*(pair.replay(graph.copy()) for _ in range(3)))
+    await a_moment()
+    gate.set_result(None)
+    await adding
+    assert [outputs["y"] for outputs in await replays] == [5] * 3
 
 
 async def test_a_graph_that_has_grown_runs_its_new_steps(scheduler):

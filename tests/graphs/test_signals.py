@@ -8,7 +8,7 @@ from graph_kit import Latched, N, a_moment, equal, eventually, frame, soon, summ
 
 from aiogpu import ArgumentError, ClosedError, Graph, Kernel, out
 from aiogpu.kernels.program import build
-from support import inc, saxpy, twice
+from support import held, inc, saxpy, twice
 
 HEADER = "#include <aiogpu/resident.cuh>\nusing namespace aiogpu;\n"
 
@@ -168,6 +168,18 @@ async def test_a_producer_kernel_sees_the_tear_down(scheduler, engine):
     await eventually(lambda: resident.iterations > 3)
     await soon(asyncio.gather(resident.tear_down(), job))
     assert job.elapsed < 4
+
+
+async def test_a_buffer_outlives_a_job_that_has_its_address(scheduler):
+    resident = await scheduler.resident(buffered())
+    address, (device,) = resident.buffers["x"].device_address, scheduler.devices
+    async with held(scheduler, address):
+        await soon(resident.tear_down())
+        await a_moment()
+        assert device.memory_used
+    await eventually(lambda: not device.memory_used)
+    with pytest.raises(ClosedError):
+        await scheduler.submit(inc, address, N, threads=N)
 
 
 async def test_signals_raised_during_an_iteration_are_neither_lost_nor_seen_twice(scheduler, engine):

@@ -15,6 +15,8 @@ from aiogpu.errors import (
     OutOfMemoryError,
     OverloadedError,
 )
+from aiogpu.flow.flow import Flow
+from aiogpu.flow.logical import FlowTask, Logical, reduce
 from aiogpu.functions import Function, function
 from aiogpu.graphs.buffers import Buffer
 from aiogpu.graphs.graph import Graph, Port
@@ -22,6 +24,7 @@ from aiogpu.graphs.resident import Resident
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Parameter
+from aiogpu.memory.allocator import Allocator
 from aiogpu.memory.data import Data
 from aiogpu.scheduler import Scheduler
 from aiogpu.streams.device import Device
@@ -29,6 +32,7 @@ from aiogpu.streams.flags import Checkbits, Flag
 from aiogpu.streams.stream import Stream, StreamState
 
 __all__ = [
+    "Allocator",
     "ArgumentError",
     "Buffer",
     "BusyError",
@@ -42,11 +46,14 @@ __all__ = [
     "DeviceFaultError",
     "Error",
     "Flag",
+    "Flow",
+    "FlowTask",
     "Function",
     "Graph",
     "Job",
     "JobTimeoutError",
     "Kernel",
+    "Logical",
     "OutOfMemoryError",
     "OverloadedError",
     "Parameter",
@@ -60,6 +67,7 @@ __all__ = [
     "function",
     "out",
     "read",
+    "reduce",
     "rw",
     "write",
 ]

@@ -17,6 +17,7 @@ from aiogpu.backends.interface import Backend
 from aiogpu.errors import ArgumentError, ClosedError, DeviceFaultError, OverloadedError
 from aiogpu.job import Job
 from aiogpu.kernels.plan import Plans
+from aiogpu.memory.allocator import Allocator
 from aiogpu.memory.pinned import PinnedMemory
 from aiogpu.memory.transfers import LANES
 from aiogpu.ordering import Regions
@@ -45,6 +46,7 @@ class Settings(NamedTuple):
     pinned_limit: int
     max_pending: int | None
     batching: bool
+    allocator: Allocator
 
 
 class Dispatcher:
@@ -54,6 +56,7 @@ class Dispatcher:
         self.ledger = Ledger(self.wake)
         self.poller = Poller(self)
         self.regions = Regions()
+        self.allocator = settings.allocator
         self.pinned = PinnedMemory(self, settings.pinned_limit)
         self.devices = tuple(Device(self, index, backend, *settings[:3]) for index, backend in enumerate(backends))
         self.only_device = self.devices[0] if len(self.devices) == 1 else None

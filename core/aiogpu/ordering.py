@@ -187,6 +187,9 @@ class Regions:
     def is_being_written(self, extent: Extent) -> bool:
         return any(region.history.is_being_written for region in self._written.overlapping(extent))
 
+    def overlapping(self, extent: Extent) -> list[Region]:
+        return self._written.overlapping(extent) + self._read.overlapping(extent)
+
     def record(self, node: Node, extent: Extent, mode: int) -> Region:
         """Makes `node` follow what it conflicts with. The caller must `leave` the region when the node has ended."""
         own = self.enter(extent, written=mode != READ)

@@ -14,6 +14,7 @@ from aiogpu.arguments import ShapeLike, integer, layout
 from aiogpu.backends.discovery import device_names, find_backends
 from aiogpu.dispatcher import Dispatcher, Settings
 from aiogpu.errors import ArgumentError, DeviceFaultError
+from aiogpu.flow.flow import Flow
 from aiogpu.functions import name_of
 from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.graph import Graph
@@ -25,12 +26,13 @@ from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Parameter
 from aiogpu.kernels.values import show
+from aiogpu.memory.allocator import Allocator, allocator_of
 from aiogpu.memory.data import Data, create, upload
 from aiogpu.stats import snapshot
 from aiogpu.streams import foreign
 from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
-from aiogpu.tasks import routine
+from aiogpu.tasks import chain, routine
 from aiogpu.tasks.options import JobOptions
 
 _SMALLEST_LIMIT = 256
@@ -53,6 +55,7 @@ class Scheduler:
         pinned_limit: int | None = None,
         max_pending: int | None = None,
         batching: bool = True,
+        allocator: Allocator | Literal["cached", "uncached"] = "cached",
     ) -> None:
         if pinned_limit is None:
             pinned_limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
@@ -64,6 +67,7 @@ class Scheduler:
             integer("pinned_limit", pinned_limit),
             None if max_pending is None else integer("max_pending", max_pending, 1),
             bool(batching),
+            allocator_of(allocator),
         )
         self._dispatcher: Dispatcher | None = None
 
@@ -163,6 +167,17 @@ class Scheduler:
     ) -> Resident:
         """A graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
         return Resident(self._admitted(), graph, handler, Terms.of(lifetime, lease, engine), device)
+
+    def flow(self, *, deferred: bool = False, stream: Any = None) -> Flow:
+        """Sequential code as a task graph. It starts after what is in `stream`, which then waits for its end."""
+        self._admitted()
+        return Flow(self, deferred=deferred, stream=stream)
+
+    def _submit_chain(self, steps: chain.Steps) -> tuple[Job, int] | None:
+        return chain.submit_chain(self._found(), steps)
+
+    async def _hand_over(self, jobs: Iterable[Any], stream: Any) -> bool:
+        return await foreign.hand_over(self._found(), jobs, stream)
 
     def upload(self, array: Any) -> Coroutine[Any, Any, Data]:
         """A copy of an array, as `Data`."""

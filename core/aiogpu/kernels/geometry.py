@@ -17,7 +17,7 @@ _DEFAULT_BLOCKS = ((256, 1, 1), (16, 16, 1), (8, 8, 4))
 
 
 class Request(NamedTuple):
-    """It has either `threads` or `grid`."""
+    """It has `threads` or `grid`, or is cooperative and fills the device."""
 
     threads: Dim3 | None
     grid: Dim3 | None
@@ -33,7 +33,7 @@ class Request(NamedTuple):
             raise ArgumentError("a kernel needs threads=, or grid= and block=")
         return cls(
             _dim3("threads", threads, 0),
-            _dim3("grid", 1 if threads is None and grid is None else grid, 0),
+            _dim3("grid", 1 if threads is None and grid is None and not cooperative else grid, 0),
             _dim3("block", block, 1),
             integer("shared_mem", shared_mem),
             bool(cooperative),
@@ -42,6 +42,12 @@ class Request(NamedTuple):
     def resolve(self, label: str, function: Function, synchronizes: bool, limits: Limits) -> Geometry:
         block = self.block or self._choose_block(function.max_threads, synchronizes)
         grid = self.grid or _cover(self.threads or block, block)
+        if (
+            self.grid is None
+            and self.threads is None
+            and not _excess(Geometry(grid, block, self.shared_mem), function, limits)
+        ):
+            grid = (max(function.resident_blocks(math.prod(block), self.shared_mem), 1), 1, 1)
         geometry = Geometry(grid, block, self.shared_mem, self.cooperative)
         if excess := _excess(geometry, function, limits):
             raise ArgumentError(f"{label} cannot be launched with {excess}")

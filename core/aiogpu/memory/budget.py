@@ -13,6 +13,7 @@ from aiogpu.errors import OutOfMemoryError
 from aiogpu.memory.copies import Copies
 from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.pool import Block, Pool, Slab
+from aiogpu.workers import notify
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -23,7 +24,10 @@ _AHEAD = 8  # tasks that may hold memory before they start; more would only take
 
 class Budget:
     def __init__(self, device: "Device", limit: int) -> None:
-        self.pool = Pool(limit)
+        self._allocator = device.dispatcher.allocator
+        self.pool = Pool(limit, cached=self._allocator.cached)
+        if not self._allocator.cached:
+            self.pool.on_return = self._free_soon
         self.residents: weakref.WeakSet[Copies] = weakref.WeakSet()
         self.evictions = 0
         self._device = device
@@ -84,7 +88,7 @@ class Budget:
         if pool.used + size > pool.limit:
             raise OutOfMemoryError(f"device {self._device.index} has no room for {nbytes:,} more bytes")
         while (block := pool.take(size)) is None:
-            self._add(self._device.backend.allocate(pool.slab_size(size)), size)
+            self._add(self._allocate(size), size)
         return block
 
     async def reserve(self, task: "Task", data: Collection[Copies], sizes: Sequence[int]) -> list[Block]:
@@ -132,7 +136,7 @@ class Budget:
         while (block := pool.take(size)) is None:
             await self._free(pool.shed(down_to=pool.limit - pool.slab_size(size)))
             try:
-                address = await device.offload(device.backend.allocate, pool.slab_size(size))
+                address = await device.offload(self._allocate, size)
             except OutOfMemoryError:
                 if not (spare := pool.shed()):
                     raise
@@ -140,6 +144,16 @@ class Budget:
             else:
                 self._add(address, size)
         return block
+
+    def _allocate(self, size: int) -> int:
+        return self._allocator.allocate(self._device, self.pool.slab_size(size))
+
+    def _free_soon(self) -> None:
+        notify(self._device.dispatcher.loop, self._start_freeing)
+
+    def _start_freeing(self) -> None:
+        if self._device.dispatcher.error is None:
+            self._device.dispatcher.spawn(self.tidy(0))
 
     def _add(self, address: int, size: int) -> None:
         self.pool.add(address, size)
@@ -176,7 +190,7 @@ class Budget:
 
     def _free_now(self, slabs: list[Slab]) -> None:
         for slab in slabs:
-            self._device.backend.free(slab.address)
+            self._allocator.free(self._device, slab.address, slab.size)
 
     def abort(self, error: Exception) -> None:
         for *_, turn in self._applicants:

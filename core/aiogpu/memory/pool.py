@@ -43,8 +43,9 @@ class Block:
 
 
 class Pool:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, *, cached: bool = True) -> None:
         self.limit = limit
+        self._largest_slab = min(_LARGEST_SLAB, limit // 64) if cached else 0
         self.reserved = 0  # in slabs
         self.returned: deque[tuple[Slab, int]] = deque()  # A block can be dropped on any thread, at any point.
         self.on_return: Callable[[], None] | None = None
@@ -64,7 +65,7 @@ class Pool:
         return max(nbytes + -nbytes % step, ALIGNMENT)
 
     def slab_size(self, block_size: int) -> int:
-        return block_size * max(min(min(_LARGEST_SLAB, self.limit // 64) // block_size, _BLOCKS_A_SLAB), 1)
+        return block_size * max(min(self._largest_slab // block_size, _BLOCKS_A_SLAB), 1)
 
     def take(self, block_size: int) -> Block | None:
         """A vacant block, if there is one and the limit allows it."""

@@ -33,6 +33,9 @@ class Cost:
     def is_steady(self) -> bool:
         return self.streak >= _STEADY_RUNS
 
+    def forget(self) -> None:
+        self.seconds = UNKNOWN
+
     def observe(self, at_least: float, at_most: float) -> None:
         old = self.seconds
         self.floor = at_least

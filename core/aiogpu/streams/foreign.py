@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
@@ -87,11 +87,44 @@ def follow_current_streams(task: "Task", device: "Device") -> None:
         follow_streams(task, device, current_streams(device.backend.ordinal))
 
 
+async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) -> bool:
+    """Makes a stream of the caller's wait for jobs, once they are in streams of ours. False if it cannot."""
+    if any(device.backend.kind != "cuda" for device in dispatcher.devices) or isinstance(stream, Stream):
+        return False
+    if not hasattr(stream, "cuda_stream") and not hasattr(stream, "__cuda_stream__"):
+        return False
+    unsent, flights = list(jobs), set()
+
+    def are_sent() -> bool:
+        while unsent:
+            task = getattr(unsent[-1], "_task", None)
+            if not unsent[-1].done():
+                if task is None or not task.chainable:
+                    return False
+                if task.flight.elapsed is None:
+                    if not task.flight.stream.has_milestone(task.flight):
+                        return False
+                    flights.add(task.flight)
+            unsent.pop()
+        return True
+
+    await dispatcher.poller.until(are_sent)
+    handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.__cuda_stream__()[1]
+    device, markers = _device_of(dispatcher, stream), {flight.milestone.marker for flight in flights}
+    hold = importlib.import_module("aiogpu.backends.cuda").hold_foreign
+    await Probe(device, lambda: hold(handle, device.backend.ordinal, markers) is None).wait()
+    return True
+
+
+def _device_of(dispatcher: "Dispatcher", thing: object) -> "Device":
+    return dispatcher.device_on(getattr(thing, "device_id", getattr(thing, "device_index", None)))
+
+
 def after(dispatcher: "Dispatcher", thing: Any) -> Waiting | None:
     """For a stream or an event of CuPy, PyTorch, cuda.core or aiogpu."""
     if isinstance(thing, Stream):
         return functools.partial(thing.device.synchronize_streams, [thing])
-    device = dispatcher.device_on(getattr(thing, "device_id", getattr(thing, "device_index", None)))
+    device = _device_of(dispatcher, thing)
     if hasattr(thing, "cuda_stream"):
         return after_stream(device, thing.cuda_stream, thing)
     if hasattr(thing, "__cuda_stream__"):

@@ -47,6 +47,7 @@ class Stream:
         self.last_landing = 0.0
         self.worker = Workers(name)  # runs functions
         self.tickets = 0
+        self.bytes_in = self.bytes_out = 0  # of the small arrays of jobs
         self.busy_time = 0.0
         self._earliest_start = 0.0
 
@@ -132,10 +133,10 @@ class Stream:
         self.load += expected - flight.expected
         flight.expected = expected
 
-    def send(self, flight: Flight, function: Callable[..., object], *args: Any) -> None:
+    def send(self, flight: Flight, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
         """Has the driver called for a flight, which takes the blame if that fails."""
-        flight.depth += 1
-        self.depth += 1
+        flight.depth += depth
+        self.depth += depth
         self.device.call(self.attempt, flight, function, args)
 
     def attempt(self, flight: Flight, function: Callable[..., object], args: tuple[Any, ...]) -> Any:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.memory.data import Data
 from aiogpu.memory.operands import Operand, Result
-from aiogpu.memory.scratch import Scratch
 from aiogpu.ordering import READ
 from aiogpu.streams.flight import UNKNOWN, Flight
 from aiogpu.streams.rotation import Rotation
@@ -108,11 +107,13 @@ class Call(Capturing):
     def board(self, stream: Stream) -> None:
         raise NotImplementedError
 
-    def place_operands(self, scratch: Scratch, base: int) -> list[Any]:
+    def place_operands(self, stream: Stream, base: int) -> list[Any]:
         """Its arguments, with an address for each operand."""
         for operand in self.operands or ():
             if operand.in_scratch:
-                operand.offset = scratch.put(operand.contents())
+                operand.offset = stream.scratch.put(operand.contents())
+                stream.bytes_in += 0 if type(operand) is Result else operand.nbytes
+                stream.bytes_out += 0 if operand.mode == READ else operand.nbytes
                 operand.address = base + operand.offset
             elif operand.block is not None:
                 operand.address = operand.block.address

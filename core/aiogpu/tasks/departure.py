@@ -34,7 +34,7 @@ class Departure:
 
     def resolve(self, call: Call, base: int) -> list[Any]:
         """Its arguments, with an address for each `Data` and operand. `base` is where the device sees scratch."""
-        values = call.place_operands(self.stream.scratch, base)
+        values = call.place_operands(self.stream, base)
         for position, argument in enumerate(values):
             if type(argument) is Data:
                 values[position] = self.block_of(argument, call.modes[position]).address

@@ -70,7 +70,7 @@ class Express:
 
     def _send(self, task: KernelTask, launcher: Launcher, stream: Stream, start: float) -> bool:
         scratch, queue, ticket = stream.scratch, stream.queue, stream.tickets + 1
-        given = [*task.arguments] if task.operands is None else task.place_operands(scratch, scratch.address)
+        given = [*task.arguments] if task.operands is None else task.place_operands(stream, scratch.address)
         values = task.bind(given, launcher.pointers, stream, scratch.address)
         try:
             if values is not None:

@@ -19,7 +19,6 @@ from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Res
 from aiogpu.memory.scratch import ALIGNMENT, SMALL
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.streams.flags import Mapped
-from aiogpu.streams.flight import UNKNOWN
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.call import Call
 from aiogpu.tasks.launch import Line, launch
@@ -269,11 +268,13 @@ class KernelTask(Call):
                 values[position] = argument._address
             elif kind is bytes:
                 values[position] = base + stream.scratch.put(argument)
+                stream.bytes_in += len(argument)
             elif kind is Out:
                 offset = stream.scratch.put(bytes(argument.nbytes))
                 values[position] = base + offset
                 self.outs += ((argument, offset),)
                 self.batch_key = None
+                stream.bytes_out += argument.nbytes
         return values
 
     def land(self) -> None:
@@ -289,7 +290,7 @@ class KernelTask(Call):
 
     def forget_cost(self) -> None:
         assert self.device is not None
-        self.plan.launchers[self.device.index].cost.seconds = UNKNOWN  # type: ignore[union-attr]
+        self.plan.launchers[self.device.index].cost.forget()  # type: ignore[union-attr]
 
 
 def _is_array(argument: object) -> bool:

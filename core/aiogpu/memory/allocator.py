@@ -1,0 +1,38 @@
+"""Where a scheduler gets its device memory."""
+
+from typing import TYPE_CHECKING
+
+from aiogpu.errors import ArgumentError
+from aiogpu.kernels.values import show
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+
+class Allocator:
+    """The driver's stream-ordered allocations. A subclass may get its memory elsewhere, or watch the calls.
+
+    If `cached`, the scheduler cuts small arrays from larger allocations, and keeps idle ones for two seconds. Otherwise
+    each array is one allocation, which is freed when the array's last use has ended. Any thread may make the calls.
+    """
+
+    cached = True
+
+    def __init__(self, *, cached: bool = True) -> None:
+        self.cached = cached
+
+    def allocate(self, device: "Device", nbytes: int) -> int:
+        """An address that is aligned to 256 bytes and that any stream may use at once, or `OutOfMemoryError`."""
+        return device.backend.allocate(nbytes)
+
+    def free(self, device: "Device", address: int, nbytes: int) -> None:
+        """No stream is still using it."""
+        device.backend.free(address)
+
+
+def allocator_of(given: object) -> Allocator:
+    if isinstance(given, Allocator):
+        return given
+    if given not in (None, "cached", "uncached"):
+        raise ArgumentError(f'allocator must be "cached", "uncached" or an aiogpu.Allocator, got {show(given)}')
+    return Allocator(cached=given != "uncached")

@@ -7,10 +7,10 @@ from pathlib import Path
 import uvloop
 
 import aiogpu
-from benchmarks import copies, graphs, jobs, quiet, remote, scale
+from benchmarks import copies, flows, graphs, jobs, quiet, remote, scale
 from benchmarks.harness import Result
 
-CASES = {**jobs.CASES, **copies.CASES, **quiet.CASES, **graphs.CASES, **remote.CASES, **scale.CASES}
+CASES = {**jobs.CASES, **copies.CASES, **quiet.CASES, **graphs.CASES, **flows.CASES, **remote.CASES, **scale.CASES}
 
 
 def main() -> None:

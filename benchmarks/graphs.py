@@ -7,7 +7,7 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from time import perf_counter as clock
 
 import numpy as np
@@ -68,30 +68,35 @@ async def round_trip(scheduler: Scheduler, kernels: int) -> AsyncIterator[Result
     yield Result('the same with engine="while"', "us", looped, base)
 
 
-async def chain(scheduler: Scheduler) -> AsyncIterator[Result]:
+def bare_launches(count: int) -> Callable[[], None]:
+    """A call that makes so many dependent launches, with arguments that are packed already, and waits for them."""
     import cupy
     from cuda.bindings import driver
 
-    length, calls, rounds, graph = 1000, 10, 5, Graph()
-    y = graph.output("y", 256, "float32")
-    for _ in range(length):
-        graph.add(inc, y, 256, threads=256)
     kernel, stream, array = in_cupy("inc"), cupy.cuda.Stream(non_blocking=True), cupy.zeros(256, "float32")
     function, handle = driver.CUfunction(kernel.kernel.ptr), driver.CUstream(stream.ptr)
     values = np.array([array.data.ptr, 256], np.uint64)
     pointers = values.ctypes.data + np.array([0, 8], np.uint64)
-    parameters, totals = pointers.ctypes.data, itertools.count(length, length)
     cupy.cuda.Device().synchronize()
 
-    def bare_loop() -> None:
-        launch = driver.cuLaunchKernel
-        for _ in range(length):
+    def run(_alive: object = (kernel, array, values)) -> None:
+        launch, parameters = driver.cuLaunchKernel, pointers.ctypes.data
+        for _ in range(count):
             launch(function, 1, 1, 1, 256, 1, 1, 0, handle, parameters, 0)
         stream.synchronize()
 
-    ours = latency(lambda: scheduler.replay(graph), calls, lambda outputs: expect(outputs["y"], next(totals)))
-    times = await side_by_side(ours, latency(bare_loop, calls), rounds=rounds)
-    expect(array.get(), length * calls * (rounds + 1))
+    run()
+    expect(array.get(), count)
+    return run
+
+
+async def chain(scheduler: Scheduler) -> AsyncIterator[Result]:
+    length, graph = 1000, Graph()
+    y, totals = graph.output("y", 256, "float32"), itertools.count(length, length)
+    for _ in range(length):
+        graph.add(inc, y, 256, threads=256)
+    ours = latency(lambda: scheduler.replay(graph), 10, lambda outputs: expect(outputs["y"], next(totals)))
+    times = await side_by_side(ours, latency(bare_launches(length), 10), rounds=5)
     yield Result("each of 1,000 kernels, against bare launches", "us", *(t / length for t in times), at_most=0.25)
 
 

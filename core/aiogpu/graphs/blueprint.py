@@ -36,6 +36,7 @@ class Slot:
     source: Port | Data | GpuArray | NDArray[Any]
     pages: Pages | None = None  # if it is a flag or a pinned array, which steps use where it is
     mode: int = READ  # over all steps; until they are compiled, a guess
+    is_flag: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -50,6 +51,11 @@ class Slot:
         """Of one that has `pages`."""
         assert isinstance(self.source, np.ndarray)
         return int(self.source.ctypes.data)
+
+    @property
+    def subject(self) -> object:
+        """What steps conflict over. Views of one pinned array may overlap."""
+        return id(self.source.base) if self.pages is not None and isinstance(self.source, np.ndarray) else self
 
     @property
     def initial(self) -> NDArray[Any] | None:
@@ -105,7 +111,7 @@ def order(operations: Iterable[Operation]) -> None:
     histories: dict[object, History] = {}
     for operation in operations:
         operation.follows.clear()
-        accesses: list[tuple[object, int]] = list(operation.accesses())
+        accesses = [(slot.subject, mode) for slot, mode in operation.accesses()]
         if operation.launcher is not None and operation.launcher.loaded.program.traits.has_mutable_globals:
             accesses.append((operation.kernel.module_key, WRITE))
         for subject, mode in accesses:
@@ -141,7 +147,6 @@ class Blueprint:
         await device.open()
         await asyncio.shield(asyncio.gather(*map(device.library.load, kernels.values())))
         for slot in self.slots:
-            slot.mode = READ
             if slot.pages is not None:
                 await self._dispatcher.pinned.pin(slot.pages, device)
         for number, operation in enumerate(operations):
@@ -149,6 +154,11 @@ class Blueprint:
                 await self._check(operation, device)
             if number % 64 == 63:
                 await asyncio.sleep(0)
+        for slot in self.slots:  # With no await, since a replay may be submitted at any time.
+            slot.mode = READ
+        for operation in operations:
+            for slot, mode in operation.accesses():
+                slot.mode |= mode
 
     def _declare(self, port: Port) -> None:
         known = self.ports.setdefault(port.name, Slot(port)).source
@@ -190,7 +200,7 @@ class Blueprint:
             raise ArgumentError(f"{argument!r} belongs to another scheduler")
         if pages is not None and isinstance(source, np.ndarray) and not source.flags.c_contiguous:
             raise ArgumentError("a pinned array in a graph must be contiguous")
-        return self._others.setdefault(id(argument), Slot(source, pages))
+        return self._others.setdefault(id(argument), Slot(source, pages, is_flag=isinstance(argument, Mapped)))
 
     async def _check(self, operation: Operation, device: "Device") -> None:
         assert operation.step is not None
@@ -205,12 +215,10 @@ class Blueprint:
             if type(value) is Slot:
                 is_port = isinstance(value.source, Port)
                 mode = operation.modes[position] = operation.modes[position] or (READ_WRITE if is_port else READ)
-                if value.pages is not None or value.is_port("signal"):  # As among jobs, these order nothing.
+                if value.is_flag or value.is_port("signal"):  # As among jobs, these order nothing.
                     operation.modes[position] = READ
-                elif mode != READ and not is_port and not isinstance(value.source, Data):
+                elif mode != READ and not is_port and value.pages is None and not isinstance(value.source, Data):
                     raise written_constant(position)
-                else:
-                    value.mode |= mode
 
     def _fit(self, parameter: Parameter, value: Any) -> Any:
         if parameter.is_pointer and isinstance(value, list | tuple):

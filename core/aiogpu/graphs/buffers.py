@@ -18,9 +18,9 @@ Turn = Callable[[Callable[[Tenancy], Awaitable[Any]]], Awaitable[Any]]
 class Buffer:
     """A named buffer of a resident. Its calls take their turn among those of `step`."""
 
-    def __init__(self, port: Port, address: int, in_turn: Turn) -> None:
+    def __init__(self, port: Port, address: Address, in_turn: Turn) -> None:
         self.name, self.shape, self.dtype = port.name, port.shape, port.dtype
-        self.device_address: int = Address(address)
+        self.device_address: int = address
         self._port = port
         self._in_turn = in_turn
 

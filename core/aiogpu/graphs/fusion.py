@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aiogpu.backends.interface import Geometry
 from aiogpu.errors import CompileError
+from aiogpu.graphs.barriers import may_skip_a_barrier
 from aiogpu.graphs.blueprint import Operation, order
 from aiogpu.graphs.nodes import is_function
 from aiogpu.graphs.wrapping import Wrapping
@@ -22,12 +23,7 @@ _MOST_TABLE_BYTES = 4000  # Kernel parameters may take 4 KiB.
 _ONE_BLOCK, _REPACKED_BLOCK = 1024, 256
 _MOST_REPACKED = 1 << 16
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_RETURNS = re.compile(r"\breturn\s*;|\bgoto\b")
-_EXITS = re.compile(r"\bexit\s*;")
 _READS_PLACE = re.compile(r"%n?(?:tid|ctaid|warpid)|%lane|#[ \t]*undef\b")
-_MEETS = re.compile(r"\b__syncthreads|\bsync\s*\(")
-_SCOPE = re.compile(r"[{};]")
-_BRANCH = re.compile(r"\b(?:if|else|switch)\b")
 
 
 class Unfusable(Exception):
@@ -91,7 +87,7 @@ def _check(operation: Operation) -> None:
         raise Unfusable(f"{operation.label} is cooperative")
     if launcher.prints:
         raise Unfusable(f"{operation.label} prints")
-    if traits.synchronizes and (_RETURNS.search(text) or _EXITS.search(text) or _meets_in_a_branch(text)):
+    if traits.synchronizes and may_skip_a_barrier(text):
         raise Unfusable(f"a thread of {operation.label} may return ahead of a barrier")
 
 
@@ -104,21 +100,6 @@ def _check_room(blocks: int, fitting: int) -> None:
 def _text(kernel: Kernel) -> str:
     own = [kernel.source, *kernel.headers.values()]
     return _COMMENT.sub(" ", "\n".join([*own, *included_files(own, kernel.options).values(), *kernel.options]))
-
-
-def _meets_in_a_branch(text: str) -> bool:
-    """A thread that skips a barrier and ends counts as having reached it, but only if it really ends."""
-    branches, start = [False], 0
-    for mark in _SCOPE.finditer(text):
-        clause, start = text[start : mark.start()], mark.end()
-        in_branch = branches[-1] or _BRANCH.search(clause) is not None
-        if in_branch and _MEETS.search(clause):
-            return True
-        if mark[0] == "{":
-            branches.append(in_branch)
-        elif mark[0] == "}" and len(branches) > 1:
-            branches.pop()
-    return False
 
 
 def _can_repack(operation: Operation) -> bool:

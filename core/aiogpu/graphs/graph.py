@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -10,13 +11,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from aiogpu.arguments import Access, Each, Out, ShapeLike, layout
 from aiogpu.errors import ArgumentError
-from aiogpu.functions import name_of
+from aiogpu.functions import Function, name_of
 from aiogpu.kernels.geometry import Request, Size
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import adopt
-from aiogpu.memory.pages import Pages
+from aiogpu.memory.pages import Pages, is_result
 
 MOST_STEPS = 100_000
 
@@ -117,6 +118,8 @@ class Graph:
             request, label = Request.of(*shape), work.label
         elif not callable(work):
             raise ArgumentError(f"a step must be a Kernel or a function, got {show(work)}")
+        elif inspect.iscoroutinefunction(work.body if isinstance(work, Function) else work):
+            raise ArgumentError(f"{name_of(work)} is a coroutine function; a step must be a plain function")
         elif shape != (None, None, None, 0, False):
             raise ArgumentError(f"{name_of(work)} is a function, so it takes no threads, grid, block or shared_mem")
         else:
@@ -155,7 +158,7 @@ def _constant(argument: Any) -> Any:
         return Access(_constant(argument.target), argument.mode)
     if isinstance(argument, Out | Each):
         raise ArgumentError("a step takes no out() or each(); give it an output of the graph")
-    if isinstance(argument, np.ndarray) and Pages.under(argument) is not None:
+    if isinstance(argument, np.ndarray) and Pages.under(argument) is not None and not is_result(argument):
         return argument  # A pinned array is used where it is.
     if hasattr(argument, "__dlpack__") and not isinstance(argument, Data) and argument.__dlpack_device__()[0] == 1:
         return np.array(argument if isinstance(argument, np.ndarray) else adopt(argument))

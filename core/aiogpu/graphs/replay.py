@@ -13,9 +13,10 @@ from aiogpu.graphs import nodes
 from aiogpu.graphs.blueprint import Blueprint, Slot, initial_image, lay_out
 from aiogpu.graphs.graph import Graph, Port, check_inputs
 from aiogpu.job import Job
+from aiogpu.kernels.kernel import Kernel
 from aiogpu.memory.data import Data, create
 from aiogpu.memory.foreign import GpuArray, adopt
-from aiogpu.memory.operands import DeviceArray, Result
+from aiogpu.memory.operands import DeviceArray, InPlace, Result
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.streams.flight import UNKNOWN, Cost, Flight, Milestone
 from aiogpu.streams.stream import Stream
@@ -46,6 +47,11 @@ class Replayable:
             raise ArgumentError("the graph uses the signals of a resident, so it cannot be replayed")
         if any(isinstance(slot.source, GpuArray) and slot.source.strides for slot in self.outside):
             raise ArgumentError("a GPU array in a graph that is replayed must be contiguous")
+        self.pinned: list[tuple[Any, Slot]] = [
+            (slot.source, slot) for slot in blueprint.slots if slot.pages is not None and not slot.is_flag
+        ]
+        kernels = (step.work for step in graph.steps if isinstance(step.work, Kernel))
+        self.globals = set(filter(None, map(dispatcher.plans.globals_of, kernels)))
         self.history = History()
         self.mode = READ_WRITE if blueprint.ports_of("buffer") else WRITE
         self.is_open_ended = any(slot.pages is not None for slot in blueprint.slots)
@@ -113,6 +119,8 @@ class ReplayTask(Call):
             self.tie_to(argument)
             self.arguments.append(argument)
             self.modes.append(slot.mode)
+        for array, slot in replayable.pinned:
+            self.hold(InPlace(array, slot.mode, slot.pages))
         outs = (Out(*slot.layout) for slot in replayable.outputs.values())
         for given in (*inputs, *outs):
             argument, mode = self.capture(given, READ)
@@ -121,6 +129,9 @@ class ReplayTask(Call):
             self.arguments.append(argument)
             self.modes.append(mode)
         replayable.history.record(self, replayable.mode)
+        for variables in replayable.globals:  # As for a kernel's job.
+            variables.record(self, WRITE)
+            self.device = self.device or self.dispatcher.devices[0]
         self.lay_out(self.operands or [])
 
     def advance(self) -> None:

@@ -20,6 +20,7 @@ from aiogpu.graphs.engines import Premises, Terms
 from aiogpu.graphs.graph import Graph, check_inputs
 from aiogpu.graphs.signals import DEVICE_READY, DONE, HOST_READY, LEFT, TEAR_DOWN, TIMES, TIMES_KEPT
 from aiogpu.graphs.tenancy import Tenancy
+from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Address
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import GpuArray
@@ -57,7 +58,7 @@ class Resident:
         self._starting: asyncio.Future[Any] | None = None
         self._tenancy: Tenancy | None = None
         self._words = np.zeros(TIMES, np.uint64).data
-        self._buffer_addresses: dict[str, int] = {}
+        self._buffer_addresses: dict[str, Address] = {}
         self._raised = 0  # by the host
         self._awaited = _NEVER  # the iteration whose end makes the result ready, if the host alone raises them
         self._is_driven = handler is not None  # whether the device may raise iterations too
@@ -73,6 +74,8 @@ class Resident:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
+        if self._is_dismissed:
+            raise ClosedError("the resident has been torn down")
         try:
             self._starting = self._starting or self._start()
             await self._starting
@@ -197,6 +200,9 @@ class Resident:
         routine.arguments = [each for each in constants if isinstance(each, Data)]
         routine.modes = [READ] * len(routine.arguments)
         tied = placement.only_choice(self._dispatcher, [*routine.operands, *routine.arguments], self._device)
+        works = (each.step.work for program in blueprint.programs for each in program if each.step)
+        if tied is None and any(isinstance(work, Kernel) and work.stateful for work in works):  # as their jobs are
+            tied = self._dispatcher.devices[0]
         routine.device = tied or placement.in_turn(routine)
         for operand in routine.operands:
             operand.borrow(routine)
@@ -221,7 +227,9 @@ class Resident:
         self._tenancy = tenancy = Tenancy(device, queue, premises.words, terms.lease, engine.start, premises)
         weakref.finalize(self, tenancy.abandon)
         named = {name: slot for name, slot in blueprint.ports_of("buffer").items() if not name.startswith("#")}
-        self._buffer_addresses = {name: premises.address(slot) for name, slot in named.items()}
+        self._buffer_addresses = {
+            name: Address(premises.address(slot), weakref.ref(premises)) for name, slot in named.items()
+        }
         self._words = tenancy.words
         self._set_stepping(False)
         if self._is_dismissed:
@@ -229,7 +237,8 @@ class Resident:
         await device.offload(lambda: tenancy.move_in(stays=self._is_driven))
         if terms.lifetime is not None:
             tenancy.end_after(terms.lifetime)
-        self._launched()
+        if not isinstance(tenancy.error, ClosedError):  # A handler may already have ended it, which is no failure.
+            raise tenancy.fresh_error()
         return None
 
     def _dismiss(self) -> None:
@@ -252,7 +261,8 @@ class Resident:
         tenancy = self._launched()
         self._is_driven, self._free_at, self._awaited = True, _NEVER, _NEVER
         tenancy.stay()
-        return Address(tenancy.address + 8 * signals.BY_NAME[signal])
+        words = self._words
+        return Address(tenancy.address + 8 * signals.BY_NAME[signal], lambda: words)
 
     def _check(self, inputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
         if inputs.keys() != self.inputs.keys():

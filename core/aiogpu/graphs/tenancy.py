@@ -58,7 +58,10 @@ class Tenancy:
 
     def move_in(self, *, stays: bool) -> None:
         """The first launch can block."""
-        self.launches = 1
+        with self._lock:
+            if self.words[TEAR_DOWN]:  # The loop may have closed its queue already.
+                return
+            self.launches = 1
         self._launch_now(1)
         if stays:
             self.stay()

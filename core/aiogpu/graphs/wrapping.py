@@ -3,12 +3,14 @@
 import hashlib
 import re
 import struct
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from aiogpu.backends.interface import Unit
 from aiogpu.errors import CompileError
 from aiogpu.graphs.blueprint import Addresses, Operation, Slot
+from aiogpu.kernels.includes import find_includes
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Loaded
 from aiogpu.kernels.program import Program, build_wrapper
@@ -17,8 +19,9 @@ from aiogpu.kernels.units import headers_of, own_file, spell_out
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
-_SYSTEM_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<[^>\n]+>", re.MULTILINE)
+_SYSTEM_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<([^>\n]+)>", re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 _ROW_ALIGNMENT = 16
 
 
@@ -98,11 +101,29 @@ def row(operation: Operation, address: Addresses) -> bytes:
 
 def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:
     """Libraries are included first, so that they stay outside the namespaces. No source sees another's macros."""
-    owns = ["\n".join((text, *kernel.headers.values())) for text, kernel in zip(texts, kernels, strict=True)]
-    lines = list(dict.fromkeys(line for own in owns for line in _SYSTEM_INCLUDE.findall(own)))
+    owns, libraries, once = list[str](), list[str](), Counter[str]()
+    for text, kernel in zip(texts, kernels, strict=True):
+        headers = {name: _guarded(name, header) for name, header in kernel.headers.items()}
+        files = {each.name: each.text for each in find_includes([text, *headers.values()], kernel.options)}
+        owns.append("\n".join((text, *headers.values(), *files.values())))
+        libraries += (name for name in _SYSTEM_INCLUDE.findall(owns[-1]) if name not in headers and name not in files)
+        once.update(name for name, file in files.items() if _ONCE.search(file))
+    if shared := [name for name, count in once.items() if count > 1]:
+        raise CompileError(f"several sources include {shared[0]}, which has #pragma once; give it an include guard")
+    lines = [f"#include <{name}>" for name in dict.fromkeys(libraries)]
     for number, (text, own) in enumerate(zip(texts, owns, strict=True)):
         lines += [f"namespace aiogpu_{number} {{", text, "}", *(f"#undef {name}" for name in _DEFINE.findall(own))]
     return lines
+
+
+def _guarded(name: str, header: str) -> str:
+    """Unlike `#pragma once`, a guard can be lifted for the next source."""
+    guard = f"AIOGPU_ONCE_{name.encode().hex()}"
+    return (
+        f"#ifndef {guard}\n#define {guard}\n#line 1\n{_ONCE.sub('', header)}\n#endif\n"
+        if _ONCE.search(header)
+        else header
+    )
 
 
 def _merged_headers(kernels: Sequence[Kernel]) -> dict[str, str]:
@@ -111,4 +132,4 @@ def _merged_headers(kernels: Sequence[Kernel]) -> dict[str, str]:
         for name, text in headers_of(kernel).items():
             if merged.setdefault(name, text) != text:
                 raise CompileError(f"the kernels have different headers called {name}")
-    return merged
+    return merged | {name: _guarded(name, merged[name]) for kernel in kernels for name in kernel.headers}

@@ -62,11 +62,14 @@ class Plans:
         self._plans: weakref.WeakValueDictionary[tuple[str, Request], Plan] = weakref.WeakValueDictionary()
         self._globals: dict[str, History] = {}
 
+    def globals_of(self, kernel: Kernel) -> History | None:
+        return self._globals.setdefault(kernel.module_key, History()) if kernel.stateful else None
+
     def find(self, kernel: Kernel, shape: tuple[Any, ...]) -> Plan:
         request = Request.of(*shape)
         plan = self._plans.get((kernel.key, request))
         if plan is None:
-            shared = self._globals.setdefault(kernel.module_key, History()) if kernel.stateful else None
+            shared = self.globals_of(kernel)
             plan = self._plans[kernel.key, request] = Plan(kernel, request, len(self._devices), shared)
             if loaded := next(filter(None, (device.library.find(kernel) for device in self._devices)), None):
                 plan.learn(loaded.program.signature)

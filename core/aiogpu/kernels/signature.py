@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,12 @@ _INTEGER_FORMATS = {1: "b", 2: "h", 4: "i", 8: "q"}
 class Address(int):
     """Of device memory that aiogpu manages. Unlike any other integer, it is valid for a pointer."""
 
-    __slots__ = ()
+    find_owner: Callable[[], object]  # What keeps the memory, or None once that has gone.
+
+    def __new__(cls, address: int, find_owner: Callable[[], object]) -> Self:
+        self = super().__new__(cls, address)
+        self.find_owner = find_owner
+        return self
 
 
 class Parameter:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.arguments import Out, check_dtype
-from aiogpu.errors import ArgumentError
+from aiogpu.errors import ArgumentError, ClosedError
+from aiogpu.kernels.signature import Address
 from aiogpu.memory import borrowing, transfers
 from aiogpu.memory.foreign import GpuArray
 from aiogpu.memory.pages import Pages
@@ -227,8 +228,13 @@ class Signal(Operand):
     is_copied = False
     nbytes = 0
 
-    def __init__(self, address: int) -> None:
-        self.address = address
+    def __init__(self, address: Address) -> None:
+        self.address, self._owner = address, address.find_owner()
+        if self._owner is None:
+            raise ClosedError("the address is in a resident that has been torn down")
+
+    def release(self) -> None:
+        self._owner = None
 
 
 class DeviceArray(Operand):

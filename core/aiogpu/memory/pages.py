@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import weakref
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,18 @@ from numpy.typing import NDArray
 
 from aiogpu.backends.interface import Backend
 from aiogpu.errors import OutOfMemoryError
+
+_results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def as_result(array: NDArray[Any]) -> NDArray[Any]:
+    """Notes that it is pinned only for speed. To its owner it is an ordinary array."""
+    _results[id(array.base)] = array.base
+    return array
+
+
+def is_result(array: NDArray[Any]) -> bool:
+    return id(array.base) in _results
 
 
 class Pages(mmap.mmap):

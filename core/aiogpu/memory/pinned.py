@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from aiogpu.arguments import Layout
 from aiogpu.errors import OutOfMemoryError
 from aiogpu.memory.locks import is_locked, lock_for
-from aiogpu.memory.pages import Pages
+from aiogpu.memory.pages import Pages, as_result
 from aiogpu.memory.pool import Block, Pool
 from aiogpu.memory.scratch import SMALL
 from aiogpu.tasks.routine import Routine
@@ -71,7 +71,7 @@ class PinnedMemory:
             block = self.take(size) if size in self._recent_results else self.pool.take(size)
             self._recent_results.append(size)
             if block is not None:
-                return self.view(block, layout)
+                return as_result(self.view(block, layout))
         return np.empty(layout.shape, layout.dtype)
 
     def take(self, size: int, *, reuse: bool = True) -> Block | None:

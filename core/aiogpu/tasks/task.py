@@ -112,7 +112,7 @@ class Task:
             self.producers.append(earlier)
         if not earlier.chainable:
             self.wait_for(earlier)
-        if needs_output:
+        if needs_output and earlier.error is None:  # A failure that is already known is not passed on.
             if earlier.dependents is None:
                 earlier.dependents = [self]
             else:

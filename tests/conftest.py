@@ -1,6 +1,7 @@
 import pytest
 
 from aiogpu import Scheduler
+from serving import Server
 from support import DEVICE, ON_GPU
 
 
@@ -22,3 +23,10 @@ async def pair():
     """A scheduler with two devices."""
     async with Scheduler([DEVICE, DEVICE]) as scheduler:
         yield scheduler
+
+
+@pytest.fixture(scope="session")
+def server():
+    """For tests that leave it as they found it."""
+    with Server(app="served_app") as server:
+        yield server

@@ -1,6 +1,7 @@
 """The blocking twin of `connect`."""
 
 import asyncio
+import contextlib
 import inspect
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -170,7 +171,7 @@ class BlockingResident:
         return dict(self._call(self._resident.stats))
 
     def tear_down(self) -> None:
-        if self.is_launched:
+        with contextlib.suppress(ClosedError):
             self._call(self._resident.tear_down)
 
 

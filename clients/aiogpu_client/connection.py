@@ -65,7 +65,7 @@ class Connection(Channel):
             if (asker := self.askers.pop(reply.call, None)) is not None:
                 asker.hear(reply, attachments)
             elif type(reply) is Hello and not self.greeted.done():
-                self.hello = reply
+                self.hello, self.frame_limit = reply, int(reply.limits["max_json"])
                 self.greeted.set_result(None)
         self._on_replies()
 
@@ -106,7 +106,7 @@ class _Opening(asyncio.Protocol):
             self._protocol.receive_data(head + end)
             if self._protocol.handshake_exc is None:
                 return self._connection.take_over(self._transport, rest)
-        elif len(self._received) < 1 << 16 and not (end and rest.endswith(b"}")):
+        elif len(self._received) < 1 << 16 and (not end or (b"json" in head and not rest.endswith(b"}"))):
             return None
         return self._transport.close()  # type: ignore[no-any-return]
 

@@ -1,21 +1,24 @@
 """The client's dispatcher. The core orders the tasks as ever; to advance is to be sent."""
 
 import asyncio
+import json
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 from websockets.uri import WebSocketURI
 
-from aiogpu import Kernel
+from aiogpu import ArgumentError, Kernel, Scheduler
+from aiogpu.arguments import integer
 from aiogpu.backends.cpu import CpuBackend
-from aiogpu.dispatcher import Dispatcher, Settings
+from aiogpu.dispatcher import Dispatcher
 from aiogpu.kernels.includes import find_includes
 from aiogpu.kernels.signature import Signature
+from aiogpu.ordering import History
 from aiogpu.protocol.arrays import spell
-from aiogpu.protocol.bodies import Array, KernelInfo, Source
+from aiogpu.protocol.bodies import Array, DeviceInfo, KernelInfo, Source
 from aiogpu.protocol.errors import rebuild
-from aiogpu.protocol.messages import Compile, Delete, Failed, Message
+from aiogpu.protocol.messages import Compile, Delete, Failed, Hello, Message
 from aiogpu.workers import notify
 from aiogpu_client.connection import Connection, open_connection
 
@@ -54,9 +57,11 @@ class _Question(asyncio.Future[Any]):
 class Courier(Dispatcher):
     def __init__(self, uri: WebSocketURI, token: str | None) -> None:
         # The device is never opened. A dispatcher needs one.
-        super().__init__([CpuBackend()], Settings(1, 0, None, 0, None, False))
+        super().__init__([CpuBackend()], Scheduler("cpu", compute_streams=1, transfer_streams=0)._settings)
         self.connection: Connection | None = None
         self.kernels: OrderedDict[str, Compiled] = OrderedDict()  # of that connection
+        self.globals: defaultdict[str, History] = defaultdict(History)  # of sources that have mutable variables
+        self.hello: Hello | None = None  # the latest
         self._uri = uri
         self._token = token
         self._connecting: asyncio.Task[Connection] | None = None
@@ -70,6 +75,8 @@ class Courier(Dispatcher):
 
     async def _connect(self) -> Connection:
         self.connection = await open_connection(self._uri, self._token, self._review)
+        self.hello = self.connection.hello
+        self.max_pending = int(self.hello.limits["max_pending"])  # `map` keeps within it.
         return self.connection
 
     def _review(self) -> None:
@@ -79,6 +86,14 @@ class Courier(Dispatcher):
             self.recipes.clear()
         if self.ledger.ready:
             self.wake()
+
+    def device_index(self, device: Any) -> int | None:
+        if device is None:
+            return None
+        index = integer('device, unless it is "host",', device.index if isinstance(device, DeviceInfo) else device)
+        if self.hello is not None and index >= len(self.hello.devices):
+            raise ArgumentError(f"there is no device {index}: the server has {len(self.hello.devices)}")
+        return index
 
     async def ask(self, request: Message, attachments: Any = (), connection: Connection | None = None) -> Any:
         """Outside the order of jobs. Returns the reply and its attachments."""
@@ -118,4 +133,5 @@ def _source(kernel: Kernel) -> Source:
         for name, value in kernel.constants.items()
     }
     options = tuple(option for option in kernel.options if not option.startswith("-I"))
-    return Source(kernel.source, kernel.name, options, included | dict(kernel.headers), constants)
+    origin = "" if kernel.filename == "kernel.cu" else f"#line 1 {json.dumps(kernel.filename)}\n"
+    return Source(origin + kernel.source, kernel.name, options, included | dict(kernel.headers), constants)

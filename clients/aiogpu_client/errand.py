@@ -99,7 +99,8 @@ class Errand(Call):
                 error = raised
         if error is not None:
             ledger.fail(self, error)
-        while ledger.doomed:  # Those that were sent behind it must fail before their own replies come.
+        # Those that were sent behind it must fail before their own replies come, unless none will.
+        while ledger.doomed and not self.sent[0].is_closed:
             ledger.fail(*ledger.doomed.popleft())
         return ledger.end(self, None)
 

@@ -19,7 +19,7 @@ from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.protocol import bodies
 from aiogpu.protocol.arrays import Attachment, pack, spell, unpack
 from aiogpu.protocol.bodies import Array
-from aiogpu.protocol.errors import DisconnectedError, NotFoundError
+from aiogpu.protocol.errors import DisconnectedError, NotFoundError, TornDownError
 from aiogpu.protocol.messages import Delete, Drive, Launch, Message, Replay
 from aiogpu.tasks.options import Options
 from aiogpu.tasks.routine import Routine
@@ -28,7 +28,7 @@ from aiogpu_client.connection import Connection
 from aiogpu_client.courier import Courier, Handle
 from aiogpu_client.data import Remote, Slot, on_host
 from aiogpu_client.errand import Errand
-from aiogpu_client.jobs import ACCESSES, device_index, function_name, shape_of, to_plain
+from aiogpu_client.jobs import ACCESSES, function_name, shape_of, to_plain
 
 _OPTIONS = ("device", "after", "priority", "timeout", "name")
 _LONGEST_WAIT = 3600
@@ -181,7 +181,7 @@ class Replays:
         job = Job()
         job._task = errand = _ReplayErrand(courier, job, replayable, inputs)
         errand.name, errand.operands, errand.times = "a replay", [], integer("times", times, 1)
-        errand.options = device_index(chosen.get("device")), Options.of(courier, None, chosen)
+        errand.options = courier.device_index(chosen.get("device")), Options.of(courier, None, chosen)
         errand.options[1].apply(errand)
         for each in inputs:
             each.history.record(errand, READ) if isinstance(each, Slot) else errand.hold(each)
@@ -202,16 +202,19 @@ class RemoteResident:
             "lifetime": terms.lifetime,
             "lease": terms.lease,
             "engine": terms.engine,
-            "device": device_index(device),
+            "device": courier.device_index(device),
         }
         self._inputs = graph.ports_of("input")
         self._starting: Job | None = None
         self._handle: Handle | None = None
+        self._has_ended = False
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
+        if self._has_ended and self._starting is None:
+            raise ClosedError("the resident has been torn down")
         if self._starting is None:
             self._description.courier.admit()
             routine = Routine(self._description.courier, "a resident", self._launch)
@@ -222,7 +225,7 @@ class RemoteResident:
 
     async def _launch(self) -> None:
         handle = await self._description.send(True, **self._terms)
-        if self._starting is not None and not self._starting.cancelled():
+        if self._starting is not None and not self._starting.cancelled() and not self._has_ended:
             self._handle = handle
 
     async def __aexit__(self, *_: object) -> None:
@@ -231,12 +234,17 @@ class RemoteResident:
     @property
     def is_launched(self) -> bool:
         """As far as this client knows."""
-        return self._handle is not None and not self._handle.connection.is_closed
+        return not self._has_ended and self._handle is not None and not self._handle.connection.is_closed
 
     @property
     def buffers(self) -> Mapping[str, "RemoteBuffer"]:
-        ports = self._description.graph.ports_of("buffer")
+        graph, handler = self._description.graph, self._description.handler
+        ports = {**(handler.ports_of("buffer") if handler else {}), **graph.ports_of("buffer")}
         return {name: RemoteBuffer(self, port) for name, port in ports.items() if not name.startswith("#")}
+
+    @property
+    def handler(self) -> Graph | None:
+        return self._description.handler and self._description.handler.copy()
 
     def workload_graph(self) -> Graph:
         return self._description.graph.copy()
@@ -264,7 +272,7 @@ class RemoteResident:
 
     async def tear_down(self) -> None:
         """Returns once it has left the device."""
-        handle, self._handle = self._handle, None
+        handle, self._handle, self._starting, self._has_ended = self._handle, None, None, True
         if handle is not None and not handle.connection.is_closed:
             with contextlib.suppress(DisconnectedError, NotFoundError):
                 await self._description.courier.ask(Delete(0, handle.id), (), handle.connection)
@@ -278,7 +286,7 @@ class RemoteResident:
         if (handle := self._handle) is None:
             raise ClosedError(
                 "the resident has been torn down"
-                if self._starting
+                if self._has_ended
                 else "the resident has not started: use `async with`, or await it"
             )
         self._description.courier.admit()
@@ -286,9 +294,12 @@ class RemoteResident:
             raise DataLostError("the resident was lost when the connection to the server ended")
         attachments: list[Attachment] = []
         values: dict[str, Any] = {name: pack(array, attachments) for name, array in arrays.items()}
-        answer = await self._description.courier.ask(
-            Drive(0, handle.id, action, values, None, wait), attachments, handle.connection
-        )
+        request = Drive(0, handle.id, action, values, None, wait)
+        try:
+            answer = await self._description.courier.ask(request, attachments, handle.connection)
+        except (DataLostError, TornDownError):
+            self._has_ended = True
+            raise
         if getattr(answer[0], "ready", False):
             self.iterations = answer[0].iteration
         return answer
@@ -296,6 +307,7 @@ class RemoteResident:
 
 class RemoteBuffer:
     def __init__(self, resident: RemoteResident, port: Port) -> None:
+        self.shape, self.dtype = port.shape, port.dtype
         self._resident = resident
         self._port = port
 

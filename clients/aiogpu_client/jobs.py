@@ -9,7 +9,7 @@ import numpy as np
 from numpy import ndarray
 
 from aiogpu import ArgumentError, Data, Function, Kernel, Parameter
-from aiogpu.arguments import Access, Out, integer
+from aiogpu.arguments import Access, Out
 from aiogpu.kernels.geometry import Request
 from aiogpu.kernels.values import gather, show
 from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
@@ -38,11 +38,6 @@ def function_name(work: Any) -> str:
     return work if isinstance(work, str) else work.name
 
 
-def device_index(device: Any) -> int | None:
-    index = device.index if isinstance(device, bodies.DeviceInfo) else device
-    return None if index is None else integer('device, unless it is "host",', index)
-
-
 def shape_of(request: Request | None) -> tuple[Any, ...]:
     """As `bodies.Job` lists it."""
     if request is None:
@@ -65,7 +60,10 @@ class Recipe:
         function = None if self.kernel else function_name(work)
         if function is not None and (threads is not None or shape != list(_NO_SHAPE.values())):
             raise ArgumentError(f"{function} is a function, so it takes no threads, grid, block or shared_mem")
-        device = "host" if isinstance(device, str) and device == "host" else device_index(device)
+        on_host = isinstance(device, str) and device == "host"
+        if on_host and self.kernel:
+            raise ArgumentError(f'{work.label} is a kernel, and only a function can run with device="host"')
+        device = "host" if on_host else courier.device_index(device)
         self.options = options = Options.of(courier, None, given)
         self.uses = given.get("uses")
         self.label = options.name or (work.label if self.kernel else function)
@@ -78,7 +76,8 @@ class Recipe:
             options.timeout,
             options.name,
         )
-        self.is_simple = not options.earlier and not options.waits and self.uses is None
+        self.globals = courier.globals[work.module_key] if self.kernel and work.stateful else None
+        self.is_simple = not options.earlier and not options.waits and self.uses is None and self.globals is None
 
     def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
         courier, compiled = self.courier, self.compiled
@@ -176,6 +175,8 @@ class RemoteJob(Errand):
             argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
             self.arguments.append(copy.deepcopy(argument) if isinstance(argument, list | np.void) else argument)
             self.modes.append(mode)
+        if self.plan.globals is not None:
+            self.plan.globals.record(self, WRITE)
         if any(type(argument) is not Slot for argument in self.arguments[len(given) :]):
             raise ArgumentError("on a server, uses= takes only its Data")
 

@@ -41,8 +41,6 @@ def connect(url: str = DEFAULT_URL, token: str | None = None) -> "RemoteSchedule
 class RemoteScheduler:
     """If the connection drops, pending calls raise `DisconnectedError`, and the next call connects again."""
 
-    _hello: Hello
-
     def __init__(self, url: str = DEFAULT_URL, token: str | None = None) -> None:
         self._uri = locate(url)
         self._token = token
@@ -59,7 +57,7 @@ class RemoteScheduler:
         if not self._courier.has_started:
             self._courier.start()
         try:
-            self._hello = (await self._courier.connect()).hello
+            await self._courier.connect()
         except BaseException:
             await self._close(drain=False)
             raise
@@ -109,8 +107,9 @@ class RemoteScheduler:
         return tuple(self._greeting().functions)
 
     def _greeting(self) -> Hello:
-        connection = self._admitted().connection
-        return self._hello if connection is None else connection.hello
+        if self._courier.hello is None:
+            raise ClosedError("the scheduler has not started: use `async with`, or await it")
+        return self._courier.hello
 
     def submit(self, work: Work, /, *args: Any, threads: Size | None = None, **options: Unpack[JobOptions]) -> Job:
         """Queues a kernel or a server's function at once. A bad option raises; a bad argument fails the job."""

@@ -10,7 +10,7 @@ import numpy as np
 from aiogpu.errors import ArgumentError
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.bodies import MOST_ARGUMENTS
-from aiogpu.protocol.errors import ProtocolError
+from aiogpu.protocol.errors import ProtocolError, TooLargeError
 from aiogpu.protocol.messages import Decoder, Message
 from aiogpu.protocol.websocket import BINARY, TEXT, WebSocket
 
@@ -44,6 +44,7 @@ class Flusher:
 class Channel(WebSocket):
     # Enough to spread the cost of a system call, and few enough that client, front and worker all have work at once.
     frame_messages = 12
+    frame_limit = 2**40  # the peer's
 
     def __init__(self, decoder: Decoder, flusher: Flusher, *, is_client: bool = False, limit: int = 2**40) -> None:
         super().__init__(is_client=is_client, limit=limit)
@@ -58,14 +59,17 @@ class Channel(WebSocket):
     def send(self, message: Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None:
         """Attachments must stay as they are until they have arrived. A message that `is_alone` expects no company."""
         encoded = encode(message)
-        if attachments:  # They belong to the next frame, so it holds nothing else.
+        is_bulky = attachments or len(encoded) > self.frame_limit >> 4
+        if is_bulky:  # It gets a frame to itself.
+            if len(encoded) >= self.frame_limit:
+                raise TooLargeError(f"a message of {len(encoded):,} bytes is over the limit of {self.frame_limit:,}")
             self.flush()
             for attachment in attachments:
                 self.attach(attachment)
         outbox = self._outbox
         outbox.append(encoded)
         flusher = self.flusher
-        if (is_alone and not flusher.is_planned) or attachments or len(outbox) >= self.frame_messages:
+        if (is_alone and not flusher.is_planned) or is_bulky or len(outbox) >= self.frame_messages:
             self.flush()
         elif len(outbox) == 1:
             flusher.due.append(self)

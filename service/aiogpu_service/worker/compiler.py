@@ -68,7 +68,7 @@ class _Process:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-class _Confined:
+class ConfinedToolchain:
     """A toolchain whose work is done by a few such processes."""
 
     def __init__(self, toolchain: Toolchain, target: str, config: Config) -> None:
@@ -100,11 +100,16 @@ class _Confined:
             raise CompileError(outcome)
         return outcome
 
+    def close(self) -> None:
+        while not self._idle.empty():
+            if (process := self._idle.get()) is not None:
+                process.stop()
+
 
 def confine_compilers(devices: Iterable[Device], config: Config) -> None:
     """The devices must be open: the CPU device compiles its own runtime then."""
-    toolchains: dict[str, _Confined] = {}
+    toolchains: dict[str, ConfinedToolchain] = {}
     for device in devices:
         backend = device.backend
         target = getattr(backend.toolchain, "arch", "cpu")
-        backend.toolchain = toolchains.setdefault(target, _Confined(backend.toolchain, target, config))
+        backend.toolchain = toolchains.setdefault(target, ConfinedToolchain(backend.toolchain, target, config))

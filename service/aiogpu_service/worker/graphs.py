@@ -6,7 +6,18 @@ from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from aiogpu import ArgumentError, BusyError, ClosedError, DataLostError, Error, Graph, JobTimeoutError, Port, Resident
+from aiogpu import (
+    ArgumentError,
+    BusyError,
+    ClosedError,
+    DataLostError,
+    DeviceFaultError,
+    Error,
+    Graph,
+    JobTimeoutError,
+    Port,
+    Resident,
+)
 from aiogpu.graphs.graph import SIGNALS
 from aiogpu.kernels.values import show
 from aiogpu.protocol import bodies
@@ -163,6 +174,9 @@ class Graphs:
             if action in ("get", "set"):
                 return await self._use_buffers(request, resident, values)
             return await self._result(request, served)
+        except DeviceFaultError as fault:
+            self._worker.give_up(fault)  # while this call is still among the suspects
+            raise
         except ClosedError as error:
             raise TornDownError(*error.args) from None
         finally:

@@ -24,7 +24,7 @@ from aiogpu_service.link import Link, Vigil
 from aiogpu_service.processes import die_with_parent
 from aiogpu_service.worker.compiler import confine_compilers
 from aiogpu_service.worker.config import Config
-from aiogpu_service.worker.worker import Worker
+from aiogpu_service.worker.worker import Outlet, Worker
 
 _log = logging.getLogger("aiogpu")
 
@@ -74,7 +74,7 @@ def _functions(module: str | None) -> dict[str, Function]:
     return functions
 
 
-async def _start(config: Config, link: FrontLink) -> Worker:
+async def start_worker(config: Config, outlet: Outlet) -> Worker:
     functions, scheduler = _functions(config.app), Scheduler(config.devices)
     await scheduler.start()
     if config.is_exposed and config.devices is None and scheduler.devices[0].backend.kind == "cpu":
@@ -84,14 +84,14 @@ async def _start(config: Config, link: FrontLink) -> Worker:
         )
     await asyncio.gather(*(device.open() for device in scheduler.devices))
     confine_compilers(scheduler.devices, config)
-    return Worker(scheduler, functions, config, link)
+    return Worker(scheduler, functions, config, outlet)
 
 
 async def _serve(config: Config, connection: int, theirs: int, ours: int) -> None:
     link = FrontLink(config, Arena(ours, writable=True), Arena(theirs, writable=False))
     await link.flusher.loop.connect_accepted_socket(lambda: link, socket.socket(fileno=connection))
     try:
-        link.worker = await _start(config, link)
+        link.worker = await start_worker(config, link)
         link.send(link.worker.hello())
     except Error as error:
         link.send(Failed(0, *describe(error)))

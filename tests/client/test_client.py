@@ -1,0 +1,189 @@
+"""What is particular to a client."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import aiogpu
+import served_app
+from aiogpu import ArgumentError, ClosedError, DataLostError, DependencyError, Graph, Kernel, each, out, read
+from aiogpu_client import Client, DisconnectedError, NotFoundError, ProtocolError, UnauthorizedError, connect
+from serving import TOKEN, Server
+from support import inc, twice
+
+
+def double(client, x):
+    return client.submit(twice, x, out(x.shape, "float32"), x.size, threads=x.size)
+
+
+def doubling_graph():
+    graph = Graph()
+    graph.add(twice, graph.input("x", 2, "float32"), graph.output("y", 2, "float32"), 2, threads=2)
+    graph.add(inc, graph.buffer(1, "float32", name="count"), 1, threads=1)
+    return graph
+
+
+async def made(path):
+    while not path.exists():
+        await asyncio.sleep(0.005)
+
+
+@pytest.mark.parametrize("n", [2, 100_000])
+async def test_functions_by_name_or_by_themselves(scheduler, n):
+    x = np.ones(n, "float32")
+    data = await scheduler.upload(x)
+    await asyncio.gather(scheduler.submit("triple", x), scheduler.submit(served_app.triple, data, device="host"))
+    result = await scheduler.submit("scale", read(data), 2)
+    assert (set(x), set(result.pop("scaled")), result) == ({3}, {6}, {"setups": 1, "shape": (n,)})
+    assert await scheduler.submit("echo", "NaN", [1, 2.5], None, np.int8(3)) == ("NaN", [1, 2.5], None, 3)
+    with pytest.raises(NotFoundError, match="triple"):
+        await scheduler.submit("tripel")
+    with pytest.raises(ArgumentError, match="by name"):
+        scheduler.submit(lambda: None)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "data"])
+async def test_a_failure_reaches_the_jobs_that_needed_its_output(scheduler, kind):
+    x = np.ones(2, "float32") if kind == "numpy" else await scheduler.upload(np.ones(2, "float32"))
+    await scheduler.compile(twice)
+    outcomes = await asyncio.gather(scheduler.submit("fail", x), double(scheduler, x), return_exceptions=True)
+    assert list(map(type, outcomes)) == [ValueError, DependencyError]
+
+
+async def test_only_what_must_wait_does_and_a_cancelled_job_never_runs(scheduler, tmp_path):
+    data, gate = await scheduler.upload(np.zeros(1, "float32")), tmp_path / "gate"
+    await asyncio.gather(scheduler.compile(inc), scheduler.compile(twice))
+    holder = scheduler.submit("gate", str(gate), data, device="host")
+    after = scheduler.submit("echo", after=holder)
+    queued = [scheduler.submit(inc, data, 1, threads=1) for _ in range(100)]
+    await made(gate)
+    assert all(job.cancel() for job in queued)
+    assert await double(scheduler, np.float32([1])) == 2
+    assert not after.done()
+    gate.unlink()
+    await asyncio.gather(scheduler.barrier(), *(job.settled() for job in queued))
+    assert (after.done(), await data.get()) == (True, 0)
+
+
+async def test_a_job_tells_where_it_ran(scheduler):
+    job = double(scheduler, np.ones(1, "float32"))
+    await job
+    assert (job.state, job.device, job.name, job.elapsed >= 0) == ("done", 0, "twice", True)
+    assert (await scheduler.stats())["jobs"]["done"] > 0
+
+
+async def test_files_beside_a_source_go_with_it(scheduler, tmp_path):
+    (tmp_path / "value.h").write_text("#define VALUE 7")
+    (tmp_path / "k.cu").write_text('#include "value.h"\n__global__ void k(int* y) { *y = VALUE; }')
+    assert await scheduler.submit(Kernel.from_file(tmp_path / "k.cu"), out(1, "int32"), threads=1) == 7
+
+
+async def test_local_data_is_refused(scheduler):
+    async with aiogpu.Scheduler() as local:
+        with pytest.raises(ArgumentError, match="another scheduler"):
+            await double(scheduler, local.zeros(1, "float32"))
+
+
+async def test_a_resident_by_hand(scheduler):
+    async with scheduler.resident(doubling_graph()) as resident:
+        assert not await resident.result_ready()
+        first = asyncio.ensure_future(resident.result())
+        assert await resident.data_ready(x=[1, 2]) == 1
+        assert (await first)["y"].tolist() == [2, 4]
+        assert await resident.result_ready(wait=30)
+        await resident.buffers["count"].set([10])
+        await resident.step(x=[0, 0])
+        assert (await resident.buffers["count"].get(), resident.iterations) == (11, 2)
+        assert (await resident.stats())["iterations"] == 2
+    assert not resident.is_launched
+    with pytest.raises(ClosedError, match="torn down"):
+        await resident.step(x=[0, 0])
+
+
+async def test_when_the_server_goes_every_await_ends_and_a_later_call_connects_again(tmp_path):
+    x, gate = np.ones(1, "float32"), tmp_path / "gate"
+    with Server(app="served_app", environment={"TMPDIR": tmp_path}) as first:
+        client = await connect(first.url, TOKEN)
+        data = await client.upload(x)
+        await double(client, x)
+        pending = [client.submit("gate", str(gate), data), double(client, data), data.get()]
+        await made(gate)
+        first.process.kill()
+        outcomes = await asyncio.gather(*pending, return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [DisconnectedError] * 3
+    with pytest.raises(DisconnectedError, match="cannot reach"):
+        await double(client, x)
+    with Server(port=first.port):
+        async with client:
+            assert await double(client, x) == 2
+            with pytest.raises(DataLostError, match="connection"):
+                await data.get()
+            await data.set([4])
+            assert await double(client, data) == 8
+
+
+async def test_a_connection_that_is_refused_says_why(server):
+    with pytest.raises(UnauthorizedError, match="Bearer"):
+        await connect(server.url, "the wrong token")
+    with pytest.raises(NotFoundError, match="/v1/ws"):
+        await connect(server.url + "/elsewhere", TOKEN)
+    with pytest.raises(ArgumentError, match="one line"):
+        await connect(server.url, "a\r\nb")
+    for url in ("ftp://127.0.0.1", f"http://user:{TOKEN}@127.0.0.1", "http://127.0.0.1:port", None):
+        with pytest.raises(ArgumentError, match="URL"):
+            connect(url)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(DisconnectedError, match="cannot reach"):
+            await connect(f"127.0.0.1:{unused.getsockname()[1]}", TOKEN)
+
+
+async def test_a_server_of_another_kind():
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi")
+        await reader.read()
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as other:
+        with pytest.raises(ProtocolError, match="no aiogpu server"):
+            await connect(f"127.0.0.1:{other.sockets[0].getsockname()[1]}", TOKEN)
+
+
+def test_the_blocking_client(server):
+    x = np.float32([1, 2])
+    with Client(server.url, TOKEN) as client, ThreadPoolExecutor(4) as pool:
+        assert [y.tolist() for y in pool.map(lambda n: double(client, n * x), range(9))] == [
+            [2 * n, 4 * n] for n in range(9)
+        ]
+        data = [client.upload(x), client.zeros(2, "float32")]
+        client.map(inc, each(data), 2, threads=2)
+        assert [y.tolist() for y in client.imap(twice, each(data), out(2, "float32"), 2, threads=2)] == [[4, 6], [2, 2]]
+        data[0].free()
+        with pytest.raises(DataLostError):
+            double(client, data[0])
+        assert client.replay(doubling_graph(), x=data[1])["y"].tolist() == [2, 2]
+        with client.resident(doubling_graph()) as resident:
+            assert (resident.data_ready(x=x), resident.result()["y"].tolist()) == (1, [2, 4])
+            assert resident.buffers["count"].get() == 1
+    with pytest.raises(ClosedError):
+        data[1].get()
+
+
+def test_it_needs_no_cuda_package_no_compiler_and_no_web_framework(server):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["cuda", "cupy", "ziglang", "fastapi", "uvicorn", "uvloop", "aiogpu_service"]))
+import aiogpu, aiogpu_client
+with aiogpu_client.Client({server.url!r}, {TOKEN!r}) as client:
+    print(client.submit(aiogpu.Kernel({twice.source!r}), [21], aiogpu.out(1, "float32"), 1, threads=1))
+"""
+    environment = {**os.environ, "PATH": "", "CXX": "absent"}
+    result = subprocess.run([sys.executable, "-Werror", "-c", program], env=environment, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("[42.]\n", "")

@@ -1,0 +1,28 @@
+"""Schemathesis against the server's own description of itself."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from serving import TOKEN, Server
+
+CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance,ignored_auth"
+
+
+@pytest.mark.host_only
+@pytest.mark.skipif(not importlib.util.find_spec("schemathesis"), reason="needs Schemathesis")
+def test_no_request_gives_a_500_or_an_undescribed_reply(tmp_path):
+    with Server(max_data_bytes="64MiB", max_output="16MiB") as server:
+        result = subprocess.run(
+            [
+                *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks", CHECKS),
+                *("--header", f"Authorization: Bearer {TOKEN}", "--seed", "1", "--max-examples", "15"),
+                *("--phases", "fuzzing", "--suppress-health-check", "all", "--no-shrink", "--no-color"),
+            ],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr

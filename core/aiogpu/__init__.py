@@ -16,7 +16,8 @@ from aiogpu.errors import (
     OverloadedError,
 )
 from aiogpu.flow.flow import Flow
-from aiogpu.flow.logical import FlowTask, Logical, reduce
+from aiogpu.flow.logical import Logical, reduce
+from aiogpu.flow.task import FlowTask
 from aiogpu.functions import Function, function
 from aiogpu.graphs.buffers import Buffer
 from aiogpu.graphs.graph import Graph, Port

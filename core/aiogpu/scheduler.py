@@ -34,6 +34,7 @@ from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
 from aiogpu.tasks import chain, routine
 from aiogpu.tasks.options import JobOptions
+from aiogpu.workers import all_of
 
 _SMALLEST_LIMIT = 256
 
@@ -143,9 +144,7 @@ class Scheduler:
         if not isinstance(kernel, Kernel):
             raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
         loads = [device.library.load(kernel) for device in dispatcher.devices]
-        loaded = await routine.Wait(
-            dispatcher, "compile", lambda: asyncio.shield(asyncio.gather(*loads))
-        ).enter_as_job()
+        loaded = await routine.Wait(dispatcher, "compile", lambda: all_of(loads)).enter_as_job()
         return list(loaded[0].program.signature.parameters)
 
     def replay(self, graph: Graph, /, *, times: int = 1, **inputs_and_options: Any) -> Job:

@@ -9,7 +9,7 @@ import os
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, ClassVar, TypeVar
 
@@ -79,6 +79,13 @@ class Workers:
             self.under_way.pop()
         if future is not None:
             notify(future.get_loop(), future.set_exception if failed else future.set_result, outcome)
+
+
+async def all_of(tasks: Sequence[asyncio.Task[T]]) -> list[T]:
+    """For tasks that others may be waiting for too, and so must not be cancelled."""
+    if tasks:
+        await asyncio.wait(tasks)
+    return [task.result() for task in tasks]
 
 
 def notify(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:

@@ -23,6 +23,7 @@ from aiogpu.memory.pages import Pages
 from aiogpu.memory.scratch import ALIGNMENT
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.streams.flags import Mapped
+from aiogpu.workers import all_of
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -145,7 +146,7 @@ class Blueprint:
         operations = [operation for program in self.programs for operation in program]
         kernels = {each.kernel.key: each.kernel for each in operations if each.step and each.step.request}
         await device.open()
-        await asyncio.shield(asyncio.gather(*map(device.library.load, kernels.values())))
+        await all_of([device.library.load(kernel) for kernel in kernels.values()])
         for slot in self.slots:
             if slot.pages is not None:
                 await self._dispatcher.pinned.pin(slot.pages, device)

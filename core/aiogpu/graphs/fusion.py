@@ -54,7 +54,7 @@ async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequenc
     parts = [_sequence(wrapping, part, repacks) for part in (handler, workload)]
     try:
         template = f"aiogpu::persistent<{wrapping.size}, {threads}, {blocks}"
-        program = await wrapping.compile(device, template, parts, repacked=repacks)
+        program = await wrapping.compile(device, template, parts, shapes=set(map(_shape, kernels)) if repacks else ())
     except CompileError as error:
         raise Unfusable(f"its kernels do not compile as one: {error}") from None
     if program.traits.loads_non_coherently:
@@ -134,6 +134,11 @@ def _native_geometry(kernels: Sequence[Operation]) -> Geometry:
     return Geometry((x, y, z), geometries[0].block, max(geometry.shared_mem for geometry in geometries))
 
 
+def _shape(operation: Operation) -> str:
+    grid, block, *_ = _launcher(operation).geometry
+    return f"::aiogpu::fused::Shape<{', '.join(map(str, grid + block))}>"
+
+
 def _sequence(wrapping: Wrapping, operations: Sequence[Operation], repacks: bool) -> str:
     """Each step joins the first stage after all those that it follows."""
     order(operations)
@@ -143,8 +148,7 @@ def _sequence(wrapping: Wrapping, operations: Sequence[Operation], repacks: bool
         depths[operation] = depth = max((depths[each] + 1 for each in operation.follows), default=0)
         step = wrapping.step(operation)
         if operation.launcher is not None:
-            grid, block, *_ = operation.launcher.geometry
-            extents = ", ".join(map(str, grid + block if repacks else grid))
+            extents = _shape(operation) if repacks else ", ".join(map(str, operation.launcher.geometry.grid))
             step = f"aiogpu::fused::{'Repacked' if repacks else 'Native'}<{extents}, {step}>"
         stages.setdefault(depth, []).append(step)
     spelt = (f"aiogpu::fused::Stage<{', '.join(steps)}>" for steps in stages.values())

@@ -6,6 +6,7 @@ A module load or a free waits for every kernel in the process, so each launch le
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -96,12 +97,18 @@ class Tenancy:
             self.words[LEAVE] = self.launches
             self._copies = ticket = self._copies + 1
             self.device.call(self._copy_now, copies, ticket)
-        await self.device.dispatcher.poller.until(lambda: self.words[COPIED] >= ticket or self._is_broken)
+        await self._until(lambda: self.words[COPIED] >= ticket or self._is_broken)
         if self._is_broken:
             raise self.fresh_error()
         if self.words[COPIED] == self._copies:
             del self._keeps[1:]
         self.launch(up_to=self._launches_ahead)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            overdue = clock() + 2 * DEFAULT_LEASE
+            await self.device.dispatcher.poller.until(lambda at=overdue: condition() or clock() > at)  # type: ignore[misc]
+            self.device.gpu.stalls += not condition()
 
     def _copy_now(self, copies: Sequence[tuple[int, int, int]], ticket: int) -> None:
         with self._attempt():
@@ -121,7 +128,8 @@ class Tenancy:
                 self.device.dispatcher.wake_from_thread()
 
     def look_for_fault(self) -> None:
-        """For a caller who polls without the loop."""
+        """For an iteration that is overdue. Its caller may be polling without the loop."""
+        self.device.gpu.stalls += 1
         self.device.ask_for_fault()
         if self.device.fault is not None:
             self._is_broken = True
@@ -135,9 +143,14 @@ class Tenancy:
                 self._keeper.start()
 
     def _keep(self) -> None:
-        short = min(self._lease, int(DEFAULT_LEASE * 1e9))
+        """Streams share a few hardware queues, so work that is overdue may be standing behind this resident."""
+        short, gpu = min(self._lease, int(DEFAULT_LEASE * 1e9)), self.device.gpu
+        stalls = gpu.stalls
         while not self._ended.wait(max(short / 3e9, _SHORTEST_NAP)) and not self.words[TEAR_DOWN]:
-            self.words[LEASE] = short if self.device.gpu.needs_gaps() else self._lease
+            self.words[LEASE] = short if gpu.needs_gaps() else self._lease
+            if stalls != gpu.stalls and self._lease > short:
+                with self._lock:
+                    stalls, self.words[LEAVE] = gpu.stalls, self.launches
             self.launch(up_to=self._launches_ahead)
 
     def fresh_error(self) -> Exception:
@@ -176,7 +189,7 @@ class Tenancy:
         with self._lock:  # A launch that another thread has begun is counted.
             pass
         with contextlib.suppress(Error):  # A scheduler that has stopped cleans up by itself.
-            await self.device.dispatcher.poller.until(lambda: self.is_gone)
+            await self._until(lambda: self.is_gone)
             if not self._is_broken:
                 self._release()
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from aiogpu.backends.interface import Unit
@@ -58,22 +58,23 @@ class Wrapping:
         return f"aiogpu::fused::Call<{', '.join(parts)}>"
 
     async def compile(
-        self, device: "Device", template: str, types: Iterable[str], *, repacked: bool = False
+        self, device: "Device", template: str, types: Iterable[str], *, shapes: Collection[str] = ()
     ) -> Program:
-        """`template` names the entry, less the types with which its arguments end."""
+        """`template` names the entry, less the types with which its arguments end. `shapes` are of repacked steps."""
         aliases = {f"aiogpu_part_{n}": each for n, each in enumerate(types)}
         kernels = [operation.kernel for operation in self._kernels.values()]
         texts, options = zip(*map(spell_out, kernels), strict=True)
         if len(set(options)) > 1:
             raise CompileError("the kernels have different compiler options")
-        ours = own_headers("turns.cuh", "fused.cuh", *["repacked.cuh"] * repacked)
+        ours = own_headers("turns.cuh", "fused.cuh", *["repacked.cuh"] * bool(shapes))
         ours["aiogpu_wrappers.cuh"] = own_file("kernels/wrappers.cuh")
         constants = {
             f"{self._scopes[key]}{name}": contents
             for key, operation in self._kernels.items()
             for name, contents in operation.launcher.loaded.program.constants.items()  # type: ignore[union-attr]
         }
-        lines = [f'#include "{name}"' for name in ours]
+        lines = [f"#define AIOGPU_ONE_SHAPE {shape}" for shape in shapes if len(shapes) == 1]
+        lines += [f'#include "{name}"' for name in ours]
         lines += texts if len(texts) == 1 else _apart(texts, kernels)
         lines += [f"struct {alias} : {each} {{}};" for alias, each in aliases.items()]
         entry = f"{template}, {', '.join(aliases)}>"

@@ -34,6 +34,7 @@ class Gpu:
 
     def __init__(self) -> None:
         self.hazards: set[object] = set()  # flights that may be long, and calls that may hold the lock for long
+        self.stalls = 0  # how often work has been found overdue, perhaps behind a resident in a hardware queue
         self.loading: set[object] = set()  # kernels on their way to being loaded
 
     def long_flights(self) -> list[Flight]:

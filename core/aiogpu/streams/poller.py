@@ -70,7 +70,7 @@ class Poller:
     def linger(self, ledger: "Ledger", seconds: float) -> bool:
         """Spins for a moment on the last flight sent, if its end matters more than a turn of the loop.
 
-        It does for a lone short job. And a kernel is only known to be short once it has been seen to end promptly.
+        It does if that is short and all that there is. And a kernel is only known to be short once it has been seen to end promptly.
         """
         if not self.streams:
             return False
@@ -82,7 +82,7 @@ class Poller:
             if flight.cost is None or flight.cost.floor > stream.device.short_time:
                 return False
             seconds = stream.device.short_time
-        elif len(ledger.live) > 1:
+        elif len(ledger.live) > len(flight.tasks):
             return False
         ticket, until = flight.ticket, clock() + seconds
         while counter[0] < ticket:
@@ -116,6 +116,9 @@ class Poller:
             if age > device.horizon + 2 * flight.expected and not flight.is_copy:
                 stream.distrust()
                 device.gpu.hazards.add(flight)
+            if age > stream.stalls_at:
+                stream.stalls_at = 2 * age
+                device.gpu.stalls += 1
             if age > TICK:
                 self._enforce_timeouts(stream, age)
         if not flight.signalled:

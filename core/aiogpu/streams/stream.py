@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _MAX_DEPTH = 128  # driver calls in flight; near 1,000 the next one would block
 _LAUNCHES_A_FLIGHT = 32
+_PATIENCE = 0.02
 _COPY_TIME = 5e-6  # what a device copy of small arrays adds to a launch
 
 
@@ -45,6 +46,7 @@ class Stream:
         self.depth = 0
         self.seen_busy = 0.0  # when the poller last found the first flight unfinished
         self.last_landing = 0.0
+        self.stalls_at = _PATIENCE  # the age at which the first flight may be stuck
         self.worker = Workers(name)  # runs functions
         self.tickets = 0
         self.bytes_in = self.bytes_out = 0  # of the small arrays of jobs
@@ -202,6 +204,7 @@ class Stream:
         self._earliest_start, self.last_landing = seen_busy, now
         self.load = self.load - flight.expected if self.flights else 0.0
         self.depth -= flight.depth
+        self.stalls_at = _PATIENCE
         self.device.gpu.hazards.discard(flight)
 
         tasks, flight.tasks = flight.tasks, []

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.kernel import KernelTask
 
-_SMALLEST_SHARE = 128  # A shorter line is not worth splitting over streams.
 _LONGEST_RUN = 256
 _FEW = 8
 _ROWS_A_RUN = 16  # so many rows take about as long again as one
@@ -57,7 +56,7 @@ class Line:
     def board(self, stream: Stream) -> None:
         device, launcher, tasks, most = self._device, self._launcher, self.tasks, 1
         if launcher.cost.seconds < device.short_time and not self._is_alone:
-            most = min(launcher.most_rows, max(len(tasks) // len(device.compute_streams), _SMALLEST_SHARE))
+            most = launcher.most_rows
         if most < _FEW or len(tasks) < _FEW or not self._launch_by_column(stream, most):
             launch(launcher, stream, tasks, self, most)
         if tasks:

@@ -73,10 +73,7 @@ class Context:
         try:
             return self.spare_streams.pop()
         except IndexError:
-            return self.create_stream()
-
-    def create_stream(self) -> Any:
-        return self.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            return self.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
 
     def destroy_spent_graphs(self) -> None:
         with contextlib.suppress(IndexError):

@@ -88,8 +88,9 @@ class CudaGraphBuilder:
         """Its temporaries come from a pool of their own, which lasts as long as the graph."""
         import cupy
 
-        queue, pool = CudaQueue(self._context, set(), is_new="torch" in sys.modules), cupy.cuda.MemoryPool()
+        queue, pool = CudaQueue(self._context, set()), cupy.cuda.MemoryPool()
         with contextlib.closing(queue), self._context, queue.current(), cupy.cuda.using_allocator(pool.malloc):
+            allocations = _torch_allocations(queue)
             call(cu.cuStreamBeginCapture, queue.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 function(*values)
@@ -98,7 +99,7 @@ class CudaGraphBuilder:
                     cu.cuGraphDestroy(ended[1])
                 raise
             child = call(cu.cuStreamEndCapture, queue.stream)
-            if _holds_torch_memory(queue):
+            if _torch_allocations(queue) != allocations:
                 cu.cuGraphDestroy(child)
                 raise ArgumentError("PyTorch allocated memory for it, which the graph could not keep")
         self._keeps.append(pool)
@@ -123,8 +124,11 @@ class CudaGraphBuilder:
         cu.cuGraphDestroy(self._graph)
 
 
-def _holds_torch_memory(queue: CudaQueue) -> bool:
+def _torch_allocations(queue: CudaQueue) -> int:
+    """A count that rises when PyTorch allocates in this stream, and perhaps when it does in another."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
-        return False
-    return any(segment["stream"] == queue.handle for segment in torch.cuda.memory_snapshot())
+        return 0
+    if not any(segment["stream"] == queue.handle for segment in torch.cuda.memory_snapshot()):
+        return 0
+    return int(torch.cuda.memory_stats()["allocation.all.allocated"])

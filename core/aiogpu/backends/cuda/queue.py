@@ -76,10 +76,10 @@ def hold_foreign(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> No
 
 
 class CudaQueue:
-    def __init__(self, context: Context, siblings: set["CudaQueue"], *, is_new: bool = False) -> None:
+    def __init__(self, context: Context, siblings: set["CudaQueue"]) -> None:
         self._context = context
         self._siblings = siblings
-        self.stream = context.create_stream() if is_new else context.take_stream()
+        self.stream = context.take_stream()
         self.handle: int | None = int(self.stream)
         # The driver copies the parameters during the call, so one buffer serves every launch.
         self._buffer = ctypes.create_string_buffer(_PARAMETER_SPACE)

@@ -51,17 +51,26 @@ template <unsigned X, unsigned Y, unsigned Z, class Step> struct Native {
 struct Coordinates {
     unsigned short thread[3], block[3], block_extent[3], grid_extent[3];
 };
-__device__ inline Coordinates& coordinates() {
+__device__ inline Coordinates& dealt() {
     __shared__ Coordinates of_thread[1024];
     return of_thread[threadIdx.x];
 }
-template <unsigned X, unsigned Y, unsigned Z, unsigned BX, unsigned BY, unsigned BZ, class Step> struct Repacked {
-    static __device__ void run(const unsigned char* table) {
-        const unsigned thread = grid_rank() % (BX * BY * BZ), block = grid_rank() / (BX * BY * BZ);
-        if (block >= X * Y * Z) return;
+template <unsigned X, unsigned Y, unsigned Z, unsigned BX, unsigned BY, unsigned BZ> struct Shape {
+    static __device__ unsigned rank() { return blockIdx.x * blockDim.x + threadIdx.x; }
+    static __device__ bool has_this_thread() { return rank() < X * Y * Z * BX * BY * BZ; }
+    static __device__ Coordinates coordinates() {
         using N = unsigned short;
-        coordinates() = {{N(thread % BX), N(thread / BX % BY), N(thread / BX / BY)},
-                         {N(block % X), N(block / X % Y), N(block / X / Y)}, {BX, BY, BZ}, {X, Y, Z}};
+        const unsigned thread = rank() % (BX * BY * BZ), block = rank() / (BX * BY * BZ);
+        return {{N(thread % BX), N(thread / BX % BY), N(thread / BX / BY)},
+                {N(block % X), N(block / X % Y), N(block / X / Y)}, {BX, BY, BZ}, {X, Y, Z}};
+    }
+};
+template <class Shape, class Step> struct Repacked {
+    static __device__ void run(const unsigned char* table) {
+        if (!Shape::has_this_thread()) return;
+#ifndef AIOGPU_ONE_SHAPE
+        dealt() = Shape::coordinates();
+#endif
         Step::run(table);
     }
 };

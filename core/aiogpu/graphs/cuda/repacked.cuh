@@ -10,7 +10,13 @@ __device__ inline dim3 extent(const unsigned short (&lengths)[3]) { return dim3(
 }  // namespace fused
 }  // namespace aiogpu
 
-#define threadIdx ::aiogpu::fused::index(::aiogpu::fused::coordinates().thread)
-#define blockIdx ::aiogpu::fused::index(::aiogpu::fused::coordinates().block)
-#define blockDim ::aiogpu::fused::extent(::aiogpu::fused::coordinates().block_extent)
-#define gridDim ::aiogpu::fused::extent(::aiogpu::fused::coordinates().grid_extent)
+#ifdef AIOGPU_ONE_SHAPE  // which all steps have, so that the coordinates can stay in registers
+#define AIOGPU_COORDINATES AIOGPU_ONE_SHAPE::coordinates()
+#else
+#define AIOGPU_COORDINATES ::aiogpu::fused::dealt()
+#endif
+
+#define threadIdx ::aiogpu::fused::index(AIOGPU_COORDINATES.thread)
+#define blockIdx ::aiogpu::fused::index(AIOGPU_COORDINATES.block)
+#define blockDim ::aiogpu::fused::extent(AIOGPU_COORDINATES.block_extent)
+#define gridDim ::aiogpu::fused::extent(AIOGPU_COORDINATES.grid_extent)

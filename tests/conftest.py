@@ -30,3 +30,12 @@ def server():
     """For tests that leave it as they found it."""
     with Server(app="served_app") as server:
         yield server
+
+
+@pytest.fixture(autouse=True)
+def _a_server_for_the_docs(request, monkeypatch):
+    page = getattr(request.node, "callspec", None) and request.node.callspec.params.get("page")
+    if page and "aiogpu serve" in page.read_text(encoding="utf-8"):
+        server = request.getfixturevalue("server")
+        monkeypatch.setenv("AIOGPU_URL", server.url)
+        monkeypatch.setenv("AIOGPU_TOKEN", server.token)

@@ -56,6 +56,8 @@ class Server:
         }
         variables = {f"AIOGPU_{name.upper()}": value for name, value in (defaults | settings).items()}
         variables = {**os.environ, **variables, **dict(environment)}
+        if path := variables.get("PYTHONPATH"):  # It has a working directory of its own.
+            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
         self.token = variables["AIOGPU_TOKEN"]
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         with open(self._log.name, "a") as log:

@@ -16,7 +16,7 @@ from aiogpu.arguments import ShapeLike
 from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu_client.data import Remote, RemoteData
 from aiogpu_client.graphs import RemoteBuffer, RemoteResident
-from aiogpu_client.scheduler import DEFAULT_URL, RemoteScheduler, Work
+from aiogpu_client.scheduler import RemoteScheduler, Work
 
 _END = object()
 
@@ -24,7 +24,7 @@ _END = object()
 class Client:
     """Each call returns when it has ended. Any thread may call, and a thread of its own keeps the connection."""
 
-    def __init__(self, url: str = DEFAULT_URL, token: str | None = None) -> None:
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._scheduler = RemoteScheduler(url, token)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="aiogpu client", daemon=True)

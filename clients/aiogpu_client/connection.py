@@ -21,6 +21,7 @@ from aiogpu.protocol.errors import DisconnectedError, ProtocolError, describe, r
 from aiogpu.protocol.messages import Decoder, Failed, Hello, Message, Reply
 from aiogpu.protocol.tokens import read_token
 
+_DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIME = 30
 # With these, the system notices within half a minute that the server's machine has gone.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
@@ -32,7 +33,8 @@ class Asker(Protocol):
     def hear(self, reply: Any, attachments: Sequence[Attachment]) -> None: ...
 
 
-def locate(url: str) -> WebSocketURI:
+def locate(url: str | None) -> WebSocketURI:
+    url = os.environ.get("AIOGPU_URL") or _DEFAULT_URL if url is None else url
     scheme, _, rest = url.rpartition("://") if isinstance(url, str) else ("?", "", "")
     schemes = {"": "ws", "http": "ws", "ws": "ws", "https": "wss", "wss": "wss"}
     with contextlib.suppress(InvalidURI, KeyError, ValueError):

@@ -91,12 +91,12 @@ class Recipe:
             except Exception as error:
                 ledger.doom(task, error)
         ledger.enter(task)
+        task.plain = values
         # Unless something is ahead of it, it need not wait for the dispatcher's turn.
         if values is not None and compiled and not task.waiting and len(ledger.ready) == 1 and not ledger.doomed:
             task.send(compiled.connection, Submit(0, bodies.Job(values, (), compiled.id, *self.tail)), ())
             ledger.ready.pop()
         else:
-            task.plain = values
             courier.wake()
         return task
 
@@ -219,7 +219,7 @@ class RemoteJob(Errand):
         written = {each.root() for each in arguments if isinstance(each, Operand) and each.mode != READ}
         values: list[Any] = []
         positions: dict[Operand, int] = {}
-        self.outputs, room = [], INLINE * 16
+        self.outputs, room = [], connection.frame_limit // 4
         for argument, mode in zip(arguments, self.modes, strict=True):
             if type(argument) is Slot:
                 value = Array(data=argument.id_on(connection), access=ACCESSES[mode])

@@ -26,22 +26,24 @@ from aiogpu_client.data import RemoteData
 from aiogpu_client.graphs import RemoteResident, Replays
 from aiogpu_client.jobs import Recipes
 
-DEFAULT_URL = "http://127.0.0.1:8000"
-
 Work = Kernel | Function | str
 
 _CLOSE_TIME = 1.0
 
 
-def connect(url: str = DEFAULT_URL, token: str | None = None) -> "RemoteScheduler":
-    """For `async with`, or `await`. The token defaults to `AIOGPU_TOKEN`, or to the one that a local server made."""
+def connect(url: str | None = None, token: str | None = None) -> "RemoteScheduler":
+    """For `async with`, or `await`.
+
+    The URL defaults to `AIOGPU_URL`, or else to port 8000 of this machine. The token defaults to `AIOGPU_TOKEN`, or
+    else to the one that a server on this machine made for itself.
+    """
     return RemoteScheduler(url, token)
 
 
 class RemoteScheduler:
     """If the connection drops, pending calls raise `DisconnectedError`, and the next call connects again."""
 
-    def __init__(self, url: str = DEFAULT_URL, token: str | None = None) -> None:
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._uri = locate(url)
         self._token = token
         self._renew()

@@ -76,14 +76,15 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
     flusher, arena = Flusher(), Arena.create(settings.max_pending_bytes + settings.max_data_bytes, writable=True)
     children = Children(config, flusher, arena, settings.max_pending_bytes + settings.result_bytes, folder)
     with contextlib.closing(children):
-        patience = settings.max_run_time + _SLOW_CHORES * _CHORE_INTERVAL
-        supervisor = Supervisor(children.start, spare=settings.spare, spin=settings.spin, patience=patience)
+        supervisor = Supervisor(children.start, settings)
         await supervisor.start()
         desk, sessions = Desk(settings, supervisor, arena), set[Session]()
         rest = Rest(desk, checker)
         server = _Server(_configure(rest, functools.partial(Handshake, desk, checker, flusher, sessions)))
         serving = asyncio.create_task(server.serve([listener]))
         gc.freeze()
+        if not settings.sandbox:
+            _log.warning("the sandbox is off, so a client's source can read every file that this user can")
         devices = ", ".join(device.name for device in supervisor.hello.devices)
         _log.info("serving %s at http://%s:%d", devices, f"[{address}]" if ":" in address else address, port)
         try:

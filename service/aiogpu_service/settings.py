@@ -1,9 +1,19 @@
 """Everything that an operator can set. Each field is also an `AIOGPU_*` variable."""
 
 import os
+import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, SecretStr, TypeAdapter
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    TypeAdapter,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 # It may be written as "64MiB".
@@ -17,7 +27,7 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     devices: str | None = None
     app: str | None = None
-    token: SecretStr | None = Field(None, min_length=16)
+    token: SecretStr | None = None
     sandbox: bool = True
     spare: bool = True
     # To be woken costs more than a small job. But a process that spins needs a core to itself.
@@ -25,7 +35,7 @@ class Settings(BaseSettings):
     drain_time: float = Field(10, ge=0)
 
     max_body: Bytes = 1 << 30
-    max_json: Bytes = 16 << 20
+    max_json: Annotated[Bytes, Field(ge=1 << 20)] = 16 << 20
     max_source: Bytes = 1 << 20
     max_output: Bytes = 1 << 30
     max_pending: PositiveInt = 16384
@@ -40,6 +50,13 @@ class Settings(BaseSettings):
     max_compile_memory: Bytes = 4 << 30
     result_time: PositiveFloat = 300
     result_bytes: Bytes = 1 << 30
+
+    @field_validator("token")
+    @classmethod
+    def _fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        if token is not None and not re.fullmatch(r"[!-~]+", token.get_secret_value()):
+            raise ValueError("it must be printable ASCII with no spaces")
+        return token
 
     def limits(self) -> dict[str, float]:
         return {name: value for name, value in self if name.startswith(("max_", "result_"))}

@@ -135,7 +135,7 @@ async def test_a_connection_that_is_refused_says_why(server):
         await connect(server.url + "/elsewhere", TOKEN)
     with pytest.raises(ArgumentError, match="one line"):
         await connect(server.url, "a\r\nb")
-    for url in ("ftp://127.0.0.1", f"http://user:{TOKEN}@127.0.0.1", "http://127.0.0.1:port", None):
+    for url in ("ftp://127.0.0.1", f"http://user:{TOKEN}@127.0.0.1", "http://127.0.0.1:port", 8000):
         with pytest.raises(ArgumentError, match="URL"):
             connect(url)
     with socket.socket() as unused:

@@ -2,6 +2,7 @@
 
 import asyncio
 import resource
+import socket
 from pathlib import Path
 
 import aiohttp
@@ -39,6 +40,11 @@ def test_a_body_that_is_too_large_is_refused_before_it_is_read(server):
     with server.connection() as connection:
         connection.request("POST", "/v1/data", None, {**AUTHORIZED, "Content-Length": str(1 << 40)})
         assert connection.getresponse().status == 413
+
+
+def test_a_head_that_never_ends_is_cut_off(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as sock, pytest.raises(ConnectionError):
+        sock.sendall(b"GET /healthz HTTP/1.1\r\nX: " + b"x" * 64 * MIB)
 
 
 def test_a_body_of_unstated_size_is_cut_off(server):

@@ -20,7 +20,7 @@ from support import ON_GPU, twice
     ("arguments", "settings", "words"),
     [
         (["--port", "70000"], {}, "AIOGPU_PORT"),
-        ([], {"token": "hunter2"}, "AIOGPU_TOKEN"),
+        ([], {"token": "hunter2 "}, "AIOGPU_TOKEN"),
         ([], {"max_body": "lots"}, "AIOGPU_MAX_BODY"),
         (["--devices", "tpu"], {}, "tpu"),
         (["--app", "no_such_module"], {}, "no_such_module"),

@@ -140,6 +140,15 @@ async def test_a_client_that_faults_again_and_again_starves_nobody(connect):
         assert job.cancel() or isinstance(job.exception(), DeviceFaultError)
 
 
+async def test_a_long_job_ends_though_each_fault_comes_from_a_new_client(connect):
+    bystander, vandals = await connect(), [await connect() for _ in range(6)]
+    long = bystander.submit(spin, TICKS, None, threads=1)
+    while not long.done():
+        with pytest.raises(JobTimeoutError):
+            await vandals.pop().submit(spin, 8 * TICKS, None, threads=1, timeout=0.01)
+    await long
+
+
 def test_faults_over_rest_hold_back_only_the_work_that_faulted(server):
     bad, good = server.create("kernels", {"source": null.source + "// anew"}), server.kernel(twice)
     faults = server.post("/v1/jobs/batch?wait=0", {"jobs": [{"kernel": bad, "args": [None, None], "threads": 1}] * 20})

@@ -141,6 +141,7 @@ class Iteration(Message):
 class Failed(Message):
     type: str
     error: str
+    may_have_run: bool = False
 
 
 class Fault(Message):

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from importlib import metadata
 from typing import Any
 
 import msgspec
@@ -13,6 +12,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
 
+from aiogpu.protocol import VERSION
 from aiogpu.protocol.errors import NotFoundError
 from aiogpu_service.front.exchange import LONGEST_WAIT
 from aiogpu_service.front.replies import Problem, Response, refusal
@@ -51,7 +51,7 @@ _NPY = {"application/x-npy": {"schema": {"type": "string", "format": "binary"}}}
 def build_api(answer: Answer) -> FastAPI:
     api = FastAPIOffline(
         title="aiogpu",
-        version=metadata.version("aiogpu"),
+        version=str(VERSION),
         description="Every body may also be msgpack, in which an array has raw `bytes`.",
         static_url=STATIC,
         redoc_url=None,

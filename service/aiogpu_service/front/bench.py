@@ -5,19 +5,20 @@ from collections.abc import Callable, Hashable
 from time import monotonic
 
 from aiogpu.protocol.messages import Barrier
-from aiogpu_service.front.records import Call, DataRecord, KernelRecord
+from aiogpu_service.front.records import Call, KernelRecord
 
 _RESTS = (0, 2, 4, 8)  # seconds, after the first fault and after each of the next
 _MEMORY = 30  # Faults that are further apart are not held against anyone.
 
 
 class Bench:
-    def __init__(self, readmit: Callable[[list[Call]], None]) -> None:
+    def __init__(self, readmit: Callable[[list[Call]], None], room: int) -> None:
         self._readmit = readmit
+        self._room = room  # Calls that wait here must not fill the server's queue.
         self._strikes: dict[Hashable, tuple[int, float]] = {}
         self._resting: set[Hashable] = set()
         self._calls: list[Call] = []
-        self._data: set[str] = set()  # that those calls use
+        self._data: set[str] = set()  # and graphs, that those calls use
 
     @property
     def is_idle(self) -> bool:
@@ -32,17 +33,18 @@ class Bench:
             self._resting.add(offender)
             asyncio.get_running_loop().call_later(rest, self._pardon, offender)
 
-    def takes(self, call: Call) -> bool:
-        """It also takes what must not overtake a call that it has."""
+    def wants(self, call: Call) -> bool:
+        """It also wants what must not overtake a call that it has."""
         if not self._resting:
             return False
-        data = {record.id for record in (*call.needs, call.makes) if type(record) is DataRecord}
-        follows = not self._data.isdisjoint(data) or (bool(self._calls) and type(call.request) is Barrier)
-        if follows or _offender(call) in self._resting:
+        follows = not self._data.isdisjoint(_data_of(call)) or (bool(self._calls) and type(call.request) is Barrier)
+        return follows or _offender(call) in self._resting
+
+    def take(self, call: Call) -> bool:
+        if has_room := len(self._calls) < self._room:
             self._calls.append(call)
-            self._data |= data
-            return True
-        return False
+            self._data |= _data_of(call)
+        return has_room
 
     def clear(self) -> list[Call]:
         calls, self._calls, self._data = self._calls, [], set()
@@ -51,6 +53,12 @@ class Bench:
     def _pardon(self, offender: Hashable) -> None:
         self._resting.discard(offender)
         self._readmit(self.clear())
+
+
+def _data_of(call: Call) -> set[str]:
+    return {
+        record.id for record in (*call.needs, call.makes) if record is not None and type(record) is not KernelRecord
+    }
 
 
 def _offender(call: Call) -> Hashable:

@@ -121,7 +121,7 @@ class Desk:
             self._check_timeout(job.timeout)
         outputs = 0
         for position, argument in enumerate(job.args + job.uses):
-            if type(argument) is not Array or argument.bytes is not None:
+            if type(argument) is not Array:
                 continue
             parameter = parameters[position] if position < len(parameters) else None
             if argument.out is not None:

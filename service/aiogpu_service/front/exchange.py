@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from starlette.types import Receive, Scope
 
-from aiogpu import ArgumentError
+from aiogpu import ArgumentError, Error
 from aiogpu.kernels.values import show
 from aiogpu.protocol.arrays import Attachment, unpack
 from aiogpu.protocol.bodies import Array
@@ -140,7 +140,8 @@ class Exchange:
             ticket.waiters.append(waiter := self.rest.loop.create_future())
             await waiter
         if type(ticket.outcome) is Failed:
-            raise rebuild(ticket.outcome.type, ticket.outcome.error)
+            error = rebuild(ticket.outcome.type, ticket.outcome.error)
+            raise error if isinstance(error, Error) else Error(f"{ticket.outcome.type}: {error}")
         return ticket
 
     async def wait(self, ticket: Ticket, seconds: float) -> None:

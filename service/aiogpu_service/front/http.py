@@ -1,4 +1,4 @@
-"""Uvicorn's HTTP, with the head and the body of a small response in one system call."""
+"""Uvicorn's HTTP, with a limit on the head of a request, and a small response in one system call."""
 
 import asyncio
 from typing import Any
@@ -6,6 +6,9 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _SMALL = 64 << 10
+# No HEAD request gets one of these.
+_HEADS = tuple(b"HTTP/1.1 200 OK\r\ncontent-type: application/" + kind for kind in (b"json", b"msgpack"))
+_LONGEST_HEAD = 512 << 10  # It is counted by whole reads, which may also hold the end of the last request.
 
 
 class _Corked:
@@ -25,16 +28,24 @@ class _Corked:
             if len(data) > _SMALL:
                 self._transport.write(head)
             self._transport.write(data if len(data) > _SMALL else head + data)
-        elif data.startswith(b"HTTP/1.1 200 OK\r\ncontent-type: application/"):  # No HEAD request gets one.
+        elif data.startswith(_HEADS):
             self._head = data
         else:
             self._transport.write(data)
 
 
 class Http(HttpToolsProtocol):
+    _head_size = 0
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._bare, self.transport = transport, _Corked(transport)  # type: ignore[assignment]
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._head_size = 0 if self.scope and "method" in self.scope else self._head_size + len(data)
+        if self._head_size > _LONGEST_HEAD:
+            self.send_400_response("The request's head is too long.")
 
     def handle_websocket_upgrade(self) -> None:
         self.transport = self._bare

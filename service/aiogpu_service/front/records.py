@@ -85,6 +85,7 @@ class Call:
         "caller",
         "cost",
         "finish",
+        "interruptions",
         "is_cancelled",
         "is_suspect",
         "makes",
@@ -104,4 +105,5 @@ class Call:
         self.writes: tuple[Record, ...] = ()
         self.makes: Record | None = None  # what it brings to the worker
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
+        self.interruptions = 0
         self.is_suspect = self.is_cancelled = False

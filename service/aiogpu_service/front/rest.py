@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from starlette.types import Receive, Scope, Send
 
-from aiogpu import Error
+from aiogpu import Error, OverloadedError
 from aiogpu.protocol.bodies import Job, Source
 from aiogpu.protocol.channel import encode
 from aiogpu.protocol.errors import UnauthorizedError
@@ -56,6 +56,8 @@ class Rest:
             return await route.handler(Exchange(self, scope, receive, headers, identifier))
         except Error as error:
             return refusal(error)
+        except MemoryError:
+            return refusal(OverloadedError("the server is short of memory"))
 
     async def compile_inline(self, exchange: Exchange, jobs: Iterable[Job]) -> None:
         """Puts ids in the place of sources."""
@@ -81,9 +83,11 @@ class Rest:
     def _make_room(self) -> None:
         if len(self._inline) >= max(self.desk.settings.max_kernels // 4, 1):
             oldest = self._inline.pop(next(iter(self._inline)))
-            oldest.add_done_callback(
-                lambda done: done.cancelled() or done.exception() or self.desk.delete(done.result())
-            )
+            oldest.add_done_callback(self._evict)
+
+    def _evict(self, compiling: asyncio.Task[str]) -> None:
+        if not compiling.cancelled() and compiling.exception() is None:
+            self.desk.delete(compiling.result())
 
 
 def _is_open(method: str, path: str) -> bool:

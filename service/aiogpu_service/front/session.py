@@ -1,7 +1,7 @@
 """One client's WebSocket. What it has made is deleted when it ends."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from websockets.http11 import Request as Upgrade
@@ -28,6 +28,7 @@ _decoder = wire.Decoder(wire.Request)
 class Session(Channel):
     def __init__(self, desk: Desk, flusher: Flusher, sessions: set["Session"]) -> None:
         super().__init__(_decoder, flusher, limit=desk.settings.max_json)
+        self.identity = object()
         self._desk = desk
         self._sessions = sessions
         self._calls: dict[int, Call] = {}
@@ -35,12 +36,9 @@ class Session(Channel):
         self._attached = 0  # bytes, for the next frame
         self._refusal: Error | None = None  # of one of those attachments
 
-    @property
-    def identity(self) -> Hashable:
-        return id(self)
-
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        transport.set_write_buffer_limits(self._desk.settings.max_pending_bytes // 16)
         self._sessions.add(self)
         hello = self._desk.supervisor.hello
         self.send(wire.Hello(0, hello.devices, hello.functions, self._desk.settings.limits()), (), True)

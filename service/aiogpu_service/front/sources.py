@@ -5,7 +5,8 @@ import re
 
 from aiogpu import ArgumentError, CompileError
 from aiogpu.kernels.values import show
-from aiogpu.protocol.bodies import Array, Source
+from aiogpu.protocol.bodies import Source
+from aiogpu.protocol.channel import encode
 from aiogpu.protocol.errors import TooLargeError
 
 _OPTION = re.compile(
@@ -22,9 +23,8 @@ _ABSOLUTE_INCLUDE = re.compile(r'#[ \t\0]*include[ \t\0]*["<]/')
 
 def check_source(source: Source, limit: int) -> None:
     texts = [source.source, *source.headers.values()]
-    constants = (value for value in source.constants.values() if type(value) is Array)
-    if (size := sum(map(len, texts)) + sum(len(value.bytes or b"") for value in constants)) > limit:
-        raise TooLargeError(f"a source of {size:,} characters, with its headers, is over the limit of {limit:,}")
+    if (size := len(encode(source))) > limit:
+        raise TooLargeError(f"a source takes {size:,} bytes with its headers and constants, and the limit is {limit:,}")
     for option in source.options:
         if not _OPTION.fullmatch(option):
             raise ArgumentError(f"the server does not allow the option {show(option)}")

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from aiogpu import DataLostError, DeviceFaultError, Error, JobTimeoutError
+from aiogpu import DataLostError, DeviceFaultError, Error, JobTimeoutError, OverloadedError
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.errors import CancelledError, describe
 from aiogpu.protocol.messages import Cancel, Delete, Drive, Failed, Fault, Hello, Launch, Message, Stats
@@ -16,10 +16,11 @@ from aiogpu_service.front.bench import Bench
 from aiogpu_service.front.children import Worker
 from aiogpu_service.front.records import NOWHERE, Call, Record
 from aiogpu_service.link import Vigil
+from aiogpu_service.settings import Settings
 
-# A job that fails with one of these has not run.
-_HARMLESS = {"ArgumentError", "CancelledError", "CompileError", "DependencyError", "NotFoundError", "OutOfMemoryError"}
 _RETRY_TIME = 1.0
+_GRACE = 10.0
+_MOST_INTERRUPTIONS = 2
 
 _log = logging.getLogger("aiogpu")
 
@@ -31,18 +32,18 @@ def lost(record: Record) -> DataLostError:
 class Supervisor:
     hello: Hello
 
-    def __init__(self, launch: Callable[[], Awaitable[Worker]], *, spare: bool, spin: float, patience: float) -> None:
+    def __init__(self, launch: Callable[[], Awaitable[Worker]], settings: Settings) -> None:
         self.worker: Worker | None = None
         self.epoch = 0  # how many workers have been lost
         self.pending = self.pending_bytes = 0
         self.flying: dict[int, Call] = {}
         self._loop = asyncio.get_running_loop()
         self._launch = launch
-        self._wants_spare = spare
-        self._patience = patience  # with a worker that says nothing at all
-        self._vigil = Vigil(spin)
+        self._wants_spare = settings.spare
+        self._patience = settings.max_run_time + _GRACE  # with a worker that says nothing at all
+        self._vigil = Vigil(settings.spin)
         self._queue: deque[Call] = deque()
-        self._bench = Bench(self._readmit)
+        self._bench = Bench(self._readmit, room=settings.max_pending // 8)
         self._on_trial: Call | None = None  # a suspect, which has the worker to itself
         self._is_clear = False  # whether a new call can go straight to the worker
         self._numbers = 0
@@ -107,8 +108,11 @@ class Supervisor:
         queue, bench = self._queue, self._bench
         while queue and self.worker is not None and self._on_trial is None:
             call = queue[0]
-            if call.request is None or bench.takes(call):
+            if call.request is None:
                 queue.popleft()
+            elif bench.wants(call):
+                if not bench.take(queue.popleft()):
+                    self._fail(call, OverloadedError("too many calls are waiting behind work that keeps faulting"))
             elif call.is_suspect and self.flying:
                 break
             elif self._transmit(queue.popleft()) and call.is_suspect:
@@ -160,7 +164,6 @@ class Supervisor:
 
     def _fail(self, call: Call, error: Exception) -> None:
         if call.request is not None:
-            call.writes = ()
             self._settle(call, Failed(0, *describe(error)), ())
 
     def _settle(self, call: Call, reply: Message, attachments: Sequence[Attachment]) -> None:
@@ -169,7 +172,7 @@ class Supervisor:
         if call is self._on_trial:
             self._on_trial = None
         # Until now the front's copies were good: the job could have run again from them.
-        if call.writes and not (type(reply) is Failed and reply.type in _HARMLESS):
+        if call.writes and (type(reply) is not Failed or reply.may_have_run):
             for record in call.writes:
                 if record.since < call.request.call:
                     record.reminder, record.since = None, call.request.call
@@ -195,7 +198,7 @@ class Supervisor:
         suspects = [call for call in calls if call.request.call in named]
         if len(suspects) == 1 and (fault.type == "JobTimeoutError" or graphs <= _graph_of(suspects[0])):
             self._convict(suspects[0], fault)
-        elif len(calls) == 1 and calls[0].is_suspect:
+        elif len(calls) == 1 and calls[0].is_suspect and not graphs:
             self._convict(calls[0], fault)
         else:
             for call in suspects or (() if graphs else calls):  # A resident may have done it with no call at all.
@@ -203,13 +206,16 @@ class Supervisor:
         for call in reversed(calls):
             if call.is_cancelled:
                 self._fail(call, CancelledError("the job was cancelled"))
+            call.interruptions += 1
+            if call.interruptions >= _MOST_INTERRUPTIONS:  # Alone, it gets to its end whatever others send.
+                call.is_suspect = True
             self._queue.appendleft(call)
         self._replacing = asyncio.create_task(self._replace())
 
     def _convict(self, call: Call, fault: Fault) -> None:
         self._bench.strike(call)
         cause = fault.error.partition("; ")[0]  # The rest is advice for those who have no supervisor.
-        self._settle(call, Failed(0, fault.type, f"{cause}; the server has replaced its worker"), ())
+        self._settle(call, Failed(0, fault.type, f"{cause}; the server has replaced its worker", True), ())
 
     async def _replace(self) -> None:
         while True:

@@ -13,6 +13,7 @@ from pydantic import SecretStr
 from aiogpu import Error
 from aiogpu.protocol.tokens import token_file
 
+_SHORTEST = 16
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 _log = logging.getLogger("aiogpu")
@@ -29,6 +30,8 @@ class Token:
 @contextlib.contextmanager
 def obtain(given: SecretStr | None, address: str, port: int) -> Iterator[Token]:
     if given is not None:
+        if len(given) < _SHORTEST:
+            _log.warning("AIOGPU_TOKEN has under %d characters, so it may be guessed", _SHORTEST)
         yield Token(given.get_secret_value())
         return
     secret, path = secrets.token_urlsafe(32), token_file(_LOOPBACK_FOR.get(address, address), port)

@@ -24,9 +24,9 @@ def to_kernel(source: Source) -> Kernel:
     return Kernel(source.source, source.name, options=source.options, headers=source.headers, constants=constants)
 
 
-@functools.lru_cache(maxsize=1024)
-def _out(shape: Shape, dtype: DType) -> Out:
-    return Out(*to_layout(shape, dtype))
+@functools.lru_cache(maxsize=1024, typed=True)
+def _out(shape: Shape, dtype: DType | np.dtype[Any]) -> Out:
+    return Out(*to_layout(shape, spell(dtype) if isinstance(dtype, np.dtype) else dtype))
 
 
 class Catalog:
@@ -66,10 +66,25 @@ class Catalog:
                 continue
             parameter = parameters[position] if parameters and position < len(parameters) else None
             if kind is Array:
-                if argument.out is not None and argument.access is None:
-                    values[position] = _out(argument.out, argument.dtype or _dtype_for(parameter))
-                    outputs.append(None)
-                    continue
+                if argument.access is None:
+                    # The usual arguments come first: `out`, and an input that is raw bytes of its parameter's type.
+                    dtype = None if parameter is None or argument.dtype else parameter.array_dtype
+                    if argument.out is not None:
+                        values[position] = _out(
+                            argument.out, argument.dtype or (_dtype_for(parameter) if dtype is None else dtype)
+                        )
+                        outputs.append(None)
+                        continue
+                    raw, is_input = argument.bytes, parameter is not None and not parameter.writes
+                    if (
+                        raw
+                        and is_input
+                        and dtype is not None
+                        and not len(raw) % dtype.itemsize
+                        and argument.shape is None
+                    ):
+                        values[position] = ndarray(len(raw) // dtype.itemsize, dtype, raw)
+                        continue
                 value, mode = self._array(argument, parameter, attachments, values[:position], ports)
             else:
                 value, mode = argument if parameters is None and kind is str else plain_numbers(argument), None

@@ -19,6 +19,8 @@ from aiogpu_service.processes import command
 from aiogpu_service.worker.config import Config
 
 _START_TIME = 60
+# NumPy would start threads, and so would the driver, which NVRTC calls for its cache.
+_NO_THREADS = {"OPENBLAS_NUM_THREADS": "1", "CUDA_CACHE_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
 _INHERITED = ("PATH", "HOME", "CXX", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "ZIG_", "CUDA_", "CONDA_PREFIX", "PYTHON")
 
 
@@ -28,7 +30,9 @@ class _Process:
         self._folder = tempfile.mkdtemp(prefix="compiler-")
         self._connection, theirs = Pipe()
         environment = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
-        environment |= {"TMPDIR": self._folder, "OPENBLAS_NUM_THREADS": "1"}  # With threads, it could not be confined.
+        environment |= {"TMPDIR": self._folder, **_NO_THREADS}
+        if path := environment.get("PYTHONPATH"):  # It has a working directory of its own.
+            environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
         limits = int(config.sandbox), config.max_compile_time, config.max_compile_memory
         with theirs:
             self._process = subprocess.Popen(

@@ -80,10 +80,10 @@ def _answer(connection: Connection, toolchain: Toolchain, seconds: float) -> Non
 
 def main(descriptor: str, target: str, is_sandboxed: str, seconds: str, memory: str) -> None:
     connection = Connection(int(descriptor))
-    if compiler := os.fork():
-        _watch(connection, compiler)
     try:
         toolchain, readable, writable = _host() if target == "cpu" else _nvrtc(target)
+        if compiler := os.fork():  # The child has one thread, whatever a library has started.
+            _watch(connection, compiler)
         if int(is_sandboxed):
             sandbox.confine(readable, writable, runs_programs=target == "cpu")
     except (CompileError, OSError) as error:

@@ -83,6 +83,8 @@ async def start_worker(config: Config, outlet: Outlet) -> Worker:
             "so to serve it beyond loopback, ask for it with --devices cpu or AIOGPU_DEVICES=cpu"
         )
     await asyncio.gather(*(device.open() for device in scheduler.devices))
+    if functions and any(device.backend.kind == "cuda" for device in scheduler.devices):
+        importlib.import_module("cupy")  # It takes a second, which a spare worker can afford.
     confine_compilers(scheduler.devices, config)
     return Worker(scheduler, functions, config, outlet)
 

@@ -17,6 +17,7 @@ from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, pack_result, spell, to_layout, unpack
 from aiogpu.protocol.bodies import Array, DeviceInfo, Job, KernelInfo
 from aiogpu.protocol.errors import CancelledError, TooLargeError, describe
+from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.tasks.ledger import Cancelled
 from aiogpu.tasks.recipe import Recipe
 from aiogpu.tasks.task import Task
@@ -58,10 +59,11 @@ class _Run:
     def set_result(self, result: Any) -> None:
         worker, task, outputs = self.worker, self.task, self.outputs
         del worker.tasks[self.call]
-        if not self.is_kernel or len(outputs) > 1 or (outputs and (result is None or result.nbytes > INLINE)):
+        array = (result if outputs[0] is None else outputs[0]) if len(outputs) == 1 else None
+        if not self.is_kernel or len(outputs) > 1 or (array is not None and array.nbytes > INLINE):
             worker.answer(self.call, self._collect(result))
         else:
-            packed = (Array(spell(result.dtype), result.shape, result.tobytes()),) if outputs else ()
+            packed = () if array is None else (Array(spell(array.dtype), array.shape, array.tobytes()),)
             worker.outlet.send(wire.Done(self.call, packed, task.place, task.elapsed), (), not worker.tasks)
 
     async def _collect(self, result: Any) -> tuple[wire.Message, list[Attachment]]:
@@ -76,7 +78,7 @@ class _Run:
     def set_exception(self, error: Exception) -> None:
         if isinstance(error, JobTimeoutError) and self.task.started:  # Only the end of the process stops it.
             return self.worker.give_up(error, [self.call])
-        self.worker.fail(self.call, error)
+        self.worker.fail(self.call, error, may_have_run=self.task.started)
         self.worker.tasks.pop(self.call, None)
         return None
 
@@ -128,7 +130,7 @@ class Worker:
             try:
                 self._handlers[type(request)](request, attachments)
             except Exception as error:
-                self.fail(request.call, error)
+                self.fail(request.call, error, may_have_run=False)
         if len(ready := dispatcher.ledger.ready) == 1:
             dispatcher.express.run(ready[0])
         elif ready:
@@ -218,7 +220,7 @@ class Worker:
             answer = await work
             self.reply(*answer) if isinstance(answer, tuple) else self.reply(answer)
         except Exception as error:
-            self.fail(call, error)
+            self.fail(call, error, may_have_run=True)
 
     def reply(self, reply: wire.Message, attachments: Sequence[Attachment] = ()) -> None:
         if reply.call and not self._has_ended:
@@ -238,15 +240,12 @@ class Worker:
                 attachments[index] = block
         return packed, attachments
 
-    def fail(self, call: int, error: Exception) -> None:
+    def fail(self, call: int, error: Exception, *, may_have_run: bool) -> None:
         if self.dispatcher.error is not None or isinstance(error, DeviceFaultError):
             self.give_up(self.dispatcher.error or error)
         else:
-            self.reply(
-                wire.Failed(
-                    call, *describe(CancelledError("the job was cancelled") if type(error) is Cancelled else error)
-                )
-            )
+            error = CancelledError("the job was cancelled") if type(error) is Cancelled else error
+            self.reply(wire.Failed(call, *describe(error), may_have_run))
 
     def give_up(self, error: Exception, suspects: list[int] | None = None) -> None:
         """The front settles every call that is still open."""
@@ -259,19 +258,30 @@ class Worker:
 
     async def _watch(self) -> None:
         """Enforces the limit on run time. A job that had a timeout of its own could not be batched."""
-        limit, dispatcher = self.config.max_run_time, self.dispatcher
+        dispatcher, first_seen = self.dispatcher, dict[Flight, float]()
         while dispatcher.error is None:
             await asyncio.sleep(_WATCH_INTERVAL)
-            for stream in dispatcher.poller.streams:
-                if stream.flights and not stream.flights[0].has_ended and stream.age(clock()) > limit:
-                    tasks = set(stream.flights[0].tasks)
-                    self.overran([call for call, task in self.tasks.items() if task in tasks])
+            now, heads = clock(), (stream.flights[0] for stream in dispatcher.poller.streams if stream.flights)
+            first_seen = {flight: first_seen.get(flight, now) for flight in heads if _is_running(flight)}
+            for flight, since in first_seen.items():
+                if now - since > self.config.max_run_time:
+                    self.overran([call for call, task in self.tasks.items() if task in flight.tasks])
             self.graphs.watch()
         self.give_up(dispatcher.error)
 
     def overran(self, suspects: list[int]) -> None:
         limit = self.config.max_run_time
         self.give_up(JobTimeoutError(f"it ran past the server's limit of {limit:g} s, and was stopped"), suspects)
+
+
+def _is_running(flight: Flight) -> bool:
+    """The first in its stream may still be waiting for another stream, or for a function's setup."""
+    awaited = (producer for task in flight.tasks for producer in task.producers or () if not producer.ended)
+    return (
+        flight.begun != NOT_YET
+        and not flight.has_ended
+        and all(each.flight is flight or (each.flight and each.flight.has_ended) for each in awaited)
+    )
 
 
 def _to_host(array: Any) -> NDArray[Any]:

@@ -18,8 +18,8 @@ from aiogpu.kernels.values import show
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 
 THREADS = 256
-MOST_REDUCING_BLOCKS = 2048
-WORKSPACE = 8192  # words: one for each block of any grid that reduces, and a count
+_MOST_REDUCING_BLOCKS = 2048
+_WORKSPACE = 4096  # words: one for each block of any grid that reduces, and a count
 _UNROLL = 8
 _UNROLLED_FROM = 1 << 20  # A shorter range needs all its threads to fill a GPU.
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
@@ -98,8 +98,8 @@ def loop(body: str, arguments: list[Argument], box: Box, *, is_tiled: bool = Fal
     block = (width, THREADS // width, 1)
     covered = (width * unroll, THREADS // width, 1)
     grid = [min(max(-(-n // each), 1), most) for n, each, most in zip(lengths, covered, _MOST_BLOCKS, strict=False)]
-    while any(argument.role.operator for argument in arguments) and math.prod(grid) > MOST_REDUCING_BLOCKS:
-        grid[grid.index(max(grid))] = max(max(grid) * MOST_REDUCING_BLOCKS // math.prod(grid), math.isqrt(max(grid)))
+    while any(argument.role.operator for argument in arguments) and math.prod(grid) > _MOST_REDUCING_BLOCKS:
+        grid[grid.index(max(grid))] = max(max(grid) * _MOST_REDUCING_BLOCKS // math.prod(grid), math.isqrt(max(grid)))
     kernel = _kernel(body, tuple(each.role for each in arguments), _may_alias(arguments), len(box), unroll, is_tiled)
     return kernel, {"grid": tuple(grid), "block": block}
 
@@ -108,8 +108,7 @@ def grid_launch(body: str, arguments: list[Argument]) -> Kernel:
     return _kernel(body, tuple(each.role for each in arguments), True, 0, 1, False)
 
 
-def values(arguments: list[Argument], workspace: Any) -> list[Any]:
-    """`workspace` gives the memory in which some data is reduced."""
+def values(arguments: list[Argument]) -> list[Any]:
     given: list[Any] = []
     for role, value, init in arguments:
         if role.rank is None:
@@ -117,8 +116,13 @@ def values(arguments: list[Argument], workspace: Any) -> list[Any]:
         elif role.operator is None:
             given += [Access(value, role.mode), *value.shape]
         else:
-            given += [Access(value, role.mode), identity(role.operator, role.dtype), init, workspace(value)]
+            given += [Access(value, role.mode), identity(role.operator, role.dtype), init, _workspace(value)]
     return given
+
+
+def _workspace(reduced: Logical) -> Logical:
+    """Tasks that reduce into the same data never overlap, so they can share one."""
+    return reduced._scope.helper(reduced, f"{reduced.name}'s workspace", _WORKSPACE, "uint64")
 
 
 def identity(operator: str, dtype: np.dtype[Any]) -> int | float:
@@ -130,7 +134,7 @@ def identity(operator: str, dtype: np.dtype[Any]) -> int | float:
 
 def _may_alias(arguments: list[Argument]) -> bool:
     data = [argument.value for argument in arguments if argument.is_data]
-    return len(set(data)) < len(data) or sum(not each._is_own for each in data) > 1
+    return len(set(data)) < len(data) or sum(each._scope.is_lent(each) for each in data) > 1
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from aiogpu.flow.logical import FlowTask, predecessors
+from aiogpu.flow.task import FlowTask, predecessors
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 

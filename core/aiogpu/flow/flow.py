@@ -2,22 +2,25 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
 
-from aiogpu.arguments import ShapeLike, integer, write
-from aiogpu.errors import ArgumentError, ClosedError
-from aiogpu.flow import bodies
+from aiogpu.arguments import ShapeLike, integer
+from aiogpu.errors import ArgumentError, ClosedError, DependencyError
+from aiogpu.flow import bodies, inline, loops
+from aiogpu.flow.calls import Call, plain_task
 from aiogpu.flow.dot import dot
-from aiogpu.flow.logical import FlowTask, Logical, Reduce
+from aiogpu.flow.logical import Logical
 from aiogpu.flow.partition import spread
 from aiogpu.flow.repeat import Loop, repeating
+from aiogpu.flow.runner import Runner
 from aiogpu.flow.scope import Scope
-from aiogpu.flow.tasks import inline, make_task, plain_task
-from aiogpu.flow.track import Track, room_of
+from aiogpu.flow.task import FlowTask
+from aiogpu.flow.track import Track
 from aiogpu.graphs.graph import Graph
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import show
@@ -26,66 +29,78 @@ from aiogpu.kernels.values import show
 class Flow:
     """Its results are those of running its tasks one at a time. Enter it with `async with`."""
 
-    _track: Track
-    _scope: Scope
-
     def __init__(
-        self, scheduler: Any, *, deferred: bool = False, stream: Any = None, parent: "Flow | None" = None
+        self, scheduler: Runner, *, deferred: bool = False, stream: Any = None, parent: "Flow | None" = None
     ) -> None:
         self.task_count = 0
-        self._scheduler = scheduler
         self._stream = stream
         self._parent = parent
-        self._track = parent._track if parent else Track(scheduler, deferred=bool(deferred), room=room_of(scheduler))
-        self._scope = Scope(self._track, parent._scope if parent else None)
-        self._places: list[Any] = parent._places if parent else []
-        self._first = 0  # its place in the log
-        self._is_open = self._has_ended = False
+        self._track: Track = parent._track if parent else Track(scheduler, deferred=bool(deferred))
+        self._scope: Scope = Scope(self._track, parent._scope if parent else None)
+        self._place: int | str | None = parent._place if parent else None
+        self._first = 0  # its place in the journal
+        self._last: int | None = None  # once it has ended
+        self._is_open = False
 
     async def __aenter__(self) -> Self:
-        if self._is_open or self._has_ended:
+        if self._is_open or self._last is not None:
             raise ClosedError("a flow can be entered only once")
+        track = self._track
         if self._parent is not None:
             self._parent._admit()
-            self._track.flush()
+            await track.drain()
         if self._stream is not None:
-            self._track.gate = asyncio.ensure_future(self._scheduler.wait(self._stream))
-        self._first, self._is_open = len(self._track.log), True
+            if track.sender.local is None:
+                raise ArgumentError("a flow on a server cannot follow a stream of this machine")
+            track.sender.gate = asyncio.ensure_future(track.sender.local.wait(self._stream))
+        self._first, self._is_open = len(track.journal), True
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        """It waits for the tasks, and writes back the arrays that no failure has touched."""
-        track, self._is_open = self._track, False
+        """It waits for the tasks, and writes back the arrays that no failure has touched. Cancelled, it does not."""
+        self._is_open, has_finished, cause = False, False, None
         try:
-            if error is not None and track.is_holding:
-                track.abandon()
             if error is None or isinstance(error, Exception):
-                await self._finish(hands_over=error is None and self._stream is not None)
-        except BaseException:
-            track.cancel(self._first)
-            raise
+                cause, has_finished = await self._finish(is_clean=error is None), True
         finally:
-            if not isinstance(error, Exception | None):
-                track.cancel(self._first)
-            self._has_ended = True
-            self._scope.close()
-        if isinstance(error, Exception | None) and (cause := track.first_cause(self._first)) not in (None, error):
+            self._close(cancels=not has_finished)
+        if cause is not None and cause is not error:
             raise cause
 
-    async def _finish(self, *, hands_over: bool) -> None:
-        changed = self._scope.gather_changes()
-        self._track.flush()
-        if hands_over and not changed:
-            await self._track.hand_over(self._stream)
+    async def _finish(self, *, is_clean: bool) -> BaseException | None:
+        """Returns the first cause, if a task has failed."""
+        track, journal, withheld = self._track, self._track.journal, []
+        self._scope.gather()
+        await track.drain()
+        if is_clean and self._stream is not None and not self._scope.changed:
+            await track.hand_over(self._stream)
         else:
-            await self._track.settle(self._first)
-            await self._scope.write_back(changed)
+            await journal.settle(self._first)
+            withheld = await self._scope.write_back()
+        cause = journal.report(self._first)
+        if cause is None and withheld and is_clean and self._parent is not None:  # The failure may be another flow's.
+            return DependencyError(f"{withheld[0]!r} was not written back, because a task has failed")
+        return cause
+
+    def _close(self, *, cancels: bool) -> None:
+        track = self._track
+        if self._parent is None:
+            track.close()
+        else:
+            self._parent.task_count += self.task_count
+            if cancels:  # As cancelled jobs, its tasks spoil the data of the flow around it.
+                track.flush()
+                track.sender.drain_now()
+        if cancels:
+            track.journal.cancel(self._first)
+        self._last = len(track.journal)
+        self._scope.close()
 
     @property
     def phase(self) -> Literal["setup", "submitted", "finalized"]:
-        if self._has_ended:
+        if self._last is not None:
             return "finalized"
         has_sent = self.task_count > (len(self._track.pending) if self._track.deferred else 0)
         return "submitted" if has_sent else "setup"
@@ -93,12 +108,12 @@ class Flow:
     @property
     def submission_time(self) -> float:
         """The seconds that planning and submitting its tasks has taken."""
-        return self._track.submission_time
+        return self._track.sender.seconds
 
     @property
     def replay_count(self) -> int:
         """How often tasks have left as a graph."""
-        return self._track.replays
+        return self._track.sender.replays
 
     def data(
         self,
@@ -128,24 +143,40 @@ class Flow:
         track = self._track
         if not self._is_open:
             self._admit()
-        if self._places and options.get("device") is None:
-            options["device"] = self._places[-1]
-        if len(track.pending) < len(track.expected):
-            task = track.expected[len(track.pending)]
+        if self._place is not None and options.get("device") is None:
+            options["device"] = self._place
+        pending, expected = track.pending, track.expected
+        if expected and len(pending) < len(expected):
+            task = expected[len(pending)]
             try:
                 is_same = task.call == (work, args, options)
             except (ValueError, RuntimeError):  # An array has no truth.
                 is_same = False
             if is_same:
                 self.task_count += 1
-                track.pending.append(task)
+                pending.append(task)
                 return task
-        if type(work) is Graph:
-            task = inline(self, work, args, options)
+        if (plain := plain_task(track, work, args, options)) is not None:
+            track.add(task := plain)
+        elif type(work) is Graph:
+            *_, task = (self._add(*step) for step in inline.steps_of(self._scope, work, args, options))
         else:
-            task = track.add(plain_task(track, work, args, options) or make_task(self, work, args, options))
+            task = self._add(work, args, options)
         self.task_count += 1
         return task
+
+    def _add(self, work: Any, args: Sequence[Any], options: dict[str, Any]) -> FlowTask:
+        if not isinstance(work, Kernel | str) and not callable(work):
+            raise ArgumentError(f"the work of a task must be a Kernel, a function or a Graph, got {show(work)}")
+        call = Call(self._track, work, args, options)
+        call.check()
+        for argument, _ in call.uses:
+            if isinstance(argument, np.ndarray):
+                self._scope.refuse_claimed(argument, call.name)
+        for reducing in call.resets:
+            loops.reset(reducing, None if options.get("device") == "host" else options.get("device"))
+        call.note()
+        return call.add()
 
     def parallel_for(
         self,
@@ -164,16 +195,16 @@ class Flow:
         """Runs a body of CUDA C++ for each index `i, j, k` of a shape, or of a box of `(start, stop)` pairs."""
         self._admit()
         box = bodies.box_of(space)
+        loop = loops.Body(self._scope, name, body, arguments, len(box))
         if devices is None:
             if partition != "blocked" or tile is not None or halo is not None:
                 raise ArgumentError(f"{name} takes partition=, tile= and halo= only with devices=")
-            task = self._loop(name, body, box, arguments, device)
+            task = loop.run(box, self._device_for(name, device))
         else:
-            indices = [self._index(each) for each in devices]
+            indices = tuple(map(self._index, devices)) if np.iterable(devices) else ()
             if not indices or device is not None:
                 raise ArgumentError(f"{name} takes device=, or one or more devices=")
-            seen, options = self._prepare_body(name, body, arguments, len(box), None, notes=False)
-            task = spread(self, name, body, box, seen, options, indices, partition, tile, halo)
+            task = spread(loop, box, indices, partition, tile, halo)
         self.task_count += 1
         return task
 
@@ -191,37 +222,41 @@ class Flow:
         self._admit()
         if args:
             raise ArgumentError("the arguments of a body are given by name")
-        seen, options = self._prepare_body(name or "launch", work, named, 0, device)
-        options |= {"block": bodies.THREADS, "cooperative": True}
+        name = name or "launch"
+        task = loops.Body(self._scope, name, work, named, 0).launch(self._device_for(name, device))
         self.task_count += 1
-        return self._add_unchecked(bodies.grid_launch(work, seen), bodies.values(seen, self._scope.workspace), options)
+        return task
 
     def flush(self) -> None:
-        """Ends an epoch: sends the tasks that a deferred flow has held."""
+        """Ends an epoch: starts to send the tasks that a deferred flow has held."""
         self._admit()
         self._track.flush()
+        if self._scope.holds_callers_data:  # The caller's next job on it must come after them.
+            self._track.sender.drain_now()
 
-    def fence(self) -> Any:
-        """Awaitable: all tasks so far have ended. It raises the first cause if one has failed."""
+    def fence(self) -> Coroutine[Any, Any, None]:
+        """Waits until all tasks so far have ended. It raises the first cause if one has failed."""
         self._admit()
-        self._scope.gather_changes()
-        self._track.flush()
+        self._scope.gather()
+        self.flush()
         return self._fence()
 
     async def _fence(self) -> None:
-        await self._track.settle()
-        if (cause := self._track.first_cause()) is not None:
+        await self._track.sender.drain()
+        await self._track.journal.settle()
+        if (cause := self._track.journal.report()) is not None:
             raise cause
 
     @contextlib.contextmanager
     def on(self, device: Any) -> Iterator[None]:
         """Tasks in the block that name no device run on this one, which may be "host"."""
         self._admit()
-        self._places.append(device if isinstance(device, str) and device == "host" else self._index(device))
+        outer = self._place
+        self._place = device if isinstance(device, str) and device == "host" else self._index(device)
         try:
             yield
         finally:
-            self._places.pop()
+            self._place = outer
 
     def repeat(
         self, times: int | None = None, *, until: Logical | None = None, every: int = 1
@@ -242,46 +277,23 @@ class Flow:
     def flow(self) -> "Flow":
         """A flow inside this one. It can use this one's data, and its own is written back when it ends."""
         self._admit()
-        return Flow(self._scheduler, parent=self)
+        return Flow(self._track.scheduler, parent=self)
 
     def dot(self) -> str:
         """Its tasks and the data between them, for Graphviz."""
-        return dot([*self._track.log[self._first :], (self._track.pending, 1)])
+        track = self._track
+        track.sender.drain_now()
+        return dot([*track.journal.entries[self._first : self._last], (track.pending if self._is_open else [], 1)])
 
     def _admit(self) -> None:
         if not self._is_open:
-            raise ClosedError("the flow has ended" if self._has_ended else "enter the flow with `async with` first")
+            raise ClosedError("enter the flow with `async with` first" if self._last is None else "the flow has ended")
 
     def _index(self, device: Any) -> int:
-        return integer("a device", getattr(device, "index", device), 0, len(self._scheduler.devices) - 1)
+        return integer("a device", getattr(device, "index", device), 0, len(self._track.scheduler.devices) - 1)
 
-    def _loop(self, name: str, body: str, box: bodies.Box, arguments: dict[str, Any], device: Any = None) -> FlowTask:
-        seen, options = self._prepare_body(name, body, arguments, len(box), device)
-        kernel, shape = bodies.loop(body, seen, box)
-        return self._add_unchecked(
-            kernel, (*bodies.values(seen, self._scope.workspace), *sum(box, ())), options | shape
-        )
-
-    def _prepare_body(
-        self, name: str, body: str, given: dict[str, Any], dimensions: int, device: Any, *, notes: bool = True
-    ) -> tuple[list[bodies.Argument], dict[str, Any]]:
-        if not isinstance(body, str):
-            raise ArgumentError(f"the body of {name} must be a string of CUDA C++, got {show(body)}")
-        seen, tokens = bodies.arguments_of(given, dimensions)
-        accesses = [*((each.value, each.role.mode) for each in seen if each.is_data), *tokens]
-        for data, mode in accesses:
-            data._admit(self._track, mode, name)
-        for data, mode in accesses if notes else ():
-            data._note(mode)
-        options: dict[str, Any] = {"name": name, **({"uses": tokens} if tokens else {})}
-        if device is not None or self._places:
-            options["device"] = self._places[-1] if device is None else self._index(device)
-        return seen, options
-
-    def _add_unchecked(self, work: Any, args: Sequence[Any], options: dict[str, Any]) -> FlowTask:
-        return self._track.add(make_task(self, work, args, options, is_checked=True))
-
-    def _initialize(self, reducing: Reduce) -> None:
-        identity = reducing.target.dtype.type(bodies.identity(reducing.operator, reducing.target.dtype))
-        body = f"x({', '.join('0' * len(reducing.target.shape))}) = value;"
-        self._loop(f"reset {reducing.target.name}", body, ((0, 1),), {"x": write(reducing.target), "value": identity})
+    def _device_for(self, name: str, device: Any) -> int | None:
+        device = self._place if device is None else device
+        if isinstance(device, str):
+            raise ArgumentError(f"{name} is CUDA C++, so it needs a device's index, got {show(device)}")
+        return None if device is None else self._index(device)

@@ -1,23 +1,23 @@
-"""The data of a flow, and the tasks that use it."""
+"""The data of a flow."""
 
 import asyncio
 import contextlib
 import math
-from collections import defaultdict
-from collections.abc import AsyncIterator, Generator
+from collections.abc import AsyncIterator, Coroutine
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Layout
-from aiogpu.errors import ArgumentError, BusyError, ClosedError
-from aiogpu.functions import name_of
+from aiogpu.arguments import Layout, read, write
+from aiogpu.errors import ArgumentError, BusyError, ClosedError, DependencyError
+from aiogpu.flow.runner import Stored
 from aiogpu.kernels.values import show
-from aiogpu.ordering import READ, READ_WRITE, WRITE, History
+from aiogpu.ordering import READ, READ_WRITE, WRITE
 
 if TYPE_CHECKING:
-    from aiogpu.flow.partition import Shards
+    from aiogpu.flow.scope import Scope
+    from aiogpu.flow.shards import Shards
     from aiogpu.flow.track import Track
 
 OPERATORS = ("sum", "product", "min", "max", "and", "or", "xor")
@@ -32,9 +32,11 @@ class Logical:
         "_is_changed",
         "_is_own",
         "_is_ready",
+        "_is_stored",
         "_is_token",
         "_is_writable",
         "_is_written",
+        "_scope",
         "_shards",
         "_track",
         "_value",
@@ -44,16 +46,14 @@ class Logical:
         "shape",
     )
 
-    def __init__(
-        self, track: "Track", name: str, layout: Layout, value: Any, *, is_own: bool, is_written: bool
-    ) -> None:
+    def __init__(self, scope: "Scope", name: str, layout: Layout, value: Any) -> None:
         self.name = name
         self.shape, self.dtype, self.nbytes = layout
-        self._track = track
+        self._scope, self._track = scope, scope.track
         self._value = value  # what jobs take for it; None once its flow has ended
-        self._is_own = is_own  # whether nothing but the flow can reach `_value`
-        self._is_written = is_written
-        self._is_writable = True
+        self._is_stored = True  # whether `_value` is `Data`, and not the caller's array on a GPU
+        self._is_own = True  # whether nothing but the flow uses `_value`, so that its tasks may be held back
+        self._is_written = self._is_writable = True
         self._is_changed = self._is_token = False
         self._is_ready: Track | None = None  # its track, while any task may use it with no further check
         self._frozen: list[int] = []
@@ -66,11 +66,10 @@ class Logical:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    async def get(self) -> NDArray[Any]:
+    def get(self) -> Coroutine[Any, Any, NDArray[Any]]:
         """Its value after the tasks submitted so far."""
         self._admit(self._track, READ, "get()")
-        array: NDArray[Any] = await self._fetch()
-        return array
+        return self._fetch(None)
 
     @contextlib.asynccontextmanager
     async def frozen(self, mode: Any = "read", device: Any = "host") -> AsyncIterator[Any]:
@@ -86,31 +85,83 @@ class Logical:
         self._frozen.append(access)
         self._changed_state()
         try:
-            array = await self._fetch(device)
+            array = await self._fetch(None if device == "host" else device)
             if access == READ and isinstance(array, np.ndarray):
                 array.flags.writeable = False
             yield array
             if access != READ:
                 self._admit_ended("frozen()")
-                await self._track.store(self, array)
+                await self._store(array)
         finally:
             self._frozen.remove(access)
 
-    async def _fetch(self, device: Any = "host") -> Any:
+    def _fetch(self, device: Any) -> Coroutine[Any, Any, Any]:
+        """It takes its place among the tasks now."""
+        track, journal, place = self._track, self._track.journal, 0
+
+        def begin() -> Any:
+            nonlocal place
+            place = len(journal)
+            return self._copy_to(device)
+
+        async def end(begun: asyncio.Future[asyncio.Future[Any]]) -> Any:
+            try:
+                array = await (await begun)
+            except DependencyError as error:
+                await journal.settle()
+                raise journal.harm_to([self], place) or error from None
+            await journal.hear_alarms()
+            await asyncio.sleep(0)  # A job that failed just before has yet to call back.
+            if (cause := journal.harm_to([self], place)) is not None:
+                raise cause
+            return array
+
         if self._shards is not None:
             self._shards.gather()
-        return await self._track.fetch(self, device)
+        track.flush()
+        return end(track.sender.in_turn(begin))
+
+    def _copy_to(self, device: Any) -> Any:
+        scheduler, sender = self._track.scheduler, self._track.sender
+
+        def copy_of(value: Stored) -> Any:
+            options: dict[str, Any] = {"device": device}
+            return value.get() if device is None else scheduler.submit(_copy, read(value), **options)
+
+        async def copy_of_the_callers() -> Any:
+            """The stream that the flow follows may still be writing it."""
+            if sender.gate is not None:
+                await asyncio.shield(sender.gate)
+            return await (copy_of(self._value) if self._is_stored else staged())
+
+        def staged() -> Any:
+            stage = scheduler.zeros(self.shape, self.dtype)
+            return _last(stage.set(self._value), copy_of(stage))
+
+        if sender.gate is not None and self._scope.is_lent(self):
+            return copy_of_the_callers()
+        return copy_of(self._value) if self._is_stored else staged()
+
+    async def _store(self, array: Any) -> None:
+        track = self._track
+        self._note(WRITE)
+        await track.drain()
+        if self._is_stored:
+            work = self._value.set(array)
+        else:
+            work = track.scheduler.submit(_assign, write(self._value), read(array))
+        await asyncio.shield(track.transfer(f"the thaw of {self.name}", self, WRITE, work))
 
     def _admit(self, track: "Track", mode: int, user: str) -> None:
         """Checks an access, which is about to be made."""
         self._admit_ended(user)
         if track is not self._track:
             raise ArgumentError(f"{user} cannot use {self!r}, which belongs to another flow")
-        if self._frozen and (mode != READ or self._frozen[0] != READ):
+        if self._frozen and mode and (mode != READ or self._frozen[0] != READ):
             raise BusyError(f"{user} cannot {'read' if mode == READ else 'write'} {self!r} while it is frozen")
         if mode & READ and not self._is_written:
             raise ArgumentError(f"{user} reads {self!r}, which is scratch that nothing has written")
-        if mode != READ and not self._is_writable:
+        if mode & WRITE and not self._is_writable:
             raise ArgumentError(f"{user} may write {self!r}, which was made from a read-only array")
 
     def _admit_ended(self, user: str) -> None:
@@ -119,20 +170,40 @@ class Logical:
 
     def _note(self, mode: int) -> None:
         """Records an access to its whole value."""
+        if mode != READ:
+            self._make_whole()
+            self._note_written()
+        elif self._shards is not None:
+            self._shards.gather()
+        is_usual = self._is_own and not self._is_token and not self._frozen and self._shards is None
+        self._is_ready = self._track if is_usual and self._is_written else None
+
+    def _note_written(self) -> None:
+        if not self._is_written and self._track.is_recording:
+            self._track.first_written.append(self)
+        self._is_written = self._is_changed = True
+
+    def _make_whole(self) -> None:
         if self._shards is not None:
             self._shards.gather()
-            if mode != READ:
-                self._shards = None
-        if mode != READ:
-            self._is_written = self._is_changed = True
-        is_plain = (
-            self._is_own and self._is_written and not self._is_token and not self._frozen and self._shards is None
-        )
-        self._is_ready = self._track if is_plain else None
+            self._shards = None
+            self._track.sharded.discard(self)
 
     def _changed_state(self) -> None:
         self._is_ready = None
         self._track.expect_nothing()
+
+
+def _copy(array: Any) -> Any:
+    return array.copy()
+
+
+def _assign(target: Any, source: Any) -> None:
+    target[...] = source
+
+
+async def _last(*steps: Any) -> Any:
+    return (await asyncio.gather(*steps))[-1]
 
 
 class Reduce(NamedTuple):
@@ -149,71 +220,4 @@ def reduce(data: Logical, operator: str = "sum", *, init: bool = True) -> Reduce
         raise ArgumentError(f"reduce() takes a flow's data of one element, got {show(data)}")
     if data.dtype.kind not in ("biu" if operator in OPERATORS[4:] else "biuf") or data.dtype == np.float16:
         raise ArgumentError(f"{data!r} cannot be reduced by {operator}")
-    return Reduce(data, operator, init)
-
-
-class FlowTask:
-    """What a flow's calls return. To await it sends it, if it is deferred, and gives the result of its job."""
-
-    __slots__ = ("accesses", "call", "is_contained", "is_plain", "job", "options", "track", "values", "work")
-
-    def __init__(
-        self,
-        track: "Track",
-        work: Any,
-        values: list[Any],
-        options: dict[str, Any],
-        accesses: list[tuple[Logical, int]],
-        is_plain: bool,
-    ) -> None:
-        self.track = track
-        self.work = work
-        self.values = values  # the arguments of its job
-        self.options = options
-        self.accesses = accesses
-        self.is_plain = (
-            is_plain  # whether it is a kernel on numbers and the flow's own data, and so could be in a graph
-        )
-        self.is_contained = True  # whether it takes nothing that the caller can reach, and so may be held back
-        self.job: asyncio.Future[Any] | None = None
-        self.call: object = None  # how it was asked for, if it may be asked for again
-
-    def __repr__(self) -> str:
-        return f"<task {self.name}>"
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        self.track.flush()
-        if self.job is None:
-            raise ClosedError(f"{self!r} did not run")
-        result = yield from asyncio.shield(self.job).__await__()
-        return None if self.is_plain else result
-
-    @property
-    def name(self) -> str:
-        return task_name(self.work, self.options)
-
-
-def task_name(work: Any, options: dict[str, Any]) -> str:
-    return str(options.get("name") or getattr(work, "label", None) or name_of(work))
-
-
-def predecessors(tasks: list[FlowTask]) -> list[dict[int, list[Logical]]]:
-    """For each task, the indices of those that it follows, each with the data that it needs from that one."""
-    histories: defaultdict[Logical, History] = defaultdict(History)
-    nodes = [_Node(index) for index in range(len(tasks))]
-    for node, task in zip(nodes, tasks, strict=True):
-        for node.subject, mode in task.accesses:
-            histories[node.subject].record(node, mode)
-    return [node.follows for node in nodes]
-
-
-class _Node:
-    ended = False
-    subject: Logical
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.follows: dict[int, list[Logical]] = {}
-
-    def follow(self, earlier: "_Node", needs_output: int) -> None:
-        self.follows.setdefault(earlier.index, []).extend([self.subject] if needs_output else [])
+    return Reduce(data, operator, bool(init))

@@ -6,10 +6,13 @@ import math
 from collections.abc import AsyncIterator
 
 from aiogpu.errors import ArgumentError
-from aiogpu.flow.logical import FlowTask, Logical
+from aiogpu.flow.logical import Logical
+from aiogpu.flow.task import FlowTask
 from aiogpu.flow.track import Track
+from aiogpu.graphs.graph import MOST_STEPS
+from aiogpu.ordering import READ
 
-_TASKS_AHEAD = 1024
+_JOBS_AHEAD = 1024
 
 
 class Loop:
@@ -20,45 +23,78 @@ class Loop:
 
 @contextlib.asynccontextmanager
 async def repeating(track: Track, times: int | None, until: Logical | None, every: int) -> AsyncIterator[Loop]:
+    is_inner = track.is_recording
+    if is_inner and until is not None:
+        raise ArgumentError("a repeat inside another takes only a count")
     _unshard(track)
-    track.flush()
-    loop, track.is_holding, track.is_recording = Loop(), True, True
+    if not is_inner:
+        await track.drain()
+    loop, written = Loop(), len(track.first_written)
     try:
-        yield loop
-        _unshard(track)
-        body = track.pending
+        with track.recording() as body:
+            yield loop
+            _unshard(track)
+        if until is not None and times is None and not _writes(body, until):
+            raise ArgumentError(f"the body of the repeat has no task that could change {until!r}")
+        if is_inner:
+            _unroll(track, body, loop, times or 0)
+        else:
+            await _iterate(track, body, loop, math.inf if times is None else times, until, every)
     finally:
-        track.pending, track.is_holding, track.is_recording = [], track.deferred, False
-        track.expect_nothing()
-    most = math.inf if times is None else times
-    if until is not None and not body and times is None:
-        raise ArgumentError(f"the body of the repeat has no task that could change {until!r}")
-    while loop.rounds < most:
+        if not loop.rounds:
+            _undo(track, written)
+        if not is_inner:
+            track.first_written.clear()
+
+
+def _writes(body: list[FlowTask], target: Logical) -> bool:
+    return any(data is target and mode != READ for task in body for data, mode in task.accesses)
+
+
+def _unroll(track: Track, body: list[FlowTask], loop: Loop, times: int) -> None:
+    if len(body) * times > MOST_STEPS:
+        raise ArgumentError(f"a repeat inside another is unrolled, so it can run at most {MOST_STEPS:,} tasks")
+    track.pending += body * times
+    loop.rounds = times
+
+
+async def _iterate(
+    track: Track, body: list[FlowTask], loop: Loop, most: float, until: Logical | None, every: int
+) -> None:
+    journal, alarms = track.journal, dict(track.journal.alarms)
+    while loop.rounds < most and not journal.has_failed:
+        journal.alarms |= alarms
         rounds = int(most if until is None else min(every, most - loop.rounds))
-        checks = dict(track.checks)
-        await _run(track, body, rounds)
-        loop.rounds += rounds
+        if not body or track.sender.send_loop(body, rounds):
+            loop.rounds += rounds
+        else:
+            await _run_by_rounds(track, body, loop, rounds)
         if until is not None and (await until.get()).any():
             break
-        track.checks |= checks
-        if track.has_failed:
-            break
 
 
-async def _run(track: Track, body: list[FlowTask], rounds: int) -> None:
-    if not body or track.replay(body, rounds, will_repeat=True):
-        return
+async def _run_by_rounds(track: Track, body: list[FlowTask], loop: Loop, rounds: int) -> None:
     for _ in range(rounds):
-        track.send(body)
-        await (track.settle() if len(track.running) > _TASKS_AHEAD else asyncio.sleep(0))
-        if track.has_failed:
+        track.sender.send(body)
+        loop.rounds += 1
+        await track.sender.drain()
+        await asyncio.sleep(0)
+        while len(track.journal.running) > _JOBS_AHEAD:
+            await asyncio.wait([next(iter(track.journal.running))])
+        if track.journal.has_failed:
             return
 
 
 def _unshard(track: Track) -> None:
     """Each round must find the data as the first did."""
     for data in list(track.sharded):
-        if data._shards is not None:
-            data._shards.gather()
+        data._make_whole()
+
+
+def _undo(track: Track, written: int) -> None:
+    """The body never ran, so what recording it has noted is not true."""
+    for data in track.sharded:
         data._shards = None
     track.sharded.clear()
+    for data in track.first_written[written:]:
+        data._is_written, data._is_ready = False, None

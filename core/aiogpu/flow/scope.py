@@ -1,7 +1,7 @@
 """The data that one flow has made: where each came from, and what becomes of it at the end."""
 
 import asyncio
-import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from aiogpu.arguments import Layout, ShapeLike, check_dtype, layout
 from aiogpu.errors import ArgumentError
-from aiogpu.flow.bodies import WORKSPACE
 from aiogpu.flow.logical import Logical
+from aiogpu.flow.runner import Stored
 from aiogpu.flow.track import Track
 from aiogpu.kernels.values import show
 from aiogpu.memory import borrowing
@@ -26,128 +26,149 @@ class _Claim:
     data: Logical
     region: Region
 
-    def __init__(self, name: str, lies_as: object) -> None:
-        self.name = name
+    def __init__(self, lies_as: object) -> None:
         self.lies_as = lies_as
 
 
 class Scope:
     def __init__(self, track: Track, parent: "Scope | None") -> None:
-        self._track = track
-        self._root: Scope = parent._root if parent else self
-        self._made: list[tuple[Logical, bool]] = []  # each with whether its value is ours to free
-        self._lasting: dict[Logical, NDArray[Any] | None] = {}  # data that outlives the flow, with its host array
+        self.track = track
+        self.root: Scope = parent.root if parent else self
+        self._made: list[Logical] = []
+        self._arrays: dict[Logical, NDArray[Any]] = {}  # to write back to
+        self._lent: dict[Logical, None] = {}  # data whose value is the caller's, and is used where it is
+        self._helpers: dict[Hashable, Logical] = {}
         self._claims: list[_Claim] = []
-        self._given: dict[int, Logical] = parent._given if parent else {}  # by the id of their `Data`
+        self._by_value: dict[int, Logical] = parent._by_value if parent else {}  # by the id of the caller's `Data`
         self._regions: Regions = parent._regions if parent else Regions()
-        self._helpers: dict[object, Logical] = parent._helpers if parent else {}
         self._count = 0
 
-    def scratch(self, shape: ShapeLike, dtype: DTypeLike, name: str | None, *, is_written: bool = False) -> Logical:
-        form = layout(shape, dtype)
-        return self._add(self._name(name), form, self._track.scheduler.zeros(form.shape, form.dtype), is_written, True)
+    @property
+    def holds_callers_data(self) -> bool:
+        return bool(self._by_value)
+
+    def is_lent(self, data: Logical) -> bool:
+        return data in self._lent
+
+    def scratch(self, shape: ShapeLike, dtype: DTypeLike, name: str | None) -> Logical:
+        data = self._zeros(self._name(name), layout(shape, dtype))
+        data._is_written = False
+        return data
 
     def token(self, name: str | None) -> Logical:
-        token = self.scratch(1, "uint8", name, is_written=True)
+        token = self._zeros(self._name(name), layout(1, "uint8"))
         token._is_token = True
         return token
 
-    def internal(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Logical:
-        return self._root.scratch(shape, dtype, name, is_written=True)
-
-    def helper(self, purpose: object, name: str, shape: ShapeLike, dtype: DTypeLike) -> Logical:
+    def helper(self, purpose: Hashable, name: str, shape: ShapeLike, dtype: DTypeLike) -> Logical:
+        """Data for the flow's own use, which starts as zeros."""
         if purpose not in self._helpers:
-            self._helpers[purpose] = self.internal(name, shape, dtype)
+            self._helpers[purpose] = self._zeros(name, layout(shape, dtype))
         return self._helpers[purpose]
 
-    def workspace(self, reduced: Logical) -> Logical:
-        """Tasks that reduce into the same data never overlap, so they can share one."""
-        return self.helper(reduced, f"{reduced.name}'s workspace", WORKSPACE, "uint64")
+    def constant(self, purpose: Hashable, name: str, form: Layout, value: NDArray[Any] | None) -> Logical:
+        """A helper that starts with a value, or as zeros."""
+        if purpose not in self._helpers and value is not None:
+            self._helpers[purpose] = self._upload(name, form, value)
+        return self.helper(purpose, name, form.shape, form.dtype)
 
-    def adopt(self, given: Any, dtype: DTypeLike | None, name: str | None, *, writes_back: bool = True) -> Logical:
+    def retire(self, helper: Logical) -> None:
+        """Its purpose gets a fresh one."""
+        self._helpers = {purpose: each for purpose, each in self._helpers.items() if each is not helper}
+
+    def adopt(self, given: Any, dtype: DTypeLike | None, name: str | None) -> Logical:
         if isinstance(given, Logical):
-            given._admit(self._track, 0, "flow.data")
+            given._admit(self.track, 0, "flow.data")
             return given
         name = self._name(name)
-        if hasattr(given, "free") and hasattr(given, "get"):  # `Data`, here or on a server
-            return self._given.get(id(given)) or self._adopt_data(given, name)
+        if not isinstance(given, np.ndarray) and isinstance(given, Stored):
+            return self._by_value.get(id(given)) or self._adopt_stored(given, name)
         array = as_array(given, None if dtype is None else np.dtype(dtype))
         check_dtype(array.dtype)
         operand = DeviceArray(array, READ) if isinstance(array, GpuArray) else HostArray(array, READ)
-        claim = _Claim(name, (operand.lies_as(), array.shape, array.dtype))
-        if (twin := self._stake(claim, operand)) is not None:
-            return twin
-        form = Layout(array.shape, array.dtype, operand.nbytes)
-        if isinstance(array, GpuArray):
-            claim.data = data = self._add(name, form, given, True, False, is_own=False)
-            self._lasting[data] = None
-            return data
-        claim.data = data = self._add(name, form, self._track.scheduler.zeros(form.shape, form.dtype), True, True)
-        data._is_writable = borrowing.writable(array) is not None
-        self._lasting[data] = array if writes_back and not isinstance(given, list | tuple) else None
-        self._track.transfer(f"the upload of {name}", data, WRITE, data._value.set(array))
-        return data
-
-    def _adopt_data(self, given: Any, name: str) -> Logical:
-        """Jobs outside an eager flow may use it too, so its tasks are never held back."""
-        form = Layout(given.shape, given.dtype, math.prod(given.shape) * given.dtype.itemsize)
-        self._given[id(given)] = data = self._add(name, form, given, True, False, is_own=self._track.deferred)
-        self._lasting[data] = None
-        return data
-
-    def _stake(self, claim: _Claim, operand: HostArray | DeviceArray) -> Logical | None:
-        """Returns the data that already stands for this very array."""
-        if not operand.nbytes:
-            return None
-        for region in self._regions.overlapping(operand.extent()):
-            rival: _Claim = region.history.writer
-            if rival.lies_as != claim.lies_as:
-                raise ArgumentError(f"the array for {claim.name} overlaps that of {rival.name}; pass a copy")
+        form, claim = Layout(array.shape, array.dtype, operand.nbytes), _Claim((operand.lies_as(), array.dtype))
+        if (rival := self._rival(operand)) is not None:
+            if (rival.lies_as, rival.data.shape) != (claim.lies_as, form.shape):
+                raise ArgumentError(f"the array for {name} overlaps that of {rival.data.name}; pass a copy")
             return rival.data
-        claim.region = self._regions.enter(operand.extent(), written=True)
-        claim.region.history.writer = claim
-        self._claims.append(claim)
-        return None
+        if isinstance(array, GpuArray):
+            claim.data = data = self._lend(name, form, given)
+            data._is_own = data._is_stored = False
+        else:
+            claim.data = data = self._upload(name, form, array)
+            self._arrays[data] = array
+        if operand.nbytes:
+            claim.region = self._regions.enter(operand.extent(), written=True)
+            claim.region.history.writer = claim
+            self._claims.append(claim)
+        return data
+
+    def refuse_claimed(self, array: NDArray[Any], user: str) -> None:
+        """The array is out of date until the flow ends, and is then overwritten."""
+        if (rival := self._rival(HostArray(array, READ))) is not None and rival.data._is_stored:
+            raise ArgumentError(f"{user} takes the array behind {rival.data!r}; pass that data instead")
+
+    def _rival(self, operand: HostArray | DeviceArray) -> _Claim | None:
+        regions = self._regions.overlapping(operand.extent()) if operand.nbytes else []
+        return regions[0].history.writer if regions else None
+
+    def _adopt_stored(self, given: Stored, name: str) -> Logical:
+        """Jobs outside an eager flow may use it too, so its tasks are never held back."""
+        self._by_value[id(given)] = data = self._lend(name, Layout(given.shape, given.dtype, given.nbytes), given)
+        data._is_own = self.track.deferred
+        return data
+
+    def _upload(self, name: str, form: Layout, array: NDArray[Any]) -> Logical:
+        data = self._zeros(name, form)
+        data._is_writable = borrowing.writable(array) is not None
+        self.track.transfer(f"the upload of {name}", data, WRITE, data._value.set(array))
+        return data
+
+    def _zeros(self, name: str, form: Layout) -> Logical:
+        self._made.append(Logical(self, name, form, self.track.scheduler.zeros(form.shape, form.dtype)))
+        return self._made[-1]
+
+    def _lend(self, name: str, form: Layout, value: Any) -> Logical:
+        data = Logical(self, name, form, value)
+        self._lent[data] = None
+        return data
 
     def _name(self, name: object) -> str:
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name must be a string, got {show(name)}")
-        self._root._count += 1
-        return name or f"#{self._root._count}"
+        self.root._count += 1
+        return name or f"#{self.root._count}"
 
-    def _add(
-        self, name: str, form: Layout, value: Any, is_written: bool, frees: bool, *, is_own: bool = True
-    ) -> Logical:
-        data = Logical(self._track, name, form, value, is_own=is_own, is_written=is_written)
-        self._made.append((data, frees))
-        return data
-
-    def gather_changes(self) -> dict[Logical, NDArray[Any]]:
-        """Brings together what is spread over devices. Returns what must be written back."""
-        for data in self._lasting:
-            if data._shards is not None:
+    def gather(self) -> None:
+        """Brings together what is spread over devices, wherever the caller will see it."""
+        for data in list(self.track.sharded):
+            if data._shards is not None and (data in self._arrays or data._scope.is_lent(data)):
                 data._shards.gather()
-        return {data: array for data, array in self._lasting.items() if array is not None and data._is_changed}
 
-    async def write_back(self, changed: dict[Logical, NDArray[Any]]) -> None:
-        spoiled = self._track.spoiled()
+    @property
+    def changed(self) -> list[Logical]:
+        """What must be written back."""
+        return [data for data in self._arrays if data._is_changed]
+
+    async def write_back(self) -> list[Logical]:
+        """Returns the data that a failure kept from it."""
+        spoiled, changed = self.track.journal.spoiled(), self.changed
         if fetches := [
-            self._track.transfer(f"the write-back of {data.name}", data, READ, data._value.get(out=array))
-            for data, array in changed.items()
+            self.track.transfer(f"the write-back of {data.name}", data, READ, data._value.get(out=self._arrays[data]))
+            for data in changed
             if data not in spoiled
         ]:
             await asyncio.wait(fetches)
+        return [data for data in changed if data in spoiled]
 
     def close(self) -> None:
         for claim in self._claims:
             self._regions.leave(claim.region)
-        self._track.expect_nothing()
-        if self._root is self:
-            self._track.close()
-        for data, frees in self._made:
-            if frees:
-                data._value.free()
-            self._given.pop(id(data._value), None)
-            self._track.sharded.discard(data)
+        self.track.expect_nothing()
+        for data in self._made:
+            data._value.free()
+        for data in (*self._made, *self._lent):
+            self._by_value.pop(id(data._value), None)
+            self.track.sharded.discard(data)
             data._value = data._is_ready = data._shards = None
-        self._made, self._lasting, self._claims = [], {}, []
+        self._made, self._arrays, self._lent, self._helpers, self._claims = [], {}, {}, {}, []

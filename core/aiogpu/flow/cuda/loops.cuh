@@ -28,6 +28,10 @@ template <class T> struct Scalar {
     __device__ void operator=(const T& value) const { *data = value; }
     __device__ void operator=(const Scalar& other) const { *data = *other.data; }
     template <class U> __device__ void operator=(const Scalar<U>& other) const { *data = *other.data; }
+    template <class U> __device__ void operator+=(const U& value) const { *data += value; }
+    template <class U> __device__ void operator-=(const U& value) const { *data -= value; }
+    template <class U> __device__ void operator*=(const U& value) const { *data *= value; }
+    template <class U> __device__ void operator/=(const U& value) const { *data /= value; }
 };
 
 // Where the rows of one device lie: it has every `devices`th tile, each with a halo on both sides.

@@ -1,0 +1,158 @@
+"""From the words of `Flow.submit` to a task."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from aiogpu.arguments import Access
+from aiogpu.errors import ArgumentError
+from aiogpu.flow.logical import Logical, Reduce
+from aiogpu.flow.task import FlowTask, task_name
+from aiogpu.flow.track import Track
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.ordering import READ, READ_WRITE, WRITE
+
+_INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))
+
+
+@functools.lru_cache(maxsize=1024)
+def _modes(kernel: Kernel, count: int) -> tuple[int, ...]:
+    return tuple(READ_WRITE if kernel.may_write(position) else READ for position in range(count))
+
+
+def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
+    """The usual task, with few checks: a kernel on numbers, and on data that tasks have used in this way before."""
+    if type(work) is not Kernel or work.stateful or "uses" in options or "after" in options:
+        return None
+    values, accesses = [], []
+    for argument, usual in zip(args, _modes(work, len(args))):  # noqa: B905  # The keyword costs as much again.
+        kind, mode = type(argument), usual
+        if kind is Access:
+            argument, mode = argument
+            kind = type(argument)
+        if kind is Logical:
+            if argument._is_ready is not track or (mode != READ and (usual == READ or not argument._is_changed)):
+                return None
+            accesses.append((argument, mode))
+            values.append(argument._value)
+        elif kind is int or kind is float or isinstance(argument, np.number):
+            values.append(argument)
+        else:
+            return None
+    task = FlowTask(track, work, values, options, accesses, True)
+    if track.deferred:
+        task.call = work, tuple(map(_comparable, args)), options
+    return task
+
+
+def _comparable(argument: Any) -> Any:
+    is_safe = type(argument) in (Logical, Access) or (type(argument) is int and argument)
+    return argument if is_safe else _Exactly(argument)
+
+
+class _Exactly:
+    """A number that equals only its like: 0.0 equals -0.0, and 0.1 equals `float32(0.1)`."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: Any) -> None:
+        self.number = number
+
+    def __eq__(self, other: Any) -> bool:
+        number = self.number
+        if type(other) is not type(number) or other != number:
+            return False
+        return bool(number) or math.copysign(1, other.real) == math.copysign(1, number.real)
+
+
+class Call:
+    """Any other task. It is checked, then noted in its data, then added; a refusal comes before any change."""
+
+    def __init__(self, track: Track, work: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
+        self.name = task_name(work, options)
+        self._track, self._work, self._options = track, work, options
+        self._passed = [argument for argument in args if not _is_token(argument)]
+        self._hidden = [*_listed(options.get("uses")), *filter(_is_token, args)]
+        count = len(self._passed)
+        self._usual = _modes(work, count) if isinstance(work, Kernel) else (READ_WRITE,) * count
+        self.uses = [*map(_use, self._passed, self._usual), *(_use(each, READ_WRITE) for each in self._hidden)]
+        self._accesses = [(data, mode) for data, mode in self.uses if isinstance(data, Logical)]
+
+    @property
+    def resets(self) -> list[Reduce]:
+        """The reductions whose data must first be set to their identity."""
+        return [each for each in (*self._passed, *self._hidden) if type(each) is Reduce and each.init]
+
+    def check(self) -> None:
+        reset = {each.target for each in self.resets}
+        for data, mode in self._accesses:
+            data._admit(self._track, WRITE if data in reset else mode, self.name)
+        if self._track.is_recording and any(
+            isinstance(each, FlowTask) and each.job is None for each in _listed(self._options.get("after"))
+        ):
+            raise ArgumentError(f"{self.name} cannot come after= a task of the same repeat; give both a token")
+
+    def note(self) -> None:
+        for data, mode in self._accesses:
+            data._note(mode)
+
+    def add(self) -> FlowTask:
+        is_plain, count, options = self._is_plain(), len(self._passed), dict(self._options)
+        values = [
+            given if not isinstance(data, Logical) else data._value if is_plain else Access(data._value, mode)
+            for given, (data, mode) in zip((*self._passed, *self._hidden), self.uses, strict=True)
+        ]
+        if self._hidden:
+            options["uses"] = values[count:]
+        if options.get("after") is not None:
+            options["after"] = [_job_of(each) for each in _listed(options["after"])]
+        task = FlowTask(self._track, self._work, values[:count], options, self._accesses, is_plain)
+        (self._track.add if self._may_be_held() else self._track.add_at_once)(task)
+        return task
+
+    def _is_plain(self) -> bool:
+        if not isinstance(self._work, Kernel) or self._hidden or self._options.get("after") is not None:
+            return False
+        return all(
+            each._is_stored and (mode == READ or usual != READ)
+            if isinstance(each, Logical)
+            else isinstance(each, _INERT)
+            for (each, mode), usual in zip(self.uses, self._usual, strict=True)
+        )
+
+    def _may_be_held(self) -> bool:
+        """Whether all that it touches is the flow's own. A kernel's `__device__` variables are not."""
+        if isinstance(self._work, Kernel) and self._work.stateful:
+            return False
+        return all(each._is_own if isinstance(each, Logical) else isinstance(each, _INERT) for each, _ in self.uses)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else [*given] if type(given) in (list, tuple, set) else [given]
+
+
+def _job_of(earlier: Any) -> Any:
+    if not isinstance(earlier, FlowTask):
+        return earlier
+    if not earlier.track.is_recording:
+        earlier.track.flush()
+        earlier.track.sender.drain_now()
+    return earlier.job
+
+
+def _is_token(argument: Any) -> bool:
+    data = argument.target if type(argument) is Access else argument
+    return isinstance(data, Logical) and data._is_token
+
+
+def _use(argument: Any, usual: int) -> tuple[Any, int]:
+    if type(argument) is Reduce:
+        return argument.target, READ_WRITE
+    if type(argument) is Access:
+        return argument.target, argument.mode
+    if isinstance(argument, Logical) and usual != READ and not argument._is_written:
+        return argument, WRITE  # With no wrapper, scratch that nothing has written is taken to be written.
+    return argument, usual

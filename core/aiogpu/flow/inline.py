@@ -1,0 +1,52 @@
+"""A `Graph` as tasks of a flow, one for each step."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from aiogpu.arguments import Access, layout
+from aiogpu.errors import ArgumentError
+from aiogpu.flow.logical import Logical
+from aiogpu.flow.scope import Scope
+from aiogpu.flow.shards import copy
+from aiogpu.graphs.graph import Graph, Port
+
+
+def steps_of(
+    scope: Scope, graph: Graph, args: tuple[Any, ...], given: dict[str, Any]
+) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
+    """The work, the arguments and the options of each. A buffer that is not given starts afresh."""
+    options = {name: given.pop(name) for name in ("device", "name") if name in given and name not in graph.ports}
+    if args or not graph.steps or given.keys() - graph.ports.keys():
+        raise ArgumentError(f"a graph as a task needs steps, and takes its ports by name: {', '.join(graph.ports)}")
+    bound = {port: _bind(scope, port, given) for port in graph.ports.values()}
+
+    def substitute(argument: Any) -> Any:
+        if type(argument) is Access:
+            return Access(substitute(argument.target), argument.mode)
+        return bound.get(argument, argument) if isinstance(argument, Port) else argument
+
+    for step in graph.steps:
+        shape = {} if step.request is None else step.request._asdict()
+        name = f"{options['name']}: {step.name}" if options.get("name") else step.name
+        yield step.work, [substitute(argument) for argument in step.arguments], {**shape, **options, "name": name}
+
+
+def _bind(scope: Scope, port: Port, given: dict[str, Any]) -> Any:
+    if port.name not in given:
+        if port.kind != "buffer":
+            raise ArgumentError(f"the graph's {port!r} is missing")
+        return _fresh_buffer(scope, port)
+    data = given[port.name].target if type(given[port.name]) is Access else given[port.name]
+    if not isinstance(data, Logical):
+        return port.check(data)[()]
+    if (data.shape, data.dtype) != (port.shape, port.dtype):
+        raise port.refusal(repr(data))
+    return data
+
+
+def _fresh_buffer(scope: Scope, port: Port) -> Logical:
+    """A task resets it, so that it starts afresh in each round of a repeat too."""
+    buffer = scope.helper(port, port.name, port.shape, port.dtype)
+    initial = scope.constant((port, "init"), f"initial {port.name}", layout(port.shape, port.dtype), port.init)
+    copy(f"reset {port.name}", buffer, initial)
+    return buffer

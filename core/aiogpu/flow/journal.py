@@ -1,0 +1,137 @@
+"""What a flow has sent, how it ended, and which data a failure has made wrong."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiogpu.errors import ArgumentError, DependencyError
+from aiogpu.flow.logical import Logical
+from aiogpu.flow.task import FlowTask
+from aiogpu.job import Job
+from aiogpu.ordering import READ
+
+
+class Entry(NamedTuple):
+    """One job. Its index in the journal is its place."""
+
+    tasks: list[FlowTask]
+    times: int  # that they ran; none for a copy to or from the host
+
+
+class _Harm(NamedTuple):
+    since: int  # the place from which the data is wrong
+    origin: int  # the place of the failure behind that
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.running: dict[asyncio.Future[Any], int] = {}  # with their places
+        self.failures: dict[int, BaseException] = {}  # by place
+        self.alarms: dict[Logical, str] = {}  # words that a task sets if it went wrong, and what that means
+        self._unreported: set[int] = set()
+        self._wrong: dict[Logical, _Harm] = {}
+        self._traced = 0  # `_wrong` accounts for the entries before this place
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._unreported)
+
+    def record(self, tasks: list[FlowTask], times: int, job: asyncio.Future[Any]) -> None:
+        for task in tasks:
+            task.job = job
+        self.running[job] = len(self.entries)
+        self.entries.append(Entry(tasks, times))
+        if job.done():
+            self._ended(job)
+        else:
+            job.add_done_callback(self._ended)
+
+    def _ended(self, job: asyncio.Future[Any]) -> None:
+        place = self.running.pop(job)
+        if job.cancelled():
+            self._fail(place, DependencyError(f"{self.entries[place].tasks[0]!r} was cancelled"))
+        elif (error := job.exception()) is not None:
+            self._fail(place, error)
+
+    def _fail(self, place: int, error: BaseException) -> None:
+        if place not in self.failures:
+            self._traced = min(self._traced, place) if self.failures else place
+            self.failures[place] = error
+            self._unreported.add(place)
+
+    async def settle(self, since: int = 0) -> None:
+        """Waits for the jobs so far, from that place on."""
+        for job, place in reversed(self.running.copy().items()):  # The last one usually ends last.
+            if place >= since and job in self.running:
+                await asyncio.wait([job])
+        await self.hear_alarms()
+
+    def cancel(self, since: int) -> None:
+        for job, place in self.running.copy().items():
+            if place >= since and isinstance(job, Job):
+                job.cancel()
+
+    async def hear_alarms(self) -> None:
+        """A word does not say which of its users set it, so all those since it was last read have failed."""
+        alarms, self.alarms, last = self.alarms, {}, len(self.entries)
+        words = await asyncio.gather(*(word._value.get() for word in alarms), return_exceptions=True)
+        for (word, meaning), value in zip(alarms.items(), words, strict=True):
+            if isinstance(value, np.ndarray) and value.any():
+                word._scope.retire(word)
+                for place, (tasks, _) in enumerate(self.entries[:last]):
+                    if any(data is word for task in tasks for data, _ in task.accesses):
+                        self._fail(place, ArgumentError(meaning))
+
+    def report(self, since: int = 0) -> BaseException | None:
+        """The first cause among the failures from that place on. Each is reported once."""
+        places = {place for place in self._unreported if place >= since}
+        self._unreported -= places
+        first = min(places, key=lambda place: (isinstance(self.failures[place], DependencyError), place), default=None)
+        return None if first is None else self.failures[first]
+
+    def harm_to(self, needed: Iterable[Logical], before: int | None = None) -> BaseException | None:
+        """The first failure that had made any of this data wrong by that place, or by now."""
+        if not self.failures:
+            return None
+        self._trace()
+        origin = self._origin(needed, len(self.entries) if before is None else before - 1)
+        return None if origin is None else self.failures[origin]
+
+    def spoiled(self) -> set[Logical]:
+        """The data that a failed task touched, and all that was computed from what such a task should have written."""
+        if not self.failures:
+            return set()
+        self._trace()
+        failed = (task for place in self.failures for task in self.entries[place].tasks)
+        return {*self._wrong, *(data for task in failed for data, _ in task.accesses)}
+
+    def _origin(self, needed: Iterable[Logical], place: int) -> int | None:
+        harms = filter(None, map(self._wrong.get, needed))
+        return min((harm.origin for harm in harms if harm.since <= place), default=None)
+
+    def _trace(self) -> None:
+        for place in range(self._traced, len(self.entries)):
+            while self._spread(place) and self.entries[place].times > 1:  # In a loop, it can spread backwards.
+                pass
+        self._traced = len(self.entries)
+
+    def _spread(self, place: int) -> bool:
+        """Says whether more data has gone wrong."""
+        count = len(self._wrong)
+        for task in self.entries[place].tasks:
+            origin = self._origin(inputs_of([task]), place)
+            if origin is not None or place in self.failures:
+                harm = _Harm(place, place if origin is None else origin)
+                for data in (data for data, mode in task.accesses if mode != READ):
+                    self._wrong[data] = min(harm, self._wrong.get(data, harm))
+        return len(self._wrong) > count
+
+
+def inputs_of(tasks: list[FlowTask]) -> Iterable[Logical]:
+    return (data for task in tasks for data, mode in task.accesses if mode & READ)

@@ -1,0 +1,64 @@
+"""A body of CUDA C++ as a task."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiogpu.arguments import write
+from aiogpu.errors import ArgumentError
+from aiogpu.flow import bodies
+from aiogpu.flow.bodies import Argument, Box
+from aiogpu.flow.calls import Call
+from aiogpu.flow.logical import Reduce
+from aiogpu.flow.scope import Scope
+from aiogpu.flow.task import FlowTask
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.values import show
+
+
+class Body:
+    """With its arguments, which are checked at once. One with no dimensions is that of a launch."""
+
+    def __init__(self, scope: Scope, name: str, text: str, given: Mapping[str, Any], dimensions: int) -> None:
+        if not isinstance(text, str):
+            raise ArgumentError(f"the body of {name} must be a string of CUDA C++, got {show(text)}")
+        self.scope, self.name, self._text = scope, name, text
+        self.arguments, self._tokens = bodies.arguments_of(given, dimensions)
+        self._accesses = [*((each.value, each.role.mode) for each in self.arguments if each.is_data), *self._tokens]
+        for data, mode in self._accesses:
+            data._admit(scope.track, mode, name)
+        reduced = [each.value for each in self.arguments if each.role.operator]
+        if twice := [data for data in reduced if reduced.count(data) > 1]:
+            raise ArgumentError(f"{name} reduces into {twice[0]!r} twice")
+
+    def run(self, box: Box, device: Any) -> FlowTask:
+        kernel, shape = bodies.loop(self._text, self.arguments, box)
+        self._note()
+        return self._add(kernel, self.arguments, sum(box, ()), shape, device)
+
+    def run_tiles(self, arguments: list[Argument], box: Box, device: int, tiling: Sequence[Any]) -> FlowTask:
+        """On one device's shards."""
+        kernel, shape = bodies.loop(self._text, arguments, box, is_tiled=True)
+        return self._add(kernel, arguments, (*sum(box, ()), *tiling), shape, device)
+
+    def launch(self, device: Any) -> FlowTask:
+        kernel = bodies.grid_launch(self._text, self.arguments)
+        self._note()
+        return self._add(kernel, self.arguments, (), {"block": bodies.THREADS, "cooperative": True}, device)
+
+    def _note(self) -> None:
+        for data, mode in self._accesses:
+            data._note(mode)
+
+    def _add(
+        self, kernel: Kernel, arguments: list[Argument], more: Sequence[Any], shape: dict[str, Any], device: Any
+    ) -> FlowTask:
+        options = {"name": self.name, **shape, **({} if device is None else {"device": device})}
+        return Call(self.scope.track, kernel, (*bodies.values(arguments), *more, *self._tokens), options).add()
+
+
+def reset(reducing: Reduce, device: Any) -> None:
+    """Sets the data to the identity of the operator, for work that does the combining itself."""
+    data = reducing.target
+    given = {"x": write(data), "value": data.dtype.type(bodies.identity(reducing.operator, data.dtype))}
+    text = f"x({', '.join('0' * len(data.shape))}) = value;"
+    Body(data._scope, f"reset {data.name}", text, given, 1).run(((0, 1),), device)

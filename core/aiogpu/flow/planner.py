@@ -1,0 +1,76 @@
+"""The order and the devices for the tasks of a deferred flow, from the times that such tasks have taken."""
+
+import functools
+import math
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+from aiogpu.flow.heft import heft
+from aiogpu.flow.logical import Logical
+from aiogpu.flow.runner import Runner
+from aiogpu.flow.task import FlowTask, predecessors
+from aiogpu.job import Job
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.ordering import READ
+
+_UNMEASURED = 50e-6
+_LINK_LATENCY, _LINK_SPEED = 100e-6, 25e9
+_KEPT_COSTS = 4096
+
+_Costs = dict[Hashable, dict[int, float]]  # seconds, by kind of task and device
+_costs_by_scheduler: weakref.WeakKeyDictionary[Runner, _Costs] = weakref.WeakKeyDictionary()
+
+
+class Planner:
+    def __init__(self, scheduler: Runner) -> None:
+        self._costs = _costs_by_scheduler.setdefault(scheduler, {})
+        self._devices = range(len(scheduler.devices))
+        self._homes: dict[Logical, int] = {}  # where earlier plans left the data that they wrote
+
+    def plan(self, tasks: list[FlowTask]) -> list[tuple[FlowTask, int | None]]:
+        """In the order in which to submit them, each with its device if that is ours to choose."""
+        follows = [{earlier: _move(needed) for earlier, needed in each.items()} for each in predecessors(tasks)]
+        order, devices, _ = heft([self._costs_of(task) for task in tasks], follows)
+        if len(self._devices) == 1:
+            return [(tasks[index], None) for index in order]
+        for task, device in zip(tasks, devices, strict=True):
+            self._homes.update((data, device) for data, mode in task.accesses if mode != READ)
+        return [(tasks[n], devices[n] if tasks[n].options.get("device") is None else None) for n in order]
+
+    def _costs_of(self, task: FlowTask) -> list[float]:
+        """A device that has yet to run it is taken to be like the others."""
+        known = self._costs.get(_kind(task), {})
+        usual = sum(known.values()) / len(known) if known else _UNMEASURED
+        costs = [known.get(device, usual) for device in self._devices]
+        if len(costs) == 1:
+            return costs
+        asked = task.options.get("device")
+        if (asked := getattr(asked, "index", asked)) in self._devices:
+            return [cost if device == asked else math.inf for device, cost in enumerate(costs)]
+        for data, _ in task.accesses:
+            if (home := self._homes.pop(data, None)) is not None:  # Only its first user pays to fetch it.
+                costs = [cost + (device != home) * _move([data]) for device, cost in enumerate(costs)]
+        return costs
+
+    def watch(self, task: FlowTask) -> None:
+        if isinstance(task.job, Job):
+            task.job.add_done_callback(functools.partial(self._observe, _kind(task)))
+
+    def _observe(self, kind: Hashable, job: Any) -> None:
+        if job.state == "done" and job.elapsed is not None and isinstance(job.device, int):
+            if len(self._costs) > _KEPT_COSTS:
+                self._costs.clear()
+            known = self._costs.setdefault(kind, {})
+            known[job.device] = (known.get(job.device, job.elapsed) + job.elapsed) / 2
+
+
+def _move(needed: list[Logical]) -> float:
+    return _LINK_LATENCY + sum(data.nbytes for data in needed) / _LINK_SPEED
+
+
+def _kind(task: FlowTask) -> Hashable:
+    """Functions that are made afresh for each task still share their code."""
+    work = task.work.key if isinstance(task.work, Kernel) else getattr(task.work, "__code__", None) or task.name
+    size = task.options.get("threads", task.options.get("grid"))
+    return work, str(size), *(data.nbytes for data, _ in task.accesses)

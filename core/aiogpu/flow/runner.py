@@ -1,0 +1,58 @@
+"""What a flow needs of a scheduler, which may be a client of a remote one."""
+
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from aiogpu.arguments import ShapeLike
+from aiogpu.graphs.graph import Graph
+from aiogpu.job import Job
+from aiogpu.tasks.chain import Steps
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """`Data`, here or on a server."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+
+    def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]: ...
+
+    def set(self, values: Any) -> Coroutine[Any, Any, None]: ...
+
+    def free(self) -> None: ...
+
+
+class Runner(Protocol):
+    @property
+    def devices(self) -> Sequence[Any]: ...
+
+    def submit(self, work: Any, /, *args: Any) -> Job: ...
+
+    def replay(self, graph: Graph, /, *, times: int = 1, **inputs_and_options: Any) -> Job: ...
+
+    def zeros(self, shape: ShapeLike, dtype: DTypeLike = ...) -> Stored: ...
+
+
+@runtime_checkable
+class Local(Protocol):
+    """What only a scheduler in this process can do."""
+
+    def wait(self, stream_or_event: Any) -> Coroutine[Any, Any, None]: ...
+
+    def stats(self) -> dict[str, Any]: ...
+
+    def _submit_chain(self, steps: Steps) -> tuple[Job, int] | None: ...
+
+    async def _hand_over(self, jobs: Iterable[Any], stream: Any) -> bool: ...
+
+
+def least_memory(scheduler: Runner) -> int:
+    """In bytes, of any device."""
+    if isinstance(scheduler, Local):
+        return int(min(device["memory"]["limit"] for device in scheduler.stats()["devices"]))
+    return int(min(device.memory_total for device in scheduler.devices))

@@ -1,0 +1,168 @@
+"""Turns tasks into jobs, in order, and a slice at a time so that many of them do not hold up the loop."""
+
+import asyncio
+import functools
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from time import perf_counter as clock
+from typing import Any, TypeVar
+
+from aiogpu.errors import DependencyError
+from aiogpu.flow.epochs import Epochs
+from aiogpu.flow.journal import Journal, inputs_of
+from aiogpu.flow.planner import Planner
+from aiogpu.flow.runner import Local, Runner, least_memory
+from aiogpu.flow.task import FlowTask
+from aiogpu.job import Job
+
+T = TypeVar("T")
+
+WINDOW = 1024  # the most tasks that are planned together, or replayed as one graph
+_SLICE = 0.001
+
+
+class Sender:
+    def __init__(self, scheduler: Runner, journal: Journal) -> None:
+        self.local = scheduler if isinstance(scheduler, Local) else None
+        self.gate: asyncio.Future[None] | None = None  # that every job must follow
+        self.seconds = 0.0
+        self.replays = 0
+        self._scheduler = scheduler
+        self._journal = journal
+        self._epochs = Epochs(lambda: least_memory(scheduler) // 2)
+        self._planner = Planner(scheduler)
+        self._outbox: deque[Iterator[None]] = deque()  # Each yields wherever it can pause.
+        self._is_due = self._is_closed = False
+
+    def send(self, tasks: list[FlowTask]) -> None:
+        """In the order given."""
+        self._post(self._in_order(tasks))
+
+    def send_epoch(self, tasks: list[FlowTask]) -> None:
+        """As graphs if they have come before, and otherwise as planned."""
+        self._post(self._by_windows(tasks))
+
+    def send_loop(self, tasks: list[FlowTask], times: int) -> bool:
+        """As one graph, if they can be. Nothing else may be waiting to be sent."""
+        return len(tasks) <= WINDOW and self._replay(tasks, times, will_repeat=True)
+
+    def in_turn(self, begin: Callable[[], Awaitable[T]]) -> asyncio.Future[asyncio.Future[T]]:
+        """Makes a call once all tasks so far have been sent, and before any later one is."""
+        begun: asyncio.Future[asyncio.Future[T]] = asyncio.get_running_loop().create_future()
+
+        def call() -> Iterator[None]:
+            if not begun.cancelled():
+                begun.set_result(_outcome_of(begin))
+            yield
+
+        self._post(call())
+        return begun
+
+    async def drain(self) -> None:
+        while self._outbox:
+            await asyncio.sleep(0)
+
+    def drain_now(self) -> None:
+        self._work(math.inf)
+
+    def close(self) -> None:
+        """Tasks that have yet to be sent never will be."""
+        self._is_closed = True
+        self.drain_now()
+        self._epochs.clear()
+
+    def _post(self, delivery: Iterator[None]) -> None:
+        self._outbox.append(delivery)
+        self._work(_SLICE)
+
+    def _resume(self) -> None:
+        self._is_due = False
+        self._work(_SLICE)
+
+    def _work(self, seconds: float) -> None:
+        outbox, start = self._outbox, clock()
+        while outbox and clock() - start < seconds:
+            if next(outbox[0], outbox) is outbox:
+                outbox.popleft()
+        self.seconds += clock() - start
+        if outbox and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_soon(self._resume)
+
+    def _in_order(self, tasks: list[FlowTask]) -> Iterator[None]:
+        done = 0
+        while done < len(tasks) and not self._is_closed:
+            if done:
+                yield
+            done += self._send_chain(tasks, done) or self._send_one(tasks[done], None)
+
+    def _by_windows(self, tasks: list[FlowTask]) -> Iterator[None]:
+        for first in range(0, len(tasks), WINDOW):
+            if first:
+                yield
+            window = tasks[first : first + WINDOW]
+            if self._is_closed or self._replay(window, 1, will_repeat=False):
+                continue
+            for task, device in self._planner.plan(window):
+                yield
+                if not self._is_closed:
+                    self._send_one(task, device)
+                    self._planner.watch(task)
+
+    def _send_chain(self, tasks: list[FlowTask], first: int) -> int:
+        """Says how many tasks it took."""
+        if self.local is None or first + 1 == len(tasks) or self._journal.failures or self._is_gated():
+            return 0
+        if (chain := self.local._submit_chain(_steps(tasks, first))) is None:
+            return 0
+        job, count = chain
+        self._journal.record(tasks[first : first + count], 1, job)
+        return count
+
+    def _send_one(self, task: FlowTask, device: int | None) -> int:
+        options = task.options if device is None else {**task.options, "device": device}
+        self._journal.record([task], 1, _outcome_of(functools.partial(self._submit, task, options)))
+        return 1
+
+    def _submit(self, task: FlowTask, options: dict[str, Any]) -> Job:
+        # The scheduler fails only the jobs that were already waiting for the one that failed.
+        if self._journal.failures and (cause := self._journal.harm_to(inputs_of([task]))):
+            raise DependencyError(f"{task!r} needed the output of a task that failed: {cause}") from cause
+        return self._scheduler.submit(task.work, *task.arguments(), **self.gated(options))
+
+    def _replay(self, tasks: list[FlowTask], times: int, *, will_repeat: bool) -> bool:
+        graph = self._epochs.graph_for(tasks, will_repeat=will_repeat)
+        if graph is None or self._journal.harm_to(inputs_of(tasks)):
+            return False
+        device = tasks[0].options.get("device")
+        options = self.gated({} if device is None else {"device": device})
+        self._journal.record(tasks, times, _outcome_of(lambda: self._scheduler.replay(graph, times=times, **options)))
+        self.replays += 1
+        return True
+
+    def _is_gated(self) -> bool:
+        gate = self.gate
+        if gate is not None and gate.done() and not gate.cancelled() and gate.exception() is None:
+            self.gate = None
+        return self.gate is not None
+
+    def gated(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {**options, "after": [self.gate, *(options.get("after") or ())]} if self._is_gated() else options
+
+
+def _outcome_of(begin: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+    """A refusal is a failure like any other, since the task may have been submitted long before."""
+    try:
+        return asyncio.ensure_future(begin())
+    except Exception as error:
+        refused: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        refused.set_exception(error)
+        return refused
+
+
+def _steps(tasks: list[FlowTask], first: int) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
+    for task in tasks[first : first + WINDOW // 16]:
+        if not task.is_plain:
+            return
+        yield task.work, task.values, task.options

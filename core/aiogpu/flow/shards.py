@@ -1,0 +1,110 @@
+"""Data in pieces on several devices. Axis 0 is cut into tiles, which are dealt to the devices in turn."""
+
+import functools
+from typing import NamedTuple
+
+from aiogpu.arguments import Access, read, rw, write
+from aiogpu.flow.calls import Call
+from aiogpu.flow.logical import Logical
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.units import own_file
+
+_MOST_MOVING_THREADS = 1 << 20
+
+
+class Tiling(NamedTuple):
+    devices: tuple[int, ...]
+    rows: int
+    tile: int
+    halo: int
+
+    @property
+    def tiles(self) -> int:
+        """On each device; the last may lie past the end."""
+        return -(-self.rows // (self.tile * len(self.devices)))
+
+    @property
+    def pitch(self) -> int:
+        return self.tile + 2 * self.halo
+
+
+class Shards:
+    """The rows of some data, spread over devices. Either they or the whole may be out of date."""
+
+    def __init__(self, data: Logical, tiling: Tiling) -> None:
+        self.tiling = tiling
+        self.is_whole_stale = self.are_halos_stale = False
+        self._data = data
+        self.parts = [self._piece("part", number, tiling.pitch) for number in range(len(tiling.devices))]
+
+    def _piece(self, kind: str, number: int, rows: int) -> Logical:
+        """It has so many rows for each tile. Shards that cut the data in the same way later on will reuse it."""
+        data, tiling = self._data, self.tiling
+        name = f"{data.name}{'' if kind == 'part' else ' edge'} on device {tiling.devices[number]}"
+        shape = (tiling.tiles * rows, *data.shape[1:])
+        return data._scope.helper((data, tiling, kind, number), name, shape, data.dtype)
+
+    def scatter(self) -> None:
+        _, _, tile, halo = tiling = self.tiling
+        for number, part in enumerate(self.parts):
+            source = (number * tile - halo, len(self.parts) * tile)
+            self._move("scatter", number, tiling.pitch, write(part), (0, tiling.pitch), self._data, source)
+
+    def gather(self) -> None:
+        if self.is_whole_stale:
+            self.is_whole_stale = False
+            _, _, tile, halo = tiling = self.tiling
+            for number, part in enumerate(self.parts):
+                target = (number * tile, len(self.parts) * tile)
+                self._move("gather", 0, tile, rw(self._data), target, part, (halo, tiling.pitch))
+
+    def exchange(self) -> None:
+        """Each device packs the edges of its tiles, and its neighbours read those."""
+        devices, _, tile, halo = tiling = self.tiling
+        if not self.are_halos_stale or not halo:
+            return
+        self.are_halos_stale, count, pitch = False, len(devices), tiling.pitch
+        edges = [[self._piece(side, number, halo) for side in ("low", "high")] for number in range(count)]
+        for number, (part, (low, high)) in enumerate(zip(self.parts, edges, strict=True)):
+            self._move("pack", number, halo, write(low), (0, halo), part, (halo, pitch))
+            self._move("pack", number, halo, write(high), (0, halo), part, (tile, pitch))
+        for number, part in enumerate(self.parts):
+            below, above = edges[number - 1][1], edges[(number + 1) % count][0]
+            self._move("halo", number, halo, rw(part), (0, pitch), below, (-halo * (number == 0), halo))
+            self._move(
+                "halo", number, halo, rw(part), (halo + tile, pitch), above, (halo * (number == count - 1), halo)
+            )
+
+    def _move(
+        self,
+        name: str,
+        number: int,
+        group: int,
+        target: Access,
+        to: tuple[int, int],
+        source: Logical,
+        at: tuple[int, int],
+    ) -> None:
+        rows, row_bytes = self.tiling.tiles * group, self._data.nbytes // self.tiling.rows
+        extents = (row_bytes, rows, group, *to, target.target.shape[0], *at, source.shape[0])
+        options = {
+            "threads": _threads(rows * row_bytes),
+            "device": self.tiling.devices[number],
+            "name": f"{name} {self._data.name}",
+        }
+        Call(self._data._track, _move_rows(), (target, read(source), *extents), options).add()
+
+
+@functools.cache
+def _move_rows() -> Kernel:
+    return Kernel(own_file("flow/cuda/move_rows.cu"))
+
+
+def copy(name: str, target: Logical, source: Logical) -> None:
+    one_row = (target.nbytes, 1, 1, 0, 0, 1, 0, 0, 1)
+    options = {"threads": _threads(target.nbytes), "name": name}
+    Call(target._track, _move_rows(), (write(target), read(source), *one_row), options).add()
+
+
+def _threads(nbytes: int) -> int:
+    return min(max(nbytes // 4, 1), _MOST_MOVING_THREADS)

@@ -1,0 +1,96 @@
+"""A task of a flow, and the order among tasks."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.arguments import Access
+from aiogpu.errors import ClosedError
+from aiogpu.functions import name_of
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.ordering import READ, History
+
+if TYPE_CHECKING:
+    from aiogpu.flow.logical import Logical
+    from aiogpu.flow.track import Track
+
+
+class FlowTask:
+    """What a flow's calls return. To await it sends it, if it is deferred, and gives the result of its job."""
+
+    __slots__ = ("accesses", "call", "is_plain", "job", "options", "track", "values", "work")
+
+    def __init__(
+        self,
+        track: "Track",
+        work: Any,
+        values: list[Any],
+        options: dict[str, Any],
+        accesses: list[tuple["Logical", int]],
+        is_plain: bool,
+    ) -> None:
+        self.track = track
+        self.work = work
+        self.values = values  # the arguments of its job; those of a plain task have no wrappers
+        self.options = options
+        self.accesses = accesses
+        self.is_plain = is_plain  # a kernel on numbers and `Data`, which could be in a chain or a graph
+        self.job: asyncio.Future[Any] | None = None
+        self.call: object = None  # how it was asked for, if it may be asked for again
+
+    def __repr__(self) -> str:
+        return f"<task {self.name}>"
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._result().__await__()
+
+    async def _result(self) -> Any:
+        await self.track.drain()
+        if self.job is None:
+            raise ClosedError(f"{self!r} did not run")
+        result = await asyncio.shield(self.job)
+        return None if self.is_plain else result
+
+    @property
+    def name(self) -> str:
+        return task_name(self.work, self.options)
+
+    def arguments(self) -> list[Any]:
+        """Its values, wrapped wherever its kernel's text would give another mode."""
+        if not self.is_plain:
+            return self.values
+        modes: dict[int, int] = {}
+        for data, mode in self.accesses:
+            modes[id(data._value)] = modes.get(id(data._value), 0) | mode
+        return [
+            Access(value, READ) if modes.get(id(value)) == READ and self.work.may_write(position) else value
+            for position, value in enumerate(self.values)
+        ]
+
+
+def task_name(work: Any, options: dict[str, Any]) -> str:
+    own = work.label if isinstance(work, Kernel) else work if isinstance(work, str) else name_of(work)
+    return str(options.get("name") or own)
+
+
+def predecessors(tasks: list[FlowTask]) -> list[dict[int, list["Logical"]]]:
+    """For each task, the indices of those that it follows, each with the data that it needs from that one."""
+    histories: defaultdict[Logical, History] = defaultdict(History)
+    nodes = [_Node(index) for index in range(len(tasks))]
+    for node, task in zip(nodes, tasks, strict=True):
+        for node.subject, mode in task.accesses:
+            histories[node.subject].record(node, mode)
+    return [node.follows for node in nodes]
+
+
+class _Node:
+    ended = False
+    subject: "Logical"
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.follows: dict[int, list[Logical]] = {}
+
+    def follow(self, earlier: "_Node", needs_output: int) -> None:
+        self.follows.setdefault(earlier.index, []).extend([self.subject] if needs_output else [])

@@ -70,7 +70,7 @@ class Poller:
     def linger(self, ledger: "Ledger", seconds: float) -> bool:
         """Spins for a moment on the last flight sent, if its end matters more than a turn of the loop.
 
-        It does if that is short and all that there is. And a kernel is only known to be short once it has been seen to end promptly.
+        It does if that is short and all there is. And a kernel is known to be short only if it is seen to end promptly.
         """
         if not self.streams:
             return False

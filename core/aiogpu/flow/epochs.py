@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from aiogpu.errors import ArgumentError
 from aiogpu.flow.task import FlowTask
@@ -30,9 +31,8 @@ class Epochs:
         self._graphs[key] = graph
         if graph is not None:
             self._by_first[tasks[0]] = tasks, graph
-        for kept in (self._graphs, self._by_first):
-            if len(kept) > _KEPT:
-                kept.pop(next(iter(kept)))  # type: ignore[arg-type]
+        _trim(self._graphs)
+        _trim(self._by_first)
         return graph
 
     def _build(self, tasks: list[FlowTask]) -> Graph | None:
@@ -50,6 +50,11 @@ class Epochs:
     def clear(self) -> None:
         self._graphs.clear()
         self._by_first.clear()
+
+
+def _trim(kept: dict[Any, Any]) -> None:
+    if len(kept) > _KEPT:
+        del kept[next(iter(kept))]
 
 
 def _fit_a_graph(tasks: list[FlowTask]) -> bool:

@@ -15,7 +15,9 @@ def steps_of(
     scope: Scope, graph: Graph, args: tuple[Any, ...], given: dict[str, Any]
 ) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
     """The work, the arguments and the options of each. A buffer that is not given starts afresh."""
-    options = {name: given.pop(name) for name in ("device", "name") if name in given and name not in graph.ports}
+    options: dict[str, Any] = {
+        name: given.pop(name) for name in ("device", "name") if name in given and name not in graph.ports
+    }
     if args or not graph.steps or given.keys() - graph.ports.keys():
         raise ArgumentError(f"a graph as a task needs steps, and takes its ports by name: {', '.join(graph.ports)}")
     bound = {port: _bind(scope, port, given) for port in graph.ports.values()}

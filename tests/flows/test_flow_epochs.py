@@ -1,0 +1,206 @@
+"""Deferred flows and `repeat`."""
+
+# ruff: noqa: PT012  # It is the end of a whole block that raises.
+
+import asyncio
+import gc
+import itertools
+import math
+
+import numpy as np
+import pytest
+from flow_kit import N, add_one, add_up, axpy, botch, both_ways, double, ramp, smooth, zeros
+
+from aiogpu import ArgumentError, Kernel, read, write
+from aiogpu.flow.heft import heft, simulate
+from support import inc, saxpy
+
+
+def test_heft_beats_round_robin_on_uneven_costs():
+    """A fork and a join, with a long branch that comes last, on a fast device and a slow one."""
+    costs = [[seconds, 2 * seconds] for seconds in (1, 1, 1, 1, 1, 8, 1)]
+    follows = [{}, *({0: 0.1} for _ in range(5)), dict.fromkeys(range(1, 6), 0.1)]
+    plan, in_turn = heft(costs, follows), simulate(costs, follows, list(range(7)), [0, 1] * 4)
+    assert plan.makespan == pytest.approx(10.2)
+    assert in_turn.makespan > 20
+    assert plan.order[:2] == [0, 5]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_heft_keeps_to_the_order_and_to_fixed_places(seed):
+    random = np.random.default_rng(seed)
+    costs = [[random.integers(3), math.inf if task % 3 else random.integers(3)] for task in range(50)]
+    follows = [{int(each): 0.0 for each in random.integers(task, size=2)} if task else {} for task in range(50)]
+    order, devices, _ = heft(costs, follows)
+    assert all(order.index(earlier) < order.index(task) for task in range(50) for earlier in follows[task])
+    assert all(devices[task] == 0 for task in range(50) if task % 3)
+
+
+async def test_a_deferred_flow_reorders_and_places(pair, monkeypatch):
+    order, submit = [], pair.submit
+    monkeypatch.setattr(
+        pair, "submit", lambda *args, **options: order.append(options["name"]) or submit(*args, **options)
+    )
+    async with pair.flow(deferred=True) as flow:
+        x, y = flow.data(zeros()), flow.data(zeros())
+        lone = add_one(flow, x, name="lone")
+        chain = [add_one(flow, y, name="link") for _ in range(3)]
+        assert not order
+    assert order[0] == "link"
+    assert {task.job.device for task in chain} == {1 - lone.job.device}
+
+
+async def test_the_plan_follows_measured_costs(scheduler, monkeypatch):
+    """A stand-in gives the times, so that the test takes none."""
+
+    def light(x):
+        pass
+
+    def heavy(x):
+        pass
+
+    order, submit = [], scheduler.submit
+    monkeypatch.setattr(scheduler, "submit", lambda work, *args: order.append(work) or submit(work, *args))
+    monkeypatch.setattr("aiogpu.Job.elapsed", property(lambda job: 1.0 if job.name == "heavy" else 0.001))
+    for _ in range(2):
+        async with scheduler.flow(deferred=True) as flow:
+            for work in (light, heavy):
+                flow.submit(work, flow.data(zeros()))
+    assert order == [light, heavy, heavy, light]
+
+
+async def test_an_epoch_that_comes_again_is_replayed(scheduler):
+    xs, ys = ramp(), zeros()
+    async with scheduler.flow(deferred=True) as flow:
+        x, y = flow.data(xs), flow.data(ys)
+        for epoch in range(1, 6):
+            add_one(flow, x)
+            axpy(flow, 1.0, x, y)
+            assert (await x.get() == ramp() + epoch).all()
+        assert flow.replay_count == 4
+    assert (ys == 5 * ramp() + 15).all()
+
+
+async def test_an_epoch_that_differs_is_not_taken_for_the_last(scheduler):
+    put = Kernel("__global__ void put(double* x, double value) { *x = value; }")
+    values = [0.0, -0.0, 0, 0.1, np.float32(0.1), 1]
+    async with scheduler.flow(deferred=True) as flow:
+        cells = flow.data(shape=1), flow.data(shape=1)
+        for cell, value, _ in itertools.product(cells, values, range(3)):
+            flow.submit(put, cell, value, threads=1)
+            assert (await cell.get()).tobytes() == np.float64(value).tobytes()
+        assert flow.replay_count >= 2 * len(values)
+
+
+async def test_a_replay_sees_what_happened_in_between(scheduler):
+    async with scheduler.flow(deferred=True) as flow:
+        x = flow.data(zeros())
+        for epoch in range(4):
+            async with x.frozen("write") as array:
+                array[:] = 10 * epoch
+            add_one(flow, x), add_one(flow, x)
+            assert (await x.get() == 10 * epoch + 2).all()
+        assert flow.replay_count == 3
+
+
+@both_ways
+@pytest.mark.parametrize("times", [0, 1, 300])
+async def test_repeat_by_count(scheduler, deferred, times):
+    xs = zeros()
+    async with scheduler.flow(deferred=deferred) as flow:
+        x = flow.data(xs)
+        async with flow.repeat(times) as loop:
+            add_one(flow, x)
+            async with flow.repeat(2):
+                add_one(flow, x)
+        assert (loop.rounds, flow.replay_count) == (times, min(times, 1))
+    assert (xs == 3 * times).all()
+
+
+@pytest.mark.parametrize(("most", "every", "rounds"), [(None, 1, 7), (None, 4, 8), (5, 4, 5)])
+async def test_repeat_until(scheduler, most, every, rounds):
+    xs = zeros()
+    async with scheduler.flow() as flow:
+        x, done = flow.data(xs), flow.data(shape=(), dtype=bool)
+        async with flow.repeat(most, until=done, every=every) as loop:
+            add_one(flow, x)
+            flow.parallel_for(1, "done = x(0) >= 7;", x=read(x), done=write(done))
+    assert loop.rounds == xs[0] == rounds
+
+
+async def test_a_repeat_may_hold_functions_and_spread_loops(pair):
+    totals = []
+    async with pair.flow() as flow:
+        x, y, total = flow.data(ramp()), flow.data(zeros()), flow.data(shape=())
+        async with flow.repeat(3):
+            axpy(flow, 1.0, x, y, devices=[0, 1])
+            add_up(flow, y, total)
+            flow.submit(lambda total: totals.append(float(total)), read(total), device="host")
+    assert totals == [step * ramp().sum() for step in (1, 2, 3)]
+
+
+async def test_a_body_that_never_ran_leaves_no_trace(scheduler):
+    ys = ramp()
+    async with scheduler.flow() as flow:
+        x, y, scratch = flow.data(ramp()), flow.data(ys), flow.data(shape=N, dtype="float32")
+        with pytest.raises(ArgumentError, match="only recorded"):
+            async with flow.repeat(2):
+                double(flow, x, scratch)
+                smooth(flow, x, y, devices=[0, 0], halo=1)
+                await flow.fence()
+        with pytest.raises(ArgumentError, match="nothing has written"):
+            scratch.get()
+    assert (ys == ramp()).all()
+
+
+async def test_a_failure_ends_a_repeat(scheduler):
+    with pytest.raises(ArgumentError, match=r"0\.5"):
+        async with scheduler.flow() as flow:
+            x, done = flow.data(zeros(1)), flow.data(zeros(1))
+            async with flow.repeat(until=done):
+                botch(flow, x, done)
+
+
+async def test_bad_repeats_are_refused(scheduler):
+    async with scheduler.flow() as flow:
+        x, done = flow.data(zeros()), flow.data(zeros(1), name="done")
+        for keywords in ({}, {"times": -1}, {"until": x}, {"until": done, "every": 0}):
+            with pytest.raises(ArgumentError):
+                flow.repeat(**keywords)
+        with pytest.raises(ArgumentError, match="could change <data done"):
+            async with flow.repeat(until=done):
+                add_one(flow, x)
+        with pytest.raises(ArgumentError, match="token"):
+            async with flow.repeat(2):
+                add_one(flow, x, after=add_one(flow, done))
+
+
+async def test_a_long_epoch_leaves_in_slices(scheduler):
+    xs = zeros()
+    async with scheduler.flow(deferred=True) as flow:
+        x, ones = flow.data(xs), flow.data(zeros() + 1)
+        tasks = [flow.submit(saxpy, float(number), ones, x, N, threads=N) for number in range(1500)]
+        flow.flush()
+        await asyncio.sleep(0)
+        assert tasks[-1].job is None
+        assert (await x.get() == 1499 * 750).all()
+
+
+@both_ways
+async def test_objects_and_jobs_grow_in_step_with_the_tasks(scheduler, deferred):
+    async def cost(count):
+        gc.collect()
+        objects, jobs = len(gc.get_objects()), scheduler.stats()["jobs"]["submitted"]
+        async with scheduler.flow(deferred=deferred) as flow:
+            rows = [flow.data(zeros()) for _ in range(7)]
+            for number in range(count):
+                flow.submit(inc, rows[number % 7], N, threads=N)
+            await flow.fence()
+            gc.collect()
+            objects = len(gc.get_objects()) - objects
+        return np.array([objects, scheduler.stats()["jobs"]["submitted"] - jobs, flow.dot().count("->")]) / count
+
+    await cost(50)
+    few, many = await cost(300), await cost(3000)
+    assert (many < 1.2 * few).all()
+    assert many[0] < 20

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import os
 import socket
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import msgspec
+import numpy as np
 from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidURI
 from websockets.typing import Subprotocol
@@ -20,9 +23,11 @@ from aiogpu.protocol.channel import Channel, Flusher
 from aiogpu.protocol.errors import DisconnectedError, ProtocolError, describe, rebuild
 from aiogpu.protocol.messages import Decoder, Failed, Hello, Message, Reply
 from aiogpu.protocol.tokens import read_token
+from aiogpu.workers import notify
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIME = 30
+_SPARE_TIME = 5
 # With these, the system notices within half a minute that the server's machine has gone.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
@@ -53,6 +58,8 @@ class Connection(Channel):
         self.closed: asyncio.Future[None] = self.flusher.loop.create_future()
         self._on_replies = on_replies
         self._calls = 0
+        self._dropped: deque[Attachment] = deque(maxlen=4)
+        self._clearing: asyncio.TimerHandle | None = None
         self._has_company = False  # whether replies last came in a crowd, whose callers are about to call again
         self._reason = "the connection to the server was lost"
 
@@ -70,6 +77,20 @@ class Connection(Channel):
                 self.hello, self.frame_limit = reply, int(reply.limits["max_json"])
                 self.greeted.set_result(None)
         self._on_replies()
+
+    def allocate(self, nbytes: int) -> Attachment:
+        """Fresh pages cost more than the bytes that fill them, so a result that was just dropped is used again."""
+        spare = self._dropped.pop() if self._dropped else None
+        memory = spare if spare is not None and len(spare) == nbytes else np.empty(nbytes, np.uint8)
+        block = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(block, notify, self.flusher.loop, self._keep, memory).atexit = False
+        return block
+
+    def _keep(self, memory: Attachment) -> None:
+        self._dropped.append(memory)
+        if self._clearing is not None:
+            self._clearing.cancel()
+        self._clearing = self.flusher.loop.call_later(_SPARE_TIME, self._dropped.clear)
 
     def on_close(self, reason: str) -> None:
         self._reason = f"the server closed the connection: {reason or 'it gave no reason'}"

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Unpack
 
 from numpy.typing import DTypeLike
 
-from aiogpu import ArgumentError, ClosedError, Error, Function, Graph, Job, Kernel, Parameter, mapping
+from aiogpu import ArgumentError, ClosedError, Error, Flow, Function, Graph, Job, Kernel, Parameter, mapping
 from aiogpu.arguments import ShapeLike, layout
 from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.tenancy import DEFAULT_LEASE
@@ -160,6 +160,11 @@ class RemoteScheduler:
     ) -> RemoteResident:
         """A graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
         return RemoteResident(self._admitted(), graph, handler, Terms.of(lifetime, lease, engine), device)
+
+    def flow(self, *, deferred: bool = False) -> Flow:
+        """Sequential code as a task graph. It is planned here, and its tasks run on the server."""
+        self._admitted()
+        return Flow(self, deferred=deferred)
 
     def upload(self, array: Any) -> Coroutine[Any, Any, RemoteData]:
         return data.upload(self._admitted(), array)

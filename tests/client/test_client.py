@@ -71,6 +71,13 @@ async def test_only_what_must_wait_does_and_a_cancelled_job_never_runs(scheduler
     assert (after.done(), await data.get()) == (True, 0)
 
 
+async def test_a_view_keeps_the_memory_of_a_large_result(scheduler):
+    views = [(await double(scheduler, np.full(100_000, n, "float32")))[::2] for n in range(4)]
+    del views[0]
+    views += [await double(scheduler, np.full(100_000, 9, "float32")) for _ in range(3)]
+    assert [set(view) for view in views] == [{2}, {4}, {6}, {18}, {18}, {18}]
+
+
 async def test_a_job_tells_where_it_ran(scheduler):
     job = double(scheduler, np.ones(1, "float32"))
     await job

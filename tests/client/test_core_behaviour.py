@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("scheduler", "graphs")]
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("scheduler", "graphs", "flows")]
 
 # What only a scheduler in this process has: mapped memory, streams, settings, and the caller's own functions.
 LOCAL = re.compile(
@@ -46,3 +46,9 @@ TestResident = borrowed(
     "test_its_lifetime_needs_no_turn_of_the_loop",
     "test_tear_down_does_not_wait_for_its_lifetime",
 )
+TestFlowTasks = borrowed("test_flow_tasks")
+TestFlowFailures = borrowed("test_flow_failures")
+TestFlowLoops = borrowed("test_flow_loops")
+TestFlowEpochs = borrowed("test_flow_epochs")
+TestFlowModel = borrowed("test_flow_model")
+TestFlowResources = borrowed("test_flow_resources")

@@ -155,6 +155,15 @@ def test_a_batch_is_accepted_whole_or_not_at_all(server, ids):
     assert (reply.body["jobs"][2]["outputs"], values_of(server, data)) == ([[2, 4, 6]], [2])
 
 
+@pytest.mark.parametrize("source", [{"values": [1, [2]]}, "no array"], ids=["at the door", "by the scheduler"])
+def test_a_job_that_needed_the_output_of_a_refused_one_fails(server, ids, source):
+    data = server.create("data", {"values": [0], "dtype": "float32"})
+    writer = {"kernel": ids["twice"], "args": [source, {"data": data}, 1], "threads": 1}
+    reply = server.post("/v1/jobs/batch", {"jobs": [writer, increment(ids, data)]})
+    assert [job["type"] for job in reply.body["jobs"]] == ["ArgumentError", "DependencyError"]
+    assert values_of(server, data) == [0]
+
+
 def test_a_retried_submit_runs_once(server, ids):
     data = server.create("data", {"values": [0], "dtype": "float32"})
     job, key = spinning(ids["spin"], 0.05, {"data": data}), {"Idempotency-Key": data}

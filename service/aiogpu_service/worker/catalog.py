@@ -1,7 +1,7 @@
 """What ids and names mean in this worker, and from the wire's arguments to the scheduler's."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,13 @@ class Catalog:
             raise DataLostError("this data no longer exists")
         return self.data[identifier]
 
+    def written_data(self, given: Sequence[Any], parameters: Sequence[Parameter] | None) -> Iterator[Data]:
+        for position, argument in enumerate(given):
+            if type(argument) is Array and argument.data is not None and argument.data in self.data:
+                may_write = not parameters or position >= len(parameters) or parameters[position].writes
+                if argument.access != "read" and (argument.access or may_write):
+                    yield self.data[argument.data]
+
     def arguments(
         self,
         given: Sequence[Any],
@@ -66,25 +73,11 @@ class Catalog:
                 continue
             parameter = parameters[position] if parameters and position < len(parameters) else None
             if kind is Array:
-                if argument.access is None:
-                    # The usual arguments come first: `out`, and an input that is raw bytes of its parameter's type.
-                    dtype = None if parameter is None or argument.dtype else parameter.array_dtype
-                    if argument.out is not None:
-                        values[position] = _out(
-                            argument.out, argument.dtype or (_dtype_for(parameter) if dtype is None else dtype)
-                        )
+                if argument.access is None and (usual := _usual(argument, parameter)) is not None:
+                    values[position] = usual
+                    if type(usual) is Out:
                         outputs.append(None)
-                        continue
-                    raw, is_input = argument.bytes, parameter is not None and not parameter.writes
-                    if (
-                        raw
-                        and is_input
-                        and dtype is not None
-                        and not len(raw) % dtype.itemsize
-                        and argument.shape is None
-                    ):
-                        values[position] = ndarray(len(raw) // dtype.itemsize, dtype, raw)
-                        continue
+                    continue
                 value, mode = self._array(argument, parameter, attachments, values[:position], ports)
             else:
                 value, mode = argument if parameters is None and kind is str else plain_numbers(argument), None
@@ -129,6 +122,18 @@ class Catalog:
         if array.values is not None and not parameter.is_pointer:
             return from_numbers(array.values, None), mode
         return unpack(array, attachments, _dtype_for(parameter)), mode
+
+
+def _usual(array: Array, parameter: Parameter | None) -> Out | NDArray[Any] | None:
+    """An `out`, or an input that is raw bytes of its parameter's type."""
+    if parameter is None or array.dtype is not None or (dtype := parameter.array_dtype) is None:
+        return None if array.out is None else _out(array.out, array.dtype or _dtype_for(parameter))
+    if array.out is not None:
+        return _out(array.out, dtype)
+    raw = array.bytes
+    if not raw or parameter.writes or array.shape is not None or len(raw) % dtype.itemsize:
+        return None
+    return ndarray(len(raw) // dtype.itemsize, dtype, raw)
 
 
 def _dtype_for(parameter: Parameter | None) -> DType:

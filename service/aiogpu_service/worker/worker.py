@@ -12,7 +12,8 @@ import numpy as np
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from aiogpu import ArgumentError, DeviceFaultError, Function, JobTimeoutError, Parameter, Scheduler
+from aiogpu import ArgumentError, DeviceFaultError, Error, Function, JobTimeoutError, Parameter, Scheduler
+from aiogpu.ordering import WRITE
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, pack_result, spell, to_layout, unpack
 from aiogpu.protocol.bodies import Array, DeviceInfo, Job, KernelInfo
@@ -20,6 +21,7 @@ from aiogpu.protocol.errors import CancelledError, TooLargeError, describe
 from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.tasks.ledger import Cancelled
 from aiogpu.tasks.recipe import Recipe
+from aiogpu.tasks.routine import Routine
 from aiogpu.tasks.task import Task
 from aiogpu_service.worker.catalog import Catalog, to_kernel
 from aiogpu_service.worker.config import Config
@@ -141,7 +143,15 @@ class Worker:
         job = request.job
         key = astuple(job)[2:]  # all but its arguments
         recipe, parameters = (not job.uses and self._recipes.get(key)) or self._recipe(job, key)
-        values, outputs = self.catalog.arguments(job.args, parameters, attachments)
+        try:
+            values, outputs = self.catalog.arguments(job.args, parameters, attachments)
+        except Error as error:  # Jobs that need what it would have written fail too.
+            refused = Routine(self.dispatcher, job.name or "a job")
+            for data in self.catalog.written_data(job.args, parameters):
+                data._record(refused, WRITE)
+            self.dispatcher.ledger.doom(refused, error)
+            refused.enter()
+            raise
         run = _Run(self, request.call, outputs, parameters is not None)
         self.tasks[request.call] = run.task = recipe.make(run, values)
 

@@ -102,17 +102,24 @@ def from_numbers(values: Any, spelling: DType | None) -> NDArray[Any]:
         if spelling is None:
             check_dtype(array.dtype)
             return array
-        dtype = to_dtype(spelling)
-        if dtype.kind not in "biufc" and dtype.isbuiltin != 2:
-            raise ArgumentError(f"an array of {dtype} must be given as bytes")
-        return cast(array, dtype)
+        return cast(array, _numeric(spelling))
     except Unfit as got:
         raise ArgumentError(f"expected an array of numbers that fit {spelling or 'one type'}, got {got}") from None
 
 
+def _numeric(spelling: DType) -> np.dtype[Any]:
+    if (dtype := to_dtype(spelling)).kind not in "biufc" and dtype.isbuiltin != 2:
+        raise ArgumentError(f"an array of {dtype} must be given as bytes")
+    return dtype
+
+
 def to_value(value: Any, attachments: Sequence[Attachment], dtype: DType | None = None) -> Any:
     """An array, or numbers that are yet to meet their type."""
-    return unpack(value, attachments, dtype) if type(value) is Array else plain_numbers(value)
+    if type(value) is Array:
+        return unpack(value, attachments, dtype)
+    if value is not None and dtype is not None:
+        _numeric(dtype)
+    return plain_numbers(value)
 
 
 def pack_result(value: Any, arrays: list[Any]) -> Any:

@@ -15,6 +15,7 @@ from aiogpu.flow.track import Track
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 
+_MOST_KNOWN = 4096
 _INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))
 
 
@@ -25,6 +26,21 @@ def _modes(kernel: Kernel, count: int) -> tuple[int, ...]:
 
 def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
     """The usual task, with few checks: a kernel on numbers, and on data that tasks have used in this way before."""
+    try:
+        twin = track.known.get((work, args))
+        if twin is not None and twin.options == options:  # Shared lists spare the garbage collector too.
+            return FlowTask(track, work, twin.values, twin.options, twin.accesses, True, twin.call)
+    except (TypeError, ValueError):  # An array has no hash and no truth.
+        return None
+    task = _new_plain_task(track, work, args, options)
+    if task is not None and all(args):  # 0.0 equals -0.0.
+        if len(track.known) >= _MOST_KNOWN:
+            track.known.clear()
+        track.known[work, args] = task
+    return task
+
+
+def _new_plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
     if type(work) is not Kernel or work.stateful or "uses" in options or "after" in options:
         return None
     values, accesses = [], []
@@ -42,10 +58,8 @@ def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str
             values.append(argument)
         else:
             return None
-    task = FlowTask(track, work, values, options, accesses, True)
-    if track.deferred:
-        task.call = work, tuple(map(_comparable, args)), options
-    return task
+    call = (work, tuple(map(_comparable, args)), options) if track.deferred else None
+    return FlowTask(track, work, values, options, accesses, True, call)
 
 
 def _comparable(argument: Any) -> Any:

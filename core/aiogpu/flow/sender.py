@@ -19,6 +19,7 @@ from aiogpu.job import Job
 T = TypeVar("T")
 
 WINDOW = 1024  # the most tasks that are planned together, or replayed as one graph
+LONGEST_CHAIN = 60
 _SLICE = 0.001
 
 
@@ -162,7 +163,7 @@ def _outcome_of(begin: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
 
 
 def _steps(tasks: list[FlowTask], first: int) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
-    for task in tasks[first : first + WINDOW // 16]:
+    for task in tasks[first : first + LONGEST_CHAIN]:
         if not task.is_plain:
             return
         yield task.work, task.values, task.options

@@ -29,6 +29,7 @@ class FlowTask:
         options: dict[str, Any],
         accesses: list[tuple["Logical", int]],
         is_plain: bool,
+        call: object = None,
     ) -> None:
         self.track = track
         self.work = work
@@ -37,7 +38,7 @@ class FlowTask:
         self.accesses = accesses
         self.is_plain = is_plain  # a kernel on numbers and `Data`, which could be in a chain or a graph
         self.job: asyncio.Future[Any] | None = None
-        self.call: object = None  # how it was asked for, if it may be asked for again
+        self.call = call  # how it was asked for, if it may be asked for again
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"

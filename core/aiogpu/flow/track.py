@@ -9,10 +9,8 @@ from aiogpu.errors import ArgumentError
 from aiogpu.flow.journal import Journal
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.runner import Runner
-from aiogpu.flow.sender import Sender
+from aiogpu.flow.sender import LONGEST_CHAIN, Sender
 from aiogpu.flow.task import FlowTask
-
-LONGEST_CHAIN = 60
 
 
 class Track:
@@ -23,22 +21,24 @@ class Track:
         self.sender = Sender(scheduler, self.journal)
         self.pending: list[FlowTask] = []
         self.expected: list[FlowTask] = []  # the last epoch, in case it comes again
+        self.known: dict[tuple[Any, ...], FlowTask] = {}  # plain tasks, by their work and arguments
         self.is_holding = deferred  # whether tasks stay pending until a flush
         self.is_recording = False  # the body of a `repeat`
-        self.is_flush_due = False
+        self._is_flush_due = False
         self.sharded: set[Logical] = set()
         self.first_written: list[Logical] = []  # scratch, by the tasks that are being recorded
         self._may_come_again = True  # whether the checks that the pending tasks passed still hold
 
     def add(self, task: FlowTask) -> None:
         """In an eager flow, plain tasks wait for the end of this turn of the loop, so that chains can be found."""
-        self.pending.append(task)
+        pending = self.pending
+        pending.append(task)
         if self.is_holding:
             return
-        if not task.is_plain or len(self.pending) >= LONGEST_CHAIN:
+        if not task.is_plain or len(pending) >= LONGEST_CHAIN:
             self.flush()
-        elif not self.is_flush_due:
-            self.is_flush_due = True
+        elif not self._is_flush_due:
+            self._is_flush_due = True
             asyncio.get_running_loop().call_soon(self._flush_if_eager)
 
     def add_at_once(self, task: FlowTask) -> None:
@@ -53,9 +53,10 @@ class Track:
     def expect_nothing(self) -> None:
         """Some data has changed state, so tasks that come again must be checked again."""
         self.expected, self._may_come_again = [], not self.pending
+        self.known.clear()
 
     def _flush_if_eager(self) -> None:
-        self.is_flush_due = False
+        self._is_flush_due = False
         if not self.is_holding:
             self.flush()
 

@@ -22,10 +22,18 @@ if TYPE_CHECKING:
 Steps = Iterable[tuple[Any, list[Any], dict[str, Any]]]  # kernels, with their arguments and options
 
 
+class _Link:
+    __slots__ = ("launcher", "values")
+
+    def __init__(self, launcher: Launcher, values: list[Any]) -> None:
+        self.launcher = launcher
+        self.values = values
+
+
 class ChainTask(Call):
     __slots__ = ("jobs", "links")
 
-    links: list[tuple[Launcher, list[Any]]]
+    links: list[_Link]
 
     def advance(self) -> None:
         assert self.device is not None
@@ -37,12 +45,14 @@ class ChainTask(Call):
         if not departure.accept(self):
             return
         addresses = dict(zip(self.arguments, departure.resolve(self, 0), strict=True))
-        launches, expected = [], 0.0
-        for launcher, values in self.links:
+        packed: dict[_Link, tuple[Any, ...]] = {}
+        for link in set(self.links):
+            launcher, values = link.launcher, [*link.values]
             for position in launcher.pointers:
                 values[position] = addresses[values[position]]
-            launches.append((launcher.entries.plain, launcher.geometry, launcher.signature.pack(*values)))
-            expected += launcher.cost.seconds
+            packed[link] = launcher.entries.plain, launcher.geometry, launcher.signature.pack(*values)
+        launches = [packed[link] for link in self.links]
+        expected = sum([link.launcher.cost.seconds for link in self.links])
         self.flight = flight = departure.board(None, expected / 2, False)  # Their launches overlap with their runs.
         flight.tasks.append(self)
         self.started = True
@@ -56,8 +66,8 @@ class ChainTask(Call):
         self.links = []
 
     def forget_cost(self) -> None:
-        for launcher, _ in self.links:
-            launcher.cost.forget()
+        for link in self.links:
+            link.launcher.cost.forget()
 
 
 def _launch_all(stream: Stream, launches: list[tuple[Any, ...]]) -> None:
@@ -70,16 +80,21 @@ def submit_chain(dispatcher: "Dispatcher", steps: Steps) -> tuple[Job, int] | No
     """One job for as many of the first steps as form a chain, and their number. None unless that is two or more."""
     if dispatcher.open_loop is None or dispatcher.max_pending is not None:
         return None
-    links: list[tuple[Launcher, list[Any]]] = []
+    links: list[_Link] = []
+    known: dict[int, _Link] = {}  # by the id of their values, which only steps that are alike share
     modes: dict[Data, int] = {}
     device = launcher = last_work = last_options = None
     for work, values, options in steps:
+        if (link := known.get(id(values))) is not None:
+            links.append(link)
+            continue
         device = device or next((value._home for value in values if type(value) is Data), None)
         if work is not last_work or options != last_options:
             launcher, last_work, last_options = device and _launcher(device, work, options), work, options
-        if not launcher or device is None or not _link(device, launcher, values, modes):
+        if not launcher or device is None or not _joins(device, launcher, values, modes):
             break
-        links.append((launcher, [*values]))
+        known[id(values)] = link = _Link(launcher, values)
+        links.append(link)
     if len(links) < 2:
         return None
     job = Job()
@@ -104,7 +119,7 @@ def _launcher(device: "Device", work: Any, options: dict[str, Any]) -> Launcher 
     return launcher if launcher and launcher.is_quiet and launcher.cost.seconds < device.short_time else None
 
 
-def _link(device: "Device", launcher: Launcher, values: list[Any], modes: dict[Data, int]) -> bool:
+def _joins(device: "Device", launcher: Launcher, values: list[Any], modes: dict[Data, int]) -> bool:
     """Adds to `modes` if the step is plain, depends on the chain, and would make it wait for nothing else."""
     parameters, depends, changes = launcher.signature.parameters, not modes, []
     if len(values) != len(parameters):

@@ -157,6 +157,16 @@ async def test_a_row_beyond_the_halo_is_an_error(scheduler):
     assert not ys.any()
 
 
+async def test_a_stray_row_is_found_after_an_earlier_get(scheduler):
+    async with scheduler.flow(deferred=True) as flow:
+        x, y = flow.data(ramp()), flow.data(zeros())
+        earlier = x.get()
+        smooth(flow, x, y, reach=2, devices=[0, 0], halo=1)
+        await earlier
+        with pytest.raises(ArgumentError, match="halo"):
+            await flow.fence()
+
+
 @pytest.mark.parametrize(
     ("space", "options", "message"),
     [

@@ -34,6 +34,7 @@ class Journal:
         self._unreported: set[int] = set()
         self._wrong: dict[Logical, _Harm] = {}
         self._traced = 0  # `_wrong` accounts for the entries before this place
+        self._heard = 0  # and the alarms have been read for those before this one
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -79,13 +80,16 @@ class Journal:
 
     async def hear_alarms(self) -> None:
         """A word does not say which of its users set it, so all those since it was last read have failed."""
-        alarms, self.alarms, last = self.alarms, {}, len(self.entries)
+        alarms, places = dict(self.alarms), range(self._heard, len(self.entries))
+        if not alarms or not places:
+            return
         words = await asyncio.gather(*(word._value.get() for word in alarms), return_exceptions=True)
+        self._heard = max(self._heard, places.stop)
         for (word, meaning), value in zip(alarms.items(), words, strict=True):
             if isinstance(value, np.ndarray) and value.any():
                 word._scope.retire(word)
-                for place, (tasks, _) in enumerate(self.entries[:last]):
-                    if any(data is word for task in tasks for data, _ in task.accesses):
+                for place in places:
+                    if word in inputs_of(self.entries[place].tasks):
                         self._fail(place, ArgumentError(meaning))
 
     def report(self, since: int = 0) -> BaseException | None:

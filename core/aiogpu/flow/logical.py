@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Coroutine
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Layout, read, write
 from aiogpu.errors import ArgumentError, BusyError, ClosedError, DependencyError
-from aiogpu.flow.runner import Stored
 from aiogpu.kernels.values import show
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 
@@ -99,9 +98,11 @@ class Logical:
         """It takes its place among the tasks now."""
         track, journal, place = self._track, self._track.journal, 0
 
-        def begin() -> Any:
+        def begin() -> Awaitable[Any]:
             nonlocal place
             place = len(journal)
+            if (gate := track.sender.gate) is not None and not gate.done() and self._scope.is_lent(self):
+                return self._copy_after(gate, device)  # The caller's stream may still be writing it.
             return self._copy_to(device)
 
         async def end(begun: asyncio.Future[asyncio.Future[Any]]) -> Any:
@@ -121,26 +122,19 @@ class Logical:
         track.flush()
         return end(track.sender.in_turn(begin))
 
-    def _copy_to(self, device: Any) -> Any:
-        scheduler, sender = self._track.scheduler, self._track.sender
+    def _copy_to(self, device: Any) -> Awaitable[Any]:
+        scheduler, value = self._track.scheduler, self._value
+        steps: list[Awaitable[Any]] = []
+        if not self._is_stored:  # It may be any library's, with any strides.
+            value = scheduler.zeros(self.shape, self.dtype)
+            steps.append(value.set(self._value))
+        options: dict[str, Any] = {"device": device}
+        steps.append(value.get() if device is None else scheduler.submit(_copy, read(value), **options))
+        return _last(steps)
 
-        def copy_of(value: Stored) -> Any:
-            options: dict[str, Any] = {"device": device}
-            return value.get() if device is None else scheduler.submit(_copy, read(value), **options)
-
-        async def copy_of_the_callers() -> Any:
-            """The stream that the flow follows may still be writing it."""
-            if sender.gate is not None:
-                await asyncio.shield(sender.gate)
-            return await (copy_of(self._value) if self._is_stored else staged())
-
-        def staged() -> Any:
-            stage = scheduler.zeros(self.shape, self.dtype)
-            return _last(stage.set(self._value), copy_of(stage))
-
-        if sender.gate is not None and self._scope.is_lent(self):
-            return copy_of_the_callers()
-        return copy_of(self._value) if self._is_stored else staged()
+    async def _copy_after(self, gate: asyncio.Future[None], device: Any) -> Any:
+        await asyncio.shield(gate)
+        return await self._copy_to(device)
 
     async def _store(self, array: Any) -> None:
         track = self._track
@@ -202,8 +196,8 @@ def _assign(target: Any, source: Any) -> None:
     target[...] = source
 
 
-async def _last(*steps: Any) -> Any:
-    return (await asyncio.gather(*steps))[-1]
+async def _last(steps: list[Awaitable[Any]]) -> Any:
+    return await steps[0] if len(steps) == 1 else (await asyncio.gather(*steps))[-1]
 
 
 class Reduce(NamedTuple):

@@ -61,9 +61,7 @@ def _unroll(track: Track, body: list[FlowTask], loop: Loop, times: int) -> None:
 async def _iterate(
     track: Track, body: list[FlowTask], loop: Loop, most: float, until: Logical | None, every: int
 ) -> None:
-    journal, alarms = track.journal, dict(track.journal.alarms)
-    while loop.rounds < most and not journal.has_failed:
-        journal.alarms |= alarms
+    while loop.rounds < most and not track.journal.has_failed:
         rounds = int(most if until is None else min(every, most - loop.rounds))
         if not body or track.sender.send_loop(body, rounds):
             loop.rounds += rounds

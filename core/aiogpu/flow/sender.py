@@ -130,14 +130,14 @@ class Sender:
         # The scheduler fails only the jobs that were already waiting for the one that failed.
         if self._journal.failures and (cause := self._journal.harm_to(inputs_of([task]))):
             raise DependencyError(f"{task!r} needed the output of a task that failed: {cause}") from cause
-        return self._scheduler.submit(task.work, *task.arguments(), **self.gated(options))
+        return self._scheduler.submit(task.work, *task.arguments(), **self._gated(options))
 
     def _replay(self, tasks: list[FlowTask], times: int, *, will_repeat: bool) -> bool:
         graph = self._epochs.graph_for(tasks, will_repeat=will_repeat)
         if graph is None or self._journal.harm_to(inputs_of(tasks)):
             return False
         device = tasks[0].options.get("device")
-        options = self.gated({} if device is None else {"device": device})
+        options = self._gated({} if device is None else {"device": device})
         self._journal.record(tasks, times, _outcome_of(lambda: self._scheduler.replay(graph, times=times, **options)))
         self.replays += 1
         return True
@@ -148,7 +148,7 @@ class Sender:
             self.gate = None
         return self.gate is not None
 
-    def gated(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _gated(self, options: dict[str, Any]) -> dict[str, Any]:
         return {**options, "after": [self.gate, *(options.get("after") or ())]} if self._is_gated() else options
 
 

@@ -107,6 +107,7 @@ class Track:
         """The tasks are kept for `dot`, but not their arguments."""
         self.pending, self.expected = [], []
         self.sender.close()
+        self.journal.alarms.clear()
         nothing: list[Any] = []
         for tasks, _ in self.journal.entries:
             for task in tasks:

@@ -25,12 +25,15 @@ async def tasks(scheduler: Scheduler) -> AsyncIterator[Result]:
     async def repeated() -> float:
         array = np.zeros(256, "float32")
         async with scheduler.flow() as flow:
-            x, start = flow.data(array), clock()
-            async with flow.repeat(100):
-                for _ in range(TASKS):
-                    flow.submit(inc, x, 256, threads=256)
-        took = clock() - start
-        expect(array, 100 * TASKS)
+            x = flow.data(array)
+            for rounds in (1, 100):  # The first builds the graph.
+                start = clock()
+                async with flow.repeat(rounds):
+                    for _ in range(TASKS):
+                        flow.submit(inc, x, 256, threads=256)
+                await flow.fence()
+            took = clock() - start
+        expect(array, 101 * TASKS)
         return took / 100 * 1e6
 
     *ours, bare = await side_by_side(eager, resubmitted, repeated, latency(bare_launches(TASKS), 10), rounds=5)

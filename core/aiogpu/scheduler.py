@@ -175,6 +175,9 @@ class Scheduler:
     def _submit_chain(self, steps: chain.Steps) -> tuple[Job, int] | None:
         return chain.submit_chain(self._found(), steps)
 
+    def _hurry(self) -> None:
+        self._found().hurry()
+
     async def _hand_over(self, jobs: Iterable[Any], stream: Any) -> bool:
         return await foreign.hand_over(self._found(), jobs, stream)
 

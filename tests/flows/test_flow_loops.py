@@ -13,7 +13,7 @@ PARTITIONS = [{"partition": "blocked"}, {"partition": "cyclic"}, {"partition": "
 each_partition = pytest.mark.parametrize("options", PARTITIONS, ids=lambda options: options["partition"])
 
 
-@pytest.mark.parametrize("space", [0, 1, 700, [(3, 300)], range(5, 9), (1 << 20) + 5])
+@pytest.mark.parametrize("space", [0, 1, 700, [(3, 300)], range(5, 9), (1 << 20) + 5, [(7, (1 << 20) + 9)]])
 async def test_one_dimension(scheduler, space):
     span = range(*space[0]) if isinstance(space, list) else space if isinstance(space, range) else range(space)
     ys, expected = zeros(span.stop + 3), zeros(span.stop + 3)

@@ -21,7 +21,7 @@ THREADS = 256
 _MOST_REDUCING_BLOCKS = 2048
 _WORKSPACE = 4096  # words: one for each block of any grid that reduces, and a count
 _UNROLL = 8
-_UNROLLED_FROM = 1 << 20  # A shorter range needs all its threads to fill a GPU.
+LONG = 1 << 20  # A shorter range needs all its threads to fill a GPU.
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _INDICES = ("i", "j", "k")
 _OF_A_LAUNCH = ("grid", "block", "rank", "size")
@@ -93,19 +93,21 @@ def _axis(axis: Any) -> tuple[int, int]:
 def loop(body: str, arguments: list[Argument], box: Box, *, is_tiled: bool = False) -> tuple[Kernel, dict[str, Any]]:
     """Its parameters are those of `values`, then the box, then for a tiled one the tiling, its rows and a word."""
     lengths = [stop - start for start, stop in reversed(box)]
-    unroll = _UNROLL if len(box) == 1 and lengths[0] >= _UNROLLED_FROM and not is_tiled else 1
+    unroll = _UNROLL if len(box) == 1 and lengths[0] >= LONG and not is_tiled else 1
     width = THREADS if len(box) == 1 else min(THREADS, 1 << max(lengths[0] - 1, 0).bit_length())
     block = (width, THREADS // width, 1)
     covered = (width * unroll, THREADS // width, 1)
     grid = [min(max(-(-n // each), 1), most) for n, each, most in zip(lengths, covered, _MOST_BLOCKS, strict=False)]
     while any(argument.role.operator for argument in arguments) and math.prod(grid) > _MOST_REDUCING_BLOCKS:
         grid[grid.index(max(grid))] = max(max(grid) * _MOST_REDUCING_BLOCKS // math.prod(grid), math.isqrt(max(grid)))
-    kernel = _kernel(body, tuple(each.role for each in arguments), _may_alias(arguments), len(box), unroll, is_tiled)
+    is_aligned = not any(each.value._scope.is_lent(each.value) for each in arguments if each.is_data)
+    roles = tuple(each.role for each in arguments)
+    kernel = _kernel(body, roles, _may_alias(arguments), is_aligned, len(box), unroll, is_tiled)
     return kernel, {"grid": tuple(grid), "block": block}
 
 
 def grid_launch(body: str, arguments: list[Argument]) -> Kernel:
-    return _kernel(body, tuple(each.role for each in arguments), True, 0, 1, False)
+    return _kernel(body, tuple(each.role for each in arguments), True, False, 0, 1, False)
 
 
 def values(arguments: list[Argument]) -> list[Any]:
@@ -139,7 +141,7 @@ def _may_alias(arguments: list[Argument]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _kernel(
-    body: str, roles: tuple[Role, ...], may_alias: bool, dimensions: int, unroll: int, is_tiled: bool
+    body: str, roles: tuple[Role, ...], may_alias: bool, is_aligned: bool, dimensions: int, unroll: int, is_tiled: bool
 ) -> Kernel:
     spelling = Spelling()
     parameters, locals_, prologue, reductions = [], [], [], []
@@ -158,7 +160,8 @@ def _kernel(
         else:
             extents = [f"aiogpu_{name}_{axis}" for axis in range(rank)]
             parameters += [pointer, *(f"long long {extent}" for extent in extents)]
-            view = f"aiogpu::loops::View<{element}, {rank}>{{aiogpu_{name}_, {{{', '.join(extents)}}}}}"
+            data = f"aiogpu::loops::aligned(aiogpu_{name}_)" if is_aligned else f"aiogpu_{name}_"
+            view = f"aiogpu::loops::View<{element}, {rank}>{{{data}, {{{', '.join(extents)}}}}}"
             if is_tiled_data:
                 writes = str(mode != READ).lower()
                 tile = f"aiogpu::loops::TileView<{element}, {rank}> {name}"

@@ -1,5 +1,6 @@
 """A body of CUDA C++ as a task."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,10 @@ class Body:
     def run(self, box: Box, device: Any) -> FlowTask:
         kernel, shape = bodies.loop(self._text, self.arguments, box)
         self._note()
-        return self._add(kernel, self.arguments, sum(box, ()), shape, device)
+        task = self._add(kernel, self.arguments, sum(box, ()), shape, device)
+        if math.prod(stop - start for start, stop in box) >= bodies.LONG:
+            self.scope.track.hurry()
+        return task
 
     def run_tiles(self, arguments: list[Argument], box: Box, device: int, tiling: Sequence[Any]) -> FlowTask:
         """On one device's shards."""

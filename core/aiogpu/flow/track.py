@@ -50,6 +50,13 @@ class Track:
             self.sender.send([task])
             self.sender.drain_now()
 
+    def hurry(self) -> None:
+        """For long work, which the device should start while the caller goes on submitting."""
+        if not self.is_holding:
+            self.flush()
+            if self.sender.local is not None:
+                self.sender.local._hurry()
+
     def expect_nothing(self) -> None:
         """Some data has changed state, so tasks that come again must be checked again."""
         self.expected, self._may_come_again = [], not self.pending

@@ -115,14 +115,21 @@ __device__ void reduce(T value, T identity, bool init, T* result, unsigned long 
     }
 }
 
-// A thread takes several elements with no test between them, so that their loads can be in flight together.
+template <class T> __device__ T* aligned(T* data) { return static_cast<T*>(__builtin_assume_aligned(data, 16)); }
+
+// In a long range a thread takes runs of four, with no test between them. The compiler can then make one load of each
+// run, and have several in flight. That needs runs that start at multiples of four, wherever the range does.
 template <int Unroll, class Body> __device__ void sweep(Index start, Index stop, Body body) {
-    for (Index base = start + Index(blockIdx.x) * THREADS * Unroll; base < stop; base += Index(gridDim.x) * THREADS * Unroll) {
-        if (base + THREADS * Unroll <= stop) {
+    constexpr Index run = Unroll < 4 ? Unroll : 4, tile = THREADS * Unroll;
+    for (Index base = (start & -run) + blockIdx.x * tile; base < stop; base += gridDim.x * tile) {
+        if (base >= start && base + tile <= stop) {
 #pragma unroll
-            for (int n = 0; n < Unroll; ++n) body(base + threadIdx.x + n * THREADS);
+            for (int n = 0; n < Unroll; ++n)  // Spelt so that the compiler sees the multiple.
+                body((base / run + threadIdx.x) * run + (n / run * THREADS * run + n % run));
         } else {
-            for (Index i = base + threadIdx.x; i < stop; i += THREADS) body(i);
+#pragma unroll 1
+            for (Index i = base + threadIdx.x; i < stop && i < base + tile; i += THREADS)
+                if (i >= start) body(i);
         }
     }
 }

@@ -28,7 +28,7 @@ class Reply(NamedTuple):
 
 @functools.cache
 def has_sandbox():
-    probe = "from aiogpu_service.worker.sandbox import confine; confine([], [], runs_programs=False)"
+    probe = f"from aiogpu_service.worker.sandbox import find_means; find_means(runs_programs={DEVICE == 'cpu'})"
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "TMPDIR": folder}
         return not subprocess.run([sys.executable, "-c", probe], env=environment, capture_output=True).returncode

@@ -16,8 +16,9 @@ from time import monotonic
 import uvicorn
 import uvloop
 
-from aiogpu import ClosedError, Error
+from aiogpu import ClosedError, CompileError, Error
 from aiogpu.protocol.channel import Flusher
+from aiogpu.protocol.messages import DeviceInfo
 from aiogpu.protocol.websocket import GOING_AWAY
 from aiogpu_service.arena import Arena
 from aiogpu_service.front import token
@@ -28,6 +29,7 @@ from aiogpu_service.front.rest import Rest
 from aiogpu_service.front.session import Handshake, Session
 from aiogpu_service.front.supervisor import Supervisor
 from aiogpu_service.settings import Settings
+from aiogpu_service.worker import sandbox
 from aiogpu_service.worker.config import Config
 
 _CHORE_INTERVAL = 1.0
@@ -83,8 +85,7 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
         server = _Server(_configure(rest, functools.partial(Handshake, desk, checker, flusher, sessions)))
         serving = asyncio.create_task(server.serve([listener]))
         gc.freeze()
-        if not settings.sandbox:
-            _log.warning("the sandbox is off, so a client's source can read every file that this user can")
+        _say_how_compiles_are_confined(settings, supervisor.hello.devices)
         devices = ", ".join(device.name for device in supervisor.hello.devices)
         _log.info("serving %s at http://%s:%d", devices, f"[{address}]" if ":" in address else address, port)
         try:
@@ -97,6 +98,16 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
                 session.close(GOING_AWAY, "the server is shutting down")
             server.should_exit = True
             await serving
+
+
+def _say_how_compiles_are_confined(settings: Settings, devices: list[DeviceInfo]) -> None:
+    if not settings.sandbox:
+        return _log.warning("the sandbox is off, so a client's source can read every file that this user can")
+    try:
+        means = sandbox.find_means(runs_programs=any(device.kind == "cpu" for device in devices))
+    except CompileError as error:
+        return _log.warning("%s", error)
+    return _log.info("compilers are confined by %s", means)
 
 
 def _configure(rest: Rest, handshake: object) -> uvicorn.Config:

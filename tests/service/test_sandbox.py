@@ -4,16 +4,17 @@ import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from service_kit import doubling, refused
 
 from aiogpu import CompileError
 from aiogpu.backends.interface import Unit
-from aiogpu_service.worker import sandbox
+from aiogpu_service.worker import compiler, sandbox
 from aiogpu_service.worker.compiler import ConfinedToolchain
 from aiogpu_service.worker.config import Config
-from serving import Server, has_sandbox
+from serving import Server, eventually, has_sandbox
 from support import twice
 
 SECRET = "a_secret_of_the_server"
@@ -72,14 +73,14 @@ def test_nvrtc_finds_its_own_headers_and_nothing_else(secret):
             toolchain.close()
 
 
-@pytest.mark.parametrize("means", ["landlock([shown], [])", "new_root([shown])"])
+@pytest.mark.parametrize("means", ["landlock", "new_root", "copied_root"])
 def test_each_means_hides_all_but_what_it_is_given(secret, tmp_path, means):
     (shown := tmp_path / "shown.txt").write_text("shown")
     program = f"""
 from aiogpu_service.worker.sandbox import *
 shown = {str(shown)!r}
 try:
-    {means}
+    {means}([shown], [])
 except OSError:
     raise SystemExit(77)
 print(open(shown).read())
@@ -92,12 +93,47 @@ print(open({str(secret)!r}).read())
     assert (result.returncode, result.stdout) == (1, "shown\n"), result.stderr
 
 
+ROOT_ALONE = """
+import os, sys
+from aiogpu_service.worker import confined, sandbox
+
+def fails_half_way(*_):
+    os.chroot(os.environ["TMPDIR"])
+    raise OSError(1, "")
+
+sandbox.MEANS.update({"Landlock": lambda *_: None, "a user namespace": fails_half_way})
+confined.main(*sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0 or not importlib.util.find_spec("cuda"), reason="needs root and NVRTC")
+def test_root_needs_neither_landlock_nor_a_namespace(secret, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "command", lambda _, *rest: [sys.executable, "-c", ROOT_ALONE, *map(str, rest)])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    toolchain = ConfinedToolchain(None, "sm_90", Config(None, None, False, True, 0, 1, 1, 60, 4 << 30))
+    try:
+        headers = "#include <cooperative_groups.h>\n#include <cuda_fp16.h>\n#include <cuda/std/array>"
+        assert toolchain.compile(Unit(headers + KERNEL, {}, (), ("k",))).image
+        for path in (secret, "/etc/passwd", "/proc/self/environ"):
+            for include in INCLUDES.values():
+                with pytest.raises(CompileError, match="open source file"):
+                    toolchain.compile(Unit(include.format(path=path) + KERNEL, {}, (), ("k",)))
+    finally:
+        toolchain.close()
+    eventually(lambda: list(tmp_path.iterdir()) == [secret])
+
+
+def test_the_server_says_how_it_confines_compilers(server):
+    assert ("compilers are confined by " if has_sandbox() else "the sandbox is off") in server.log
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_with_no_means_nothing_is_compiled(monkeypatch):
     def lacking(*_):
         raise OSError(38, "Function not implemented")
 
-    monkeypatch.setattr(sandbox, "landlock", lacking)
-    monkeypatch.setattr(sandbox, "new_root", lacking)
+    for name in sandbox.MEANS:
+        monkeypatch.setitem(sandbox.MEANS, name, lacking)
     with pytest.raises(CompileError, match="AIOGPU_SANDBOX=false"):
         sandbox.confine([], [], runs_programs=False)
 

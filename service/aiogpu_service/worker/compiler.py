@@ -36,7 +36,7 @@ class _Process:
         limits = int(config.sandbox), config.max_compile_time, config.max_compile_memory
         with theirs:
             self._process = subprocess.Popen(
-                command("aiogpu_service.worker.confined", theirs.fileno(), target, *limits),
+                command("aiogpu_service.worker.confined", theirs.fileno(), target, self._folder, *limits),
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,

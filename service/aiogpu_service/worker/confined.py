@@ -6,6 +6,7 @@ import math
 import os
 import resource
 import select
+import shutil
 import signal
 import sys
 import threading
@@ -53,9 +54,16 @@ def _descendants(process: int | str) -> list[int]:
     return []
 
 
-def _watch(connection: Connection, compiler: int) -> None:
+def _clean_up_after(compiler: int, folder: str) -> None:
+    """A worker that was killed cannot remove the folder that it made for us."""
+    os.waitpid(compiler, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _watch(connection: Connection, compiler: int, folder: str) -> None:
     """Outside the sandbox: when the worker hangs up or dies, it ends the compiler and all that that has started."""
-    threading.Thread(target=lambda: (os.waitpid(compiler, 0), os._exit(0)), daemon=True).start()
+    threading.Thread(target=_clean_up_after, args=[compiler, folder], daemon=True).start()
     poller = select.poll()
     poller.register(connection.fileno(), select.POLLRDHUP)
     poller.poll()
@@ -78,12 +86,12 @@ def _answer(connection: Connection, toolchain: Toolchain, seconds: float) -> Non
     connection.send_bytes(msgspec.msgpack.encode(outcome))
 
 
-def main(descriptor: str, target: str, is_sandboxed: str, seconds: str, memory: str) -> None:
+def main(descriptor: str, target: str, folder: str, is_sandboxed: str, seconds: str, memory: str) -> None:
     connection = Connection(int(descriptor))
     try:
         toolchain, readable, writable = _host() if target == "cpu" else _nvrtc(target)
         if compiler := os.fork():  # The child has one thread, whatever a library has started.
-            _watch(connection, compiler)
+            _watch(connection, compiler, folder)
         if int(is_sandboxed):
             sandbox.confine(readable, writable, runs_programs=target == "cpu")
     except (CompileError, OSError) as error:

@@ -4,10 +4,12 @@ No filter on a source can do that: macros can spell any `#include`.
 """
 
 import ctypes
+import errno
 import os
+import shutil
 import struct
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aiogpu import CompileError
@@ -19,24 +21,58 @@ _PATH_BENEATH = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC = 0x1000, 0x4000
+_NOBODY = 65534
+
+Means = Callable[[Sequence[str], Sequence[str]], None]  # what may be read, and what may be written
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def confine(readable: Sequence[str], writable: Sequence[str], *, runs_programs: bool) -> None:
     readable, writable = ([path for path in paths if os.path.exists(path)] for paths in (readable, writable))
-    try:
-        landlock(readable, writable)
-    except OSError as no_landlock:
+    means = MEANS[find_means(runs_programs=runs_programs)]
+    if means is new_root and runs_programs:
+        # Zig finds itself through /proc. From another user namespace, that shows nothing secret of other processes.
+        readable = [*readable, "/proc"]
+    means(readable, writable)
+
+
+def find_means(*, runs_programs: bool) -> str:
+    """The name of the first that works here."""
+    # A compiler that is a program of its own needs /proc and the system's libraries, which are too much to copy.
+    names = [name for name, means in MEANS.items() if not (runs_programs and means is copied_root)]
+    failures = []
+    for name in names:
+        if not (number := _try(MEANS[name])):
+            return name
+        failures.append(f"{name} ({os.strerror(number)})")
+    raise CompileError(
+        f"this server cannot hide its files from a compiler, so it compiles nothing: it tried {', '.join(failures)}. "
+        "If token holders may read all that the server can, its operator can set AIOGPU_SANDBOX=false"
+    )
+
+
+def _try(means: Means) -> int:
+    """The error number, or 0. A child tries, since even a means that fails half way cannot be undone."""
+    with tempfile.TemporaryDirectory() as folder:
+        shown, hidden = Path(folder, "shown"), Path(folder, "hidden")
+        shown.touch()
+        hidden.touch()
+        if child := os.fork():
+            return abs(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        number = errno.EPERM
         try:
-            # Zig finds itself through /proc. From another user namespace, that shows nothing secret of other processes.
-            new_root([*readable, *writable, *["/proc"] * runs_programs])
-        except OSError as no_namespace:
-            raise CompileError(
-                f"this server cannot hide its files from a compiler, so it compiles nothing: it has neither Landlock "
-                f"({no_landlock.strerror}) nor user namespaces ({no_namespace.strerror}). "
-                "If token holders may read all that the server can, its operator can set AIOGPU_SANDBOX=false"
-            ) from None
+            tempfile.tempdir = folder
+            means([str(shown)], [])
+            shown.read_bytes()
+            try:
+                hidden.read_bytes()
+            except OSError:
+                number = 0
+        except OSError as error:
+            number = error.errno or number
+        finally:
+            os._exit(number)
 
 
 def landlock(readable: Sequence[str], writable: Sequence[str]) -> None:
@@ -56,7 +92,7 @@ def landlock(readable: Sequence[str], writable: Sequence[str]) -> None:
         os.close(ruleset)
 
 
-def new_root(paths: Sequence[str]) -> None:
+def new_root(readable: Sequence[str], writable: Sequence[str]) -> None:
     """A root that holds only these paths, in a mount namespace of its own."""
     user, group, here = os.getuid(), os.getgid(), os.getcwd()
     _check(_libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS))
@@ -65,7 +101,7 @@ def new_root(paths: Sequence[str]) -> None:
             file.write_text(text)
     root = tempfile.mkdtemp()
     _check(_libc.mount(b"tmpfs", os.fsencode(root), b"tmpfs", 0, None))
-    for path in sorted(set(paths)):
+    for path in sorted({*readable, *writable}):
         target = Path(root + os.path.abspath(path))
         if not target.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -73,6 +109,35 @@ def new_root(paths: Sequence[str]) -> None:
         _check(_libc.mount(os.fsencode(path), bytes(target), None, _MS_BIND | _MS_REC, None))
     os.chroot(root)
     os.chdir(here if os.path.isdir(here) else "/")
+
+
+def copied_root(readable: Sequence[str], writable: Sequence[str]) -> None:
+    """For root, where nothing can be mounted: a root that holds copies, and a user who cannot leave it or write."""
+    assert not writable
+    os.umask(0o022)
+    root = tempfile.mkdtemp()
+    os.chmod(root, 0o755)
+    for path in map(os.path.abspath, readable):
+        _copy(path, root + path)
+    os.chroot(root)
+    os.chdir("/")
+    os.setgroups([])
+    os.setresgid(_NOBODY, _NOBODY, _NOBODY)
+    os.setresuid(_NOBODY, _NOBODY, _NOBODY)  # With root go its capabilities, and so the way out of a chroot.
+
+
+def _copy(source: str, target: str) -> None:
+    """What links point to is copied. No mode is, since `nobody` must read it all."""
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+        for name in os.listdir(source):
+            _copy(f"{source}/{name}", f"{target}/{name}")
+    elif os.path.isfile(source) and not os.path.exists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.copyfile(source, target)
+
+
+MEANS: dict[str, Means] = {"Landlock": landlock, "a user namespace": new_root, "a chroot": copied_root}
 
 
 def _check(result: int) -> int:

@@ -1,5 +1,8 @@
 """Accesses in, predecessors out. Nothing here knows what a node does, or when it runs."""
 
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, Final, NamedTuple, Protocol
@@ -107,6 +110,17 @@ class Extent(NamedTuple):
         except np.exceptions.TooHardError:
             return True
 
+    def rhythm(self) -> tuple[int, int]:
+        """A period, 0 if it has no gaps, and a run: each byte is within a run of `start` plus some periods."""
+        if self.layout is None:
+            return 0, self.stop - self.start
+        _, shape, strides, run = self.layout
+        axes = sorted((abs(stride), length) for stride, length in zip(strides, shape, strict=True) if length > 1)
+        while axes and axes[0][0] <= run:
+            step, length = axes.pop(0)
+            run += step * (length - 1)
+        return math.gcd(*(step for step, _ in axes)), run
+
     def _outline(self) -> NDArray[Any]:
         """An array that is never read, since the memory may be a device's."""
         address, shape, strides, itemsize = self.layout or (self.start, (self.stop - self.start,), (1,), 1)
@@ -115,7 +129,9 @@ class Extent(NamedTuple):
 
 
 class Region:
-    __slots__ = ("extent", "history", "is_shared", "start", "stop", "users", "written")
+    __slots__ = ("extent", "history", "is_shared", "shelf", "start", "stop", "users", "written")
+
+    shelf: tuple[int, int, int]
 
     def __init__(self, extent: Extent, history: History | None, written: bool) -> None:
         self.extent = extent
@@ -126,39 +142,71 @@ class Region:
         self.users = 0
 
 
-class _Index:
-    """Regions by address, shelved by size so that a search knows how far back to look.
+class _Shelf:
+    """Regions of about one size, so that a search knows how far back to look.
 
-    Most come and go within one job, so a few are kept loose: to try each of those is quicker than to sort them.
+    Columns of one matrix all lie within each other's bounds. With a `period`, they are sorted by their place in a row.
     """
+
+    def __init__(self, bits: int, period: int, run: int) -> None:
+        self._bits, self._period, self._run = bits, period, run
+        self.regions = SortedKeyList(key=self._place if period else attrgetter("start"))
+
+    def _place(self, region: Region) -> int:
+        return (region.start >> self._bits) * self._period + region.start % self._period
+
+    def near(self, extent: Extent) -> Iterator[Region]:
+        """All that may overlap it."""
+        between: Callable[[int, int], Iterator[Region]] = self.regions.irange_key
+        period = self._period
+        first, last = extent.start - (1 << self._bits), extent.stop - 1
+        if not period:
+            return between(first, last)
+        rows = range((first >> self._bits) * period, ((last >> self._bits) + 1) * period, period)
+        own_period, run = extent.rhythm()
+        if own_period % period or run + self._run > period or len(rows) > _FEW_REGIONS:
+            return between(rows.start, rows.stop - 1)
+        low, high = (extent.start - self._run + 1) % period, (extent.start + run - 1) % period
+        spans = [(low, high)] if low <= high else [(0, high), (low, period - 1)]
+        return chain.from_iterable(between(row + left, row + right) for row in rows for left, right in spans)
+
+
+class _Index:
+    """Regions by address. Most come and go within one job, so a few are kept loose: to try those beats sorting them."""
 
     def __init__(self) -> None:
         self._loose: list[Region] = []
-        self._shelves: dict[int, Any] = {}
+        self._shelves: dict[tuple[int, int, int], _Shelf] = {}
 
     def add(self, region: Region) -> None:
-        bits = _size_bits(region)
         if len(self._loose) < _FEW_REGIONS:
             self._loose.append(region)
-        elif bits in self._shelves:
-            self._shelves[bits].add(region)
-        else:
-            self._shelves[bits] = SortedKeyList([region], key=_by_start)
+            return
+        bits, extent = (region.stop - region.start).bit_length(), region.extent
+        key = bits, 0, 0
+        # Every search visits every shelf, so only a crowd gets one for its period.
+        if extent.layout and key in self._shelves and any(islice(self._shelves[key].near(extent), _FEW_REGIONS, None)):
+            period, run = extent.rhythm()
+            key = bits, period, 1 << (run - 1).bit_length()
+        if key not in self._shelves:
+            self._shelves[key] = _Shelf(*key)
+        region.shelf = key
+        self._shelves[key].regions.add(region)
 
     def remove(self, region: Region) -> None:
         if region in self._loose:
             self._loose.remove(region)
             return
-        bits = _size_bits(region)
-        self._shelves[bits].remove(region)
-        if not self._shelves[bits]:
-            del self._shelves[bits]
+        regions = self._shelves[region.shelf].regions
+        regions.remove(region)
+        if not regions:
+            del self._shelves[region.shelf]
 
     def overlapping(self, extent: Extent) -> list[Region]:
         start, stop, _ = extent
         near = self._loose.copy()
-        for bits, shelf in self._shelves.items():
-            near += shelf.irange_key(start - (1 << bits), stop - 1)
+        for shelf in self._shelves.values():
+            near += shelf.near(extent)
         return [
             region
             for region in near
@@ -166,13 +214,6 @@ class _Index:
             and start < region.stop
             and (region.extent == extent or region.extent.overlaps(extent))
         ]
-
-
-_by_start = attrgetter("start")
-
-
-def _size_bits(region: Region) -> int:
-    return (region.stop - region.start).bit_length()
 
 
 class Regions:

@@ -124,3 +124,31 @@ def test_a_shared_history_hears_of_accesses_by_address():
     regions.record(by_address, Extent(1500, 1600), READ_WRITE)
     (later,) = recorded(history, READ)
     assert (by_address.needs, later.needs) == ({earlier}, {by_address})
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_overlaps_are_found_in_a_crowd_of_strided_views(seed):
+    rng, base, regions = random.Random(seed), np.zeros((12, 61), np.float32), Regions()
+
+    def narrow():
+        top, left = rng.randrange(4), rng.randrange(61)
+        view = base[top :: rng.choice([1, 1, 2]), left : left + rng.randint(1, 3)]
+        return rng.choice([view, view.T, view[::-1], base.ravel()[left :: rng.choice([60, 61, 122])]])
+
+    entered = [(view := narrow(), regions.enter(extent_of(view), written=True)) for _ in range(300)]
+    for _ in range(200):
+        view = rng.choice([narrow(), random_view(rng, base), base.ravel()[rng.randrange(700) :][:3]])
+        expected = {region for other, region in entered if np.shares_memory(view, other)}
+        assert set(regions.overlapping(extent_of(view))) == expected
+    for _, region in entered:
+        regions.leave(region)
+    assert not regions.overlapping(extent_of(base))
+
+
+def test_a_column_is_not_compared_with_every_other(monkeypatch):
+    base, regions, overlaps, compared = np.zeros((4, 600), np.float32), Regions(), Extent.overlaps, []
+    monkeypatch.setattr(Extent, "overlaps", lambda *pair: compared.append(pair) or overlaps(*pair))
+    for column in base.T:
+        regions.record(node := Node(), extent_of(column), WRITE)
+        assert not node.follows
+    assert len(compared) < 20 * 600

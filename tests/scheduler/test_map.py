@@ -328,3 +328,12 @@ async def test_a_bad_item_among_data_fails_alone(scheduler, run):
     assert errors.pop(601, DependencyError) is DependencyError  # if it was queued before the failure
     assert errors == {5: DataLostError, 300: ArgumentError, 600: ArgumentError}
     assert (await values(datas[:5] + datas[6:300] + datas[301:]) == 1).all()
+
+
+async def test_a_scalar_that_an_earlier_job_writes_is_read_after_it(scheduler, run):
+    datas, _ = await warm_data(scheduler, 100)
+    n, gate = np.zeros((), "int32"), asyncio.Future()
+    scheduler.submit(lambda n: n.fill(4), n, device="host", after=gate)
+    asyncio.get_running_loop().call_later(0.05, gate.set_result, None)
+    await run(inc, each(datas), n, threads=4)
+    same(await values(datas), np.ones((100, 4), "float32"))

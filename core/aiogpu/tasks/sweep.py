@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.signature import Parameter
 from aiogpu.memory.data import Data
@@ -95,7 +97,8 @@ def _addresses(parameter: Parameter, column: Sequence[Any], device: "Device") ->
 
 
 def _numbers(parameter: Parameter, column: Sequence[Any]) -> list[Any]:
+    """An array of shape () is left out, since an earlier job may have yet to write it."""
     try:
-        return [parameter.convert(value) for value in column]
+        return [parameter.convert(value) for value in column if not isinstance(value, ndarray)]
     except ArgumentError:
         return []

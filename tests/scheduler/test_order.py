@@ -321,3 +321,22 @@ async def test_a_failure_runs_down_a_long_chain(scheduler):
     assert {type(error) for error in errors} == {DependencyError}
     assert len(str(errors[-1])) < 200
     assert await values(x) == {1}
+
+
+async def test_jobs_after_one_future_add_one_callback_to_it(scheduler):
+    added = []
+
+    class Counting(asyncio.Future):
+        def add_done_callback(self, callback, **options):
+            added.append(callback)
+            super().add_done_callback(callback, **options)
+
+    opened = Counting()
+    jobs = [scheduler.submit(int, n, after=opened) for n in range(100)]
+    await a_moment()
+    for job in jobs[::2]:
+        job.cancel()
+    await a_moment()
+    opened.set_result(None)
+    assert await soon(asyncio.gather(*jobs[1::2])) == list(range(1, 100, 2))
+    assert len(added) == 1

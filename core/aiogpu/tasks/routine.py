@@ -1,6 +1,7 @@
 """Tasks of our own, which take a place in the order of jobs."""
 
 import asyncio
+import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _BELOW_ALL = -(2**63)
+_endings: weakref.WeakKeyDictionary[asyncio.Future[Any], asyncio.Event] = weakref.WeakKeyDictionary()
 
 
 class Routine(Task):
@@ -99,8 +101,15 @@ def failed(dispatcher: "Dispatcher", name: str, error: Exception) -> Job:
 
 
 def after_future(future: asyncio.Future[Any]) -> Callable[[], Awaitable[None]]:
+    """Its jobs share one callback, since a future takes as long to remove one as it has callbacks."""
+    if (ended := _endings.get(future)) is None:
+        ended = _endings[future] = asyncio.Event()
+        if not future.done():  # Its loop may have closed.
+            future.add_done_callback(lambda _: ended.set())
+
     async def outcome() -> None:
-        await asyncio.wait([future])
+        if not future.done():
+            await ended.wait()
         if future.cancelled():
             raise DependencyError("this job was to run after a future, which was cancelled")
         future.result()

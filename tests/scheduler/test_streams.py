@@ -282,3 +282,12 @@ async def test_one_stream_does_everything():
         assert np.all(np.concatenate(results) == 24)
         assert device.transfer_streams == ()
         assert {job.stream for job in jobs} == set(device.compute_streams)
+
+
+async def test_the_first_jobs_of_a_kernel_take_every_stream(pair):
+    await warm(pair)
+    for number in range(3):
+        kernel = Kernel(f"__global__ void fresh(float* y) {{ *y = {number}; }}")
+        jobs = [pair.submit(kernel, aiogpu.out(1, "float32"), threads=1) for _ in range(48)]
+        await asyncio.gather(*jobs)
+        assert {job.stream for job in jobs} == {stream for device in pair.devices for stream in device.compute_streams}

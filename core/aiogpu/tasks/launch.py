@@ -26,7 +26,7 @@ _BLOCKS_ACROSS_THE_BUS = 512  # With more, a copy of the rows is faster than a r
 class Line:
     """Jobs that wait for a compute stream and could share a launch. None of them depends on another."""
 
-    __slots__ = ("_device", "_is_alone", "_key", "_launcher", "_priority", "tasks")
+    __slots__ = ("_device", "_is_alone", "_key", "_launcher", "_priority", "_shares", "tasks")
 
     def __init__(self, device: "Device", key: object, launcher: Launcher, first: "KernelTask", is_alone: bool) -> None:
         self.tasks: deque[KernelTask] = deque()
@@ -35,6 +35,8 @@ class Line:
         self._launcher = launcher
         self._priority = first.priority
         self._is_alone = is_alone
+        # Jobs that came before their kernel was measured take every stream, however soon it proves to be short.
+        self._shares = len(device.compute_streams) if launcher.cost.seconds >= UNKNOWN else 1
         device.lines[key] = self
         device.computes.wait(self, first.priority, first.number)
 
@@ -57,6 +59,9 @@ class Line:
         device, launcher, tasks, most = self._device, self._launcher, self.tasks, 1
         if launcher.cost.seconds < device.short_time and not self._is_alone:
             most = launcher.most_rows
+            if self._shares > 1:
+                most = min(most, -(-len(tasks) // self._shares))
+                self._shares -= 1
         if most < _FEW or len(tasks) < _FEW or not self._launch_by_column(stream, most):
             launch(launcher, stream, tasks, self, most)
         if tasks:

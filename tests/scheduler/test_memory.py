@@ -9,6 +9,7 @@ import pytest
 from scheduler_kit import LARGE, SMALL, a_moment, add_one, double, eventually, fail, gate, ones, soon, warm
 
 from aiogpu import OutOfMemoryError, Scheduler, out
+from aiogpu.memory.pages import Pages
 from support import DEVICE, held, inc, saxpy, twice
 
 LIMIT = 1_300_000  # bytes: three large arrays
@@ -268,3 +269,11 @@ async def test_no_objects_pile_up(scheduler):
 
     before = await objects_after(30)
     assert await objects_after(400) - before < 300
+
+
+async def test_a_pinned_array_is_zeros_though_a_used_one_is_dropped_meanwhile(scheduler, monkeypatch):
+    used, allocate = [scheduler.pinned(5 << 20, "uint8")], Pages.allocate
+    used[0][:] = 1
+    await scheduler.barrier()
+    monkeypatch.setattr(Pages, "allocate", lambda nbytes: used.clear() or allocate(nbytes))  # as another thread might
+    assert not scheduler.pinned(5 << 20, "uint8").any()

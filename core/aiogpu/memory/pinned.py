@@ -83,9 +83,8 @@ class PinnedMemory:
         self._retired += (slab.handle for slab in pool.shed(down_to=pool.limit - pool.slab_size(size)))
         pages = Pages.allocate(pool.slab_size(size))
         pages.keeper = self
-        pool.add(pages.address, size, pages)
         self._dispatcher.tidy_later()
-        return pool.take(size)
+        return pool.take_from(pool.add(pages.address, size, pages))
 
     @staticmethod
     def view(block: Block, layout: Layout) -> NDArray[Any]:

@@ -71,21 +71,24 @@ class Pool:
         """A vacant block, if there is one and the limit allows it."""
         if self.used + block_size > self.limit or not (slabs := self._with_vacancies.get(block_size)):
             return None
-        slab = next(reversed(slabs))
+        return self.take_from(next(reversed(slabs)))
+
+    def take_from(self, slab: Slab) -> Block:
         address = slab.vacant.pop()
         if not slab.vacant:
             self._close_vacancy(slab)
         self._idle.pop(slab, None)
         slab.taken += 1
-        self._used += block_size
+        self._used += slab.block_size
         return Block(self, slab, address)
 
-    def add(self, address: int, block_size: int, handle: Any = None) -> None:
+    def add(self, address: int, block_size: int, handle: Any = None) -> Slab:
         slab = Slab(address, self.slab_size(block_size), block_size, handle)
         self.slabs.add(slab)
         self.reserved += slab.size
         self._with_vacancies.setdefault(block_size, {})[slab] = None
         self._idle[slab] = None
+        return slab
 
     def shed(self, *, down_to: int = 0, idle_for: float = 0) -> list[Slab]:
         """Removes unused slabs, oldest first. They are the caller's to free."""

@@ -34,6 +34,7 @@ class Workers:
         self._name = f"aiogpu {name}"
         self._limit = limit
         self._threads: list[threading.Thread] = []
+        self._adding = threading.Lock()
         self._calls: SimpleQueue[list[Any] | None] = SimpleQueue()
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
@@ -58,8 +59,15 @@ class Workers:
         self.under_way.append(None)
         self._calls.put(call)
         if len(self._threads) < min(self._limit, len(self.backlog)):
-            self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
-            self._threads[-1].start()
+            self._add_thread()
+
+    def _add_thread(self) -> None:
+        """Two callers may have found the same vacancy, and a thread too many would let calls overtake each other."""
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        with self._adding:
+            if len(self._threads) < self._limit:
+                thread.start()
+                self._threads.append(thread)
 
     def _serve(self) -> None:
         while (call := self._calls.get()) is not None:

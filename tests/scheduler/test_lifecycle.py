@@ -213,3 +213,8 @@ async def test_the_default_is_every_gpu_or_else_the_cpu_with_one_log_line(monkey
         await scheduler.submit(int)
     lines = [record.getMessage() for record in caplog.records if record.name == "aiogpu"]
     assert ["CPU device" in line for line in lines] == ([] if gpus else [True])
+
+
+async def test_a_stream_cannot_be_awaited_before_the_start():
+    with pytest.raises(ClosedError, match="not started"):
+        await Scheduler([DEVICE]).devices[0].compute_streams[0].synchronize()

@@ -80,6 +80,7 @@ class Stream:
 
     async def synchronize(self) -> None:
         """Waits for all that is in the stream, whoever put it there."""
+        self.device.dispatcher.admit()
         await self.device.synchronize_streams([self])
 
     def age(self, now: float) -> float:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,6 @@ from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.tasks import placement
 from aiogpu.tasks.task import Task
-
-if TYPE_CHECKING:
-    pass
 
 
 class Capturing(Task):

@@ -242,3 +242,19 @@ async def test_uses_takes_data_beside_ordinary_arguments(scheduler):
     jobs.append(scheduler.submit(inc, x, 0, threads=1, uses=read(token)))
     await asyncio.gather(*jobs)
     assert x.tolist() == [20] * 4
+
+
+@pytest.mark.parametrize("look", ["atomicAdd(x + 1, 0)", "peek(x + 1)"])
+async def test_a_kernel_that_polls_a_pinned_array_sees_the_host_write_it(scheduler, look):
+    headers = {"peek.h": "__device__ int peek(volatile int* at) { return *at; }"} if "peek" in look else {}
+    source = f"""
+    __global__ void echo(int* x) {{
+        const long long start = clock64();
+        while (!{look} && clock64() - start < 5000000000) __nanosleep(100000);
+        x[0] = x[1];
+    }}"""
+    x = scheduler.pinned(2, "int32")
+    job = scheduler.submit(Kernel('#include "peek.h"' * len(headers) + source, headers=headers), x, threads=1)
+    x[1] = 7
+    await job
+    assert x.tolist() == [7, 7]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 
-_VOLATILE = re.compile(r"(?<!asm )volatile")
+_POLLS = re.compile(r"(?<!asm )volatile|_system\b|\bwhile\s*\([^;{]*atomic")
 
 
 class Plan:
@@ -35,7 +35,8 @@ class Plan:
     def __init__(self, kernel: Kernel, request: Request, devices: int, globals: History | None) -> None:
         self.kernel = kernel
         self.request = request
-        self.polls = bool(_VOLATILE.search(kernel.source))  # whether it may watch a pinned array change
+        # Whether it may watch a pinned array change, or the host watch it write one.
+        self.polls = any(map(_POLLS.search, (kernel.source, *kernel.headers.values())))
         self.globals = globals  # of the variables in its module, if it has any
         self.launchers: list[Launcher | None] = [None] * devices
         # The rest is known once it has been compiled.

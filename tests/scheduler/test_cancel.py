@@ -271,3 +271,15 @@ async def test_wait_for_cancels_a_job_unless_it_is_shielded(scheduler):
     opened.set_result(None)
     await shielded
     assert (bare.state, set(x), set(y)) == ("cancelled", {1}, {2})
+
+
+async def test_most_of_a_chain_of_long_kernels_can_be_cancelled(scheduler):
+    x, started, opened = scheduler.zeros(SMALL, "float32"), scheduler.flag(), scheduler.flag()
+    jobs = [scheduler.submit(latch, started, opened, x, threads=1) for _ in range(100)]
+    await soon(started.wait())
+    await a_moment()
+    for job in jobs:
+        job.cancel()
+    opened.value = 1
+    await soon(scheduler.barrier())
+    assert 1 <= (await x.get())[0] <= 8

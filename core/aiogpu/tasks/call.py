@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 _ANY_LOAD = 1000 * UNKNOWN
+_LONG_WAIT, _FEW_FLIGHTS = 0.05, 8  # A stream with both takes no more of a chain, which could not be cancelled there.
 
 
 class Call(Capturing):
@@ -78,7 +79,7 @@ class Call(Capturing):
         if anchor is not None:
             stream = anchor.stream
             is_next = anchor is stream.flights[-1] or (is_short and stream.load - ahead < device.horizon)
-            if is_next and stream.has_room(_ANY_LOAD):
+            if is_next and stream.has_room(_ANY_LOAD if len(stream.flights) < _FEW_FLIGHTS else _LONG_WAIT):
                 self.board(stream)
                 return True
         return self._wait_on_host(device)

@@ -17,8 +17,8 @@ import uvicorn
 import uvloop
 
 from aiogpu import ClosedError, CompileError, Error
+from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.channel import Flusher
-from aiogpu.protocol.messages import DeviceInfo
 from aiogpu.protocol.websocket import GOING_AWAY
 from aiogpu_service.arena import Arena
 from aiogpu_service.front import token

@@ -340,3 +340,14 @@ async def test_jobs_after_one_future_add_one_callback_to_it(scheduler):
     opened.set_result(None)
     assert await soon(asyncio.gather(*jobs[1::2])) == list(range(1, 100, 2))
     assert len(added) == 1
+
+
+async def test_a_crowd_that_waits_for_a_compile_hears_of_its_failure(scheduler):
+    broken, x = Kernel("__global__ void broken(float* x) { nonsense; }"), scheduler.zeros(SMALL, "float32")
+    jobs = [scheduler.submit(broken, each, threads=1) for each in (ones(), ones(), x)]
+    jobs += [double(scheduler, x) for _ in range(100)]
+    await asyncio.sleep(0)
+    jobs.pop(0).cancel()
+    errors = await soon(asyncio.gather(*jobs, return_exceptions=True))
+    assert list(map(type, errors)) == [CompileError] * 2 + [DependencyError] * 100
+    assert not scheduler._found().ledger.sharers

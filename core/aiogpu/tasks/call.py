@@ -179,12 +179,21 @@ class Call(Capturing):
     def wait_for_work(self, work: asyncio.Task[Any]) -> None:
         """For work that it shares with other tasks, such as a compile."""
         self.line = work
-        work.add_done_callback(self._work_done)
+        sharers = self.dispatcher.ledger.sharers
+        if work not in sharers:
+            sharers[work] = []
+            work.add_done_callback(self._work_done)
+        sharers[work].append(self)
 
     def _work_done(self, work: asyncio.Task[Any]) -> None:
-        if self.line is work:
-            self.dispatcher.ledger.resume(self)
-            self.dispatcher.blame(self, work)
+        dispatcher, has_failed = self.dispatcher, work.cancelled() or work.exception() is not None
+        for task in dispatcher.ledger.sharers.pop(work):
+            if task.line is work:
+                task.line = None
+                dispatcher.ledger.ready.append(task)
+                if has_failed:
+                    dispatcher.blame(task, work)
+        dispatcher.wake()
 
     def results(self) -> Any:
         arrays = [operand.array for operand in self.operands or () if type(operand) is Result]

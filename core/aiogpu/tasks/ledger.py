@@ -1,5 +1,6 @@
 """Every task that has not ended, and what happens to the others when one is sent, ends or fails."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ class Ledger:
         self.doomed: deque[tuple[Task, Exception]] = deque()  # to be failed before any ready task advances
         self.barrier: Task | None = None  # the latest
         self.gates: list[Task] = []  # which every new task must follow
+        self.sharers: dict[object, list[Task]] = {}  # by the work, such as a compile, that they wait for
         self.entered = 0
         self.submitted = self.done = self.failed = self.cancelled = 0
         self._wake = wake
@@ -132,9 +134,10 @@ class Ledger:
                     self.resume(task)
             if task.recipient is not None and not task.recipient.done():
                 task.recipient.set_exception(error)
-        dependents, task.dependents = task.dependents or (), None
-        for dependent in dependents:
-            self.doom(dependent, dependency_error(task))
+        dependents, task.dependents = task.dependents, None
+        if dependents:
+            self.doomed.extend(zip(dependents, itertools.repeat(dependency_error(task))))
+            self._wake()
 
     def abort(self, error: Exception) -> None:
         """Ends every task at once. Flights and threads hold the memory that they may still be using."""

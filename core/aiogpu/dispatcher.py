@@ -67,6 +67,7 @@ class Dispatcher:
         self.recipes = Recipes(self)
         self.replayables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by graph
         self.batching = settings.batching
+        self.stacks: dict[object, Any] = {}  # of calls of batched functions, by what lets them go together
         self.max_pending = settings.max_pending
         self.shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
         self.new_job: type[Job] = Job

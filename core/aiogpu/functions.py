@@ -1,25 +1,71 @@
-"""Python functions that have a name, or state."""
+"""Python functions that have a name, state, a batch size or declared tensors."""
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
+import numpy as np
+from numpy.typing import DTypeLike
+
+from aiogpu.arguments import integer, layout, seconds
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
+
+Declared = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]  # with -1 for any length
+    dtype: np.dtype[Any]
+
+
+class FunctionOptions(TypedDict, total=False):
+    name: str | None
+    setup: Callable[[], Any] | None
+    max_batch: int | None
+    max_wait: float
+    inputs: Declared | None
+    outputs: Declared | None
 
 
 class Function:
     """What `aiogpu.function` makes. Called directly, it is the plain function."""
 
-    def __init__(self, body: Callable[..., Any], name: str | None, setup: Callable[[], Any] | None) -> None:
+    def __init__(
+        self,
+        body: Callable[..., Any],
+        name: str | None = None,
+        setup: Callable[[], Any] | None = None,
+        max_batch: int | None = None,
+        max_wait: float = 0.005,
+        inputs: Declared | None = None,
+        outputs: Declared | None = None,
+    ) -> None:
         if not callable(body) or not (setup is None or callable(setup)):
             raise ArgumentError(f"a function and its setup must be callable, got {show(body)} and {show(setup)}")
         functools.update_wrapper(self, body)
         self.body = body
         self.name = name or name_of(body)
         self.setup = setup
+        self.max_batch = 0 if max_batch is None else integer("max_batch", max_batch, 1)
+        self.max_wait = 0.0 if max_wait == 0 else seconds("max_wait", max_wait)
+        self.inputs, self.outputs = self._tensors(inputs or {}), self._tensors(outputs or {})
+        if bool(self.inputs) != bool(self.outputs):
+            raise ArgumentError(f"{self.name} must declare both its inputs and its outputs, or neither")
         self._setting_up = threading.Lock()
+
+    def _tensors(self, declared: Declared) -> dict[str, Tensor]:
+        tensors = {}
+        for name, pair in declared.items():
+            if not isinstance(name, str) or not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise ArgumentError(f"a tensor is declared as name: (shape, dtype), got {show(name)}: {show(pair)}")
+            lengths = pair[0] if isinstance(pair[0], Sequence) else [pair[0]]
+            shape = tuple(integer(f"each length of {name}", length, -1) for length in lengths)
+            if self.max_batch and shape[:1] != (-1,):
+                raise ArgumentError(f"{self.name} is batched, so the shape of {name} must start with -1, got {shape}")
+            tensors[name] = Tensor(shape, layout((), pair[1]).dtype)
+        return tensors
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.body(*args, **kwargs)
@@ -43,12 +89,14 @@ class Function:
 @overload
 def function(body: Callable[..., Any], /) -> Function: ...
 @overload
-def function(
-    *, name: str | None = None, setup: Callable[[], Any] | None = None
-) -> Callable[[Callable[..., Any]], Function]: ...
-def function(body: Any = None, /, *, name: str | None = None, setup: Callable[[], Any] | None = None) -> Any:
-    """Names a function. `setup` runs once on each device, and what it returns is the function's first argument."""
-    return functools.partial(Function, name=name, setup=setup) if body is None else Function(body, name, setup)
+def function(**options: Unpack[FunctionOptions]) -> Callable[[Callable[..., Any]], Function]: ...
+def function(body: Any = None, /, **options: Unpack[FunctionOptions]) -> Any:
+    """Names a function. `setup` runs once on each device, and what it returns is the function's first argument.
+
+    With `max_batch`, concurrent calls are stacked along their first axis, up to that many rows, and none is held back
+    for more than `max_wait` seconds. `inputs` and `outputs` map names to `(shape, dtype)`, for a server's `/v2`.
+    """
+    return functools.partial(Function, **options) if body is None else Function(body, **options)
 
 
 def name_of(work: object) -> str:

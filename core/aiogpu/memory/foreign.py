@@ -42,6 +42,13 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
     return None
 
 
+def to_host(array: Any) -> NDArray[Any]:
+    """Blocks until the current stream has made it."""
+    if is_tensor(array):
+        array = _from_torch(array.detach().cpu())
+    return np.asarray(array.get() if hasattr(array, "get") else array)
+
+
 def current_streams(ordinal: int) -> dict[int, object]:
     """Those of the array libraries that are in use, by handle. A handle is valid only while its stream is kept."""
     cupy, torch, streams = sys.modules.get("cupy"), sys.modules.get("torch"), {}

@@ -10,11 +10,12 @@ from aiogpu.functions import Function, name_of
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.values import show
-from aiogpu.tasks.call import Call
+from aiogpu.tasks.capturing import Capturing
 from aiogpu.tasks.function import FunctionTask, PythonCall
 from aiogpu.tasks.host import HostTask
 from aiogpu.tasks.kernel import KernelTask
 from aiogpu.tasks.options import JobOptions, Options
+from aiogpu.tasks.stacking import StackedCall
 from aiogpu.tasks.task import Recipient, Task
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Recipe:
         on_host = isinstance(device, str) and device == "host"
         self._dispatcher = dispatcher
         self._work = work
-        self._kind: type[PythonCall] = HostTask if on_host else FunctionTask
+        self._kind: type[PythonCall | StackedCall] = HostTask if on_host else FunctionTask
         self.plan: Plan | None = None
         self.uses = given.get("uses")
         if isinstance(work, Kernel):
@@ -51,6 +52,10 @@ class Recipe:
             raise ArgumentError(f"{name_of(work)} is a coroutine function; a job must be a plain function")
         elif threads is not None or shape != list(_NO_SHAPE.values()):
             raise ArgumentError(f"{name_of(work)} is a function, so it takes no threads, grid, block or shared_mem")
+        elif isinstance(work, Function) and work.max_batch:
+            if on_host:
+                raise ArgumentError(f'{work.name} is batched, so it cannot run with device="host"')
+            self._kind = StackedCall
         self.options = options = Options.of(dispatcher, None if on_host else device, given)
         # Whether it is a kernel that nothing but its arguments can hold up or set apart.
         extras = options.earlier or options.waits or options.priority or options.timeout or self.uses is not None
@@ -64,7 +69,7 @@ class Recipe:
 
     def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
         dispatcher, plan = self._dispatcher, self.plan
-        task: Call
+        task: Capturing
         if plan is None:
             task = self._kind(dispatcher, recipient, self._work, [*arguments])
         else:  # To call the class would leave the interpreter's loop and enter it again, at a tenth of a job's cost.
@@ -88,14 +93,14 @@ class Recipe:
 
 
 class Recipes(dict[tuple[Any, ...], Recipe]):
-    """Those of kernels, by the call as it was spelt."""
+    """Those of kernels and of batched functions, by the call as it was spelt."""
 
     def __init__(self, dispatcher: "Dispatcher") -> None:
         self._dispatcher = dispatcher
 
     def find(self, work: Any, threads: Any, given: Mapping[str, Any]) -> Recipe:
         recipe = Recipe(self._dispatcher, work, threads, given)
-        if recipe.plan is not None and "after" not in given and "uses" not in given:
+        if (recipe.plan is not None or recipe._kind is StackedCall) and "after" not in given and "uses" not in given:
             if len(self) > _MOST_RECIPES:
                 self.clear()
             with contextlib.suppress(TypeError):  # A list is a valid size, but no key.

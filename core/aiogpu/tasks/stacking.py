@@ -1,0 +1,232 @@
+"""Dynamic batching: calls of one function that wait at the same time are stacked, and run as one."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy import ndarray
+
+from aiogpu.arguments import Access
+from aiogpu.errors import ArgumentError
+from aiogpu.functions import Function
+from aiogpu.kernels.values import show
+from aiogpu.memory.foreign import to_host
+from aiogpu.memory.operands import HostArray
+from aiogpu.memory.scratch import SMALL
+from aiogpu.ordering import READ
+from aiogpu.streams.stream import Stream
+from aiogpu.tasks.capturing import Capturing
+from aiogpu.tasks.function import FunctionTask, presented
+from aiogpu.tasks.task import Recipient, Task
+from aiogpu.workers import deliverable, release_frames
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+
+_PLAIN = (int, float, str, bytes, np.generic, type(None))
+
+
+class StackedCall(Capturing):
+    """One caller's job. It is ordered like any other, and a `Batch` runs it."""
+
+    __slots__ = ("form", "rows")
+    plan: Function
+
+    def __init__(self, dispatcher: "Dispatcher", recipient: Recipient, work: Function, arguments: list[Any]) -> None:
+        Task.__init__(self, dispatcher, recipient, work, arguments, name=work.name)
+        self.form: list[Hashable] = []  # equal for calls that can be stacked
+        self.rows = -1
+
+    def take(self) -> None:
+        for position, argument in enumerate(self.arguments):
+            if type(argument) is Access and argument.mode == READ:
+                argument = argument.target
+            if type(argument) is ndarray and argument.nbytes <= SMALL and not self.dispatcher.regions.any_written:
+                argument = argument.copy()
+            elif isinstance(argument, _PLAIN):
+                self.arguments[position] = argument
+                self.form.append(repr(argument))  # 1, 1.0 and True are equal, but not the same.
+                continue
+            elif type(argument) is Access or type(argument := self.capture(argument, READ)[0]) is not HostArray:
+                raise ArgumentError(
+                    f"{self.label} is batched, so argument {position} must be a number, a string, "
+                    "or an array on the host that it only reads"
+                )
+            shape = argument.shape
+            if not shape or self.rows not in (-1, shape[0]) or argument.dtype.hasobject:
+                raise ArgumentError(
+                    f"the arrays of {self.label} must be of numbers, with the same count of rows; "
+                    f"argument {position} is {argument.dtype} with shape {shape}"
+                )
+            self.arguments[position], self.rows = argument, shape[0]
+            self.form.append((shape[1:], argument.dtype, type(argument) is HostArray and argument.is_tensor))
+
+    def take_in_full(self) -> None:
+        raise ArgumentError(f"{self.label} is batched, so it takes no uses=")
+
+    def arrange(self) -> None:
+        if not 1 <= self.rows <= self.plan.max_batch:
+            raise ArgumentError(f"{self.label} takes 1 to {self.plan.max_batch} rows, got {max(self.rows, 0)}")
+
+    def advance(self) -> None:
+        if self.producers is None or not self.outwait_producers():
+            key, stacks = (self.plan, self.device, self.priority, self.timeout, *self.form), self.dispatcher.stacks
+            (stacks.get(key) or stacks.setdefault(key, Stack(self, key))).add(self)
+
+
+class Stack:
+    """Calls that can go together. They wait only while every device is busy with an earlier batch of theirs."""
+
+    def __init__(self, first: StackedCall, key: Hashable) -> None:
+        self._dispatcher, self._function, self._key = first.dispatcher, first.plan, key
+        self._priority, self._timeout = first.priority, first.timeout
+        self._batches = dict.fromkeys(first.dispatcher.devices if first.device is None else [first.device], 0)
+        self._calls: list[StackedCall] = []
+        self._rows = 0
+        self._alarm: asyncio.Handle | None = None
+
+    def add(self, call: StackedCall) -> None:
+        if self._rows + call.rows > self._function.max_batch:
+            self._send()
+        call.line = self
+        self._calls.append(call)
+        self._rows += call.rows
+        if self._rows == self._function.max_batch:
+            self._send()
+        elif self._alarm is None:
+            loop = self._dispatcher.loop
+            if all(self._batches.values()):
+                self._alarm = loop.call_later(self._function.max_wait, self._ring)
+            else:  # The other calls of this turn may still join.
+                self._alarm = loop.call_soon(self._ring)
+
+    def _ring(self) -> None:
+        self._send()
+        self._dispatcher.hurry()
+
+    def _send(self) -> None:
+        calls, self._calls, self._rows = [call for call in self._calls if call.line is self], [], 0
+        if self._alarm is not None:
+            self._alarm.cancel()
+            self._alarm = None
+        if calls:
+            batch = Batch(self, self._function, calls)
+            batch.device = device = min(self._batches, key=self._batches.__getitem__)
+            batch.priority, batch.timeout = self._priority, self._timeout
+            self._batches[device] += 1
+            batch.enter()
+        elif not any(self._batches.values()):
+            self._dispatcher.stacks.pop(self._key, None)
+
+    def release(self, device: "Device") -> None:
+        self._batches[device] -= 1
+        if not self._batches[device]:
+            self._send()
+
+
+class Batch(FunctionTask):
+    """Stacks, calls and splits on its stream's thread, so that the loop does little for each caller."""
+
+    __slots__ = ("_calls", "_moved", "_outcomes", "_stack")
+    jobs = 0
+    obeys_barriers = False  # Its calls have passed theirs, and a later one waits for them.
+    device: "Device"
+
+    def __init__(self, stack: Stack, function: Function, calls: list[StackedCall]) -> None:
+        super().__init__(calls[0].dispatcher, self, function, [])
+        self._stack, self._calls = stack, calls
+        self._outcomes: list[Any] = []
+        self._moved = [0, 0]  # bytes, to the device and back
+        self.modes = []
+        for call in calls:
+            call.line = self
+
+    def enter(self) -> None:
+        try:
+            self.arrange()
+        except Exception as error:
+            self.dispatcher.ledger.doom(self, error)
+        self.dispatcher.ledger.enter(self)
+        self.dispatcher.wake()
+
+    def board(self, stream: Stream) -> None:
+        self._calls = [call for call in self._calls if call.line is self]  # Some may have been cancelled.
+        for call in self._calls:
+            call.started, call.device = True, self.device
+        super().board(stream)
+        for call in self._calls:
+            call.flight = self.flight
+
+    def call(self, states: dict[object, Any], settle: Callable[[], object], values: list[Any]) -> None:
+        if self._calls:
+            body = self.plan.bind(states, settle)
+            self.begin()
+            self._outcomes = self._run(body, self._calls)
+
+    def _run(self, body: Callable[..., Any], calls: list[StackedCall]) -> list[Any]:
+        """A result or an error for each call. A batch that fails is halved, until those at fault stand alone."""
+        try:
+            returned = body(*map(self._stacked, zip(*(call.arguments for call in calls), strict=True)))
+            return self._split(returned, calls)
+        except Exception as error:
+            release_frames(error)
+            if len(calls) == 1:
+                return [deliverable(error)]
+        half = len(calls) // 2
+        return self._run(body, calls[:half]) + self._run(body, calls[half:])
+
+    def _stacked(self, column: tuple[Any, ...]) -> Any:
+        if not isinstance(column[0], ndarray | HostArray):
+            return column[0]
+        array = np.concatenate([each if type(each) is ndarray else each.source() for each in column])
+        self._moved[0] += array.nbytes
+        if self.device.backend.kind == "cuda":
+            import cupy
+
+            array = cupy.asarray(array)
+        return presented(array, column[0], READ)
+
+    def _split(self, returned: Any, calls: list[StackedCall]) -> list[Any]:
+        if isinstance(returned, dict | tuple) and returned:
+            parts = returned.values() if isinstance(returned, dict) else returned
+            shares = zip(*(self._split(part, calls) for part in parts), strict=True)
+            return [dict(zip(returned, each, strict=True)) if isinstance(returned, dict) else each for each in shares]
+        rows = sum(call.rows for call in calls)
+        if tuple(getattr(returned, "shape", ()))[:1] != (rows,):
+            raise ArgumentError(
+                f"{self.label} got {rows} rows, and must return arrays of as many, not {show(returned)}"
+            )
+        array, start, pieces = to_host(returned), 0, []
+        self._moved[1] += array.nbytes
+        for call in calls:  # A view would show each caller the rows of the others.
+            pieces.append(array[start : start + call.rows].copy())
+            start += call.rows
+        return pieces
+
+    def done(self) -> bool:
+        """It is its own recipient, since its calls must hear of a timeout before it has ended."""
+        return False
+
+    def set_result(self, _: object) -> None:
+        """`forget` has dealt out the outcomes."""
+
+    def set_exception(self, error: Exception) -> None:
+        for call in self._calls:
+            if call.line is self:
+                self.dispatcher.ledger.fail(call, error)
+
+    def forget(self) -> None:
+        super().forget()
+        dispatcher, ledger = self.dispatcher, self.dispatcher.ledger
+        calls, outcomes, self._calls, self._outcomes = self._calls, self._outcomes, [], []
+        for position, call in enumerate(calls):
+            if call.line is self:
+                outcome, call.line = None if self.error else outcomes[position], None
+                if isinstance(outcome, Exception):
+                    ledger.fail(call, outcome)
+                ledger.end(call, outcome)
+        dispatcher.moved["host", self.device.index] += self._moved[0]
+        dispatcher.moved[self.device.index, "host"] += self._moved[1]
+        self._stack.release(self.device)

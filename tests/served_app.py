@@ -4,6 +4,8 @@ import itertools
 import os
 import time
 
+import numpy as np
+
 import aiogpu
 
 _setups = itertools.count(1)
@@ -52,3 +54,20 @@ def gate(path, *_):
     end = time.monotonic() + 30
     while os.path.exists(path) and time.monotonic() < end:
         time.sleep(0.005)
+
+
+@aiogpu.function(
+    max_batch=16,
+    inputs={"a": ((-1, -1), "float32"), "b": ((-1, 1), "int32")},
+    outputs={"sum": ((-1, -1), "float32"), "rows": ((-1,), "int64")},
+)
+def add(a, b):
+    """Each caller also learns how many rows went together."""
+    if (b < 0).any():
+        raise ValueError("b is negative")
+    return a + b.astype("float32"), np.full(len(a), len(a))
+
+
+@aiogpu.function(inputs={"x": (-1, "float16")}, outputs={"pair": (2, "float16"), "size": ((), "int32")})
+def head(x):
+    return {"size": x.size, "pair": x[:2].copy()}

@@ -76,6 +76,8 @@ class Recipe:
             options.timeout,
             options.name,
         )
+        declared = courier.hello.declared.get(function) if courier.hello and function else None
+        self.is_batched = declared is not None and declared.max_batch > 0  # Then it only reads its arrays.
         self.globals = courier.globals[work.module_key] if self.kernel and work.stateful else None
         self.is_simple = not options.earlier and not options.waits and self.uses is None and self.globals is None
 
@@ -83,6 +85,8 @@ class Recipe:
         courier, compiled = self.courier, self.compiled
         task, ledger = RemoteJob(courier, recipient, self, arguments), courier.ledger
         task.name = self.label
+        if self.is_batched and self.is_simple and task.send_rows():
+            return task
         values = task.take_plain(compiled) if compiled and self.is_simple else None
         if values is None:
             try:
@@ -161,6 +165,22 @@ class RemoteJob(Errand):
         self.arguments, self.compiled, self.outputs = slots, compiled, None
         return tuple(values)
 
+    def send_rows(self) -> bool:
+        """For a batched function's small arrays, if nothing is ahead of them. Otherwise it does nothing."""
+        courier, values, room = self.dispatcher, [], INLINE
+        ledger, connection = courier.ledger, courier.connection
+        if connection is None or ledger.ready or ledger.doomed or ledger.gates or courier.regions.any_written:
+            return False
+        for argument in self.arguments:
+            if type(argument) is not ndarray or argument.dtype.hasobject or (room := room - argument.nbytes) < 0:
+                return False
+            values.append(Array(spell(argument.dtype), argument.shape, argument.tobytes(), access="read"))  # type: ignore[arg-type]
+        self.arguments, self.outputs, self.plain = (), [], None  # type: ignore[assignment]
+        self.send(connection, Submit(0, bodies.Job(tuple(values), (), None, *self.plan.tail)), ())
+        ledger.enter(self)
+        ledger.ready.pop()
+        return True
+
     def take(self) -> None:
         kernel, compiled, given, uses = self.plan.kernel, self.plan.compiled, self.arguments, self.plan.uses
         parameters = compiled.signature.parameters if compiled else ()
@@ -169,7 +189,7 @@ class RemoteJob(Errand):
         self.wrapped = [type(argument) is Access for argument in (*given, *hidden)]
         for position, argument in enumerate((*given, *hidden)):
             if position >= len(given) or kernel is None:
-                writes = True
+                writes = not self.plan.is_batched
             else:
                 writes = parameters[position].writes if position < len(parameters) else kernel.may_write(position)
             argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)

@@ -9,7 +9,7 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Channel, Flusher
 from aiogpu.protocol.messages import Decoder
 from aiogpu.protocol.websocket import TEXT
-from aiogpu.workers import notify
+from aiogpu.workers import Workers, notify
 from aiogpu_service.arena import Arena
 
 
@@ -60,7 +60,7 @@ class Vigil:
             self._until = clock() + self._seconds
 
     def _turn(self) -> None:
-        if clock() < self._until:
+        if clock() < self._until and not Workers.under_way:  # A loop that spins would keep the GIL from them.
             self._loop.call_soon(self._turn)
         else:
             self._until = 0.0

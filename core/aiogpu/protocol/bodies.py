@@ -147,6 +147,17 @@ class DeviceInfo(Body):
     memory_total: int
 
 
+class Tensor(Body):
+    shape: tuple[int, ...]  # with -1 for any length
+    dtype: DType
+
+
+class FunctionInfo(Body):
+    max_batch: int  # 0 if it is not batched
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+
+
 class GraphInfo(Body):
     id: str
     is_launched: bool

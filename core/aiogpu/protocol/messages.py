@@ -10,6 +10,7 @@ from aiogpu.protocol.bodies import (
     Count,
     DataInfo,
     DeviceInfo,
+    FunctionInfo,
     Graph,
     GraphInfo,
     Job,
@@ -111,6 +112,7 @@ class Hello(Message):
     devices: list[DeviceInfo]
     functions: list[str]
     limits: dict[str, float] = msgspec.field(default_factory=dict)
+    declared: dict[str, FunctionInfo] = msgspec.field(default_factory=dict)
 
 
 class Done(Message):

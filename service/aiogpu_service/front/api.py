@@ -19,6 +19,7 @@ from aiogpu_service.front.replies import Problem, Response, refusal
 from aiogpu_service.front.routes import ROUTES, Route
 
 STATIC = "/static"
+PROBES = ("/healthz", "/readyz")
 
 Answer = Callable[[Route, Scope, Receive, dict[bytes, bytes], str], Awaitable[Response]]
 
@@ -72,7 +73,7 @@ def build_api(answer: Answer) -> FastAPI:
             description=route.handler.__doc__,
             status_code=min(route.replies),
             response_class=FastResponse,
-            tags=[route.path.split("/")[2] if route.path.startswith("/v1") else "probes"],
+            tags=["probes" if route.path in PROBES else route.path.removeprefix("/v1").split("/")[1]],
             openapi_extra=_describe(route, schemas),
         )
     generate = api.openapi
@@ -113,7 +114,7 @@ def _describe(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         formats = {name: {"schema": schemas.get(kind)} for name in ("application/json", "application/msgpack")}
         return {} if kind is None else {"content": formats | (_NPY if has_npy else {})}
 
-    has_npy, is_probe = "npy" in route.parameters, not route.path.startswith("/v1")
+    has_npy, is_probe = "npy" in route.parameters, route.path in PROBES
     names = [*(["id"] if "{id}" in route.path else []), *route.parameters]
     responses = {code: {"description": text, **content(Problem)} for code, text in _PROBLEMS.items() if not is_probe}
     for code, kind in route.replies.items():

@@ -65,12 +65,12 @@ class Exchange:
     def address(self) -> str:
         return client[0] if (client := self._scope.get("client")) else ""
 
-    async def read(self) -> bytes | bytearray:
+    async def read(self, *, is_binary: bool = False) -> bytes | bytearray:
         desk, declared = self.desk, int(self.headers.get(b"content-length", 0))
         self._check_size(declared, is_binary=True)
         message = await self._receive()
         body = message.get("body", b"")
-        is_binary = self.is_msgpack or body[: len(NPY)] == NPY[: len(body)]
+        is_binary = is_binary or self.is_msgpack or body[: len(NPY)] == NPY[: len(body)]
         if message.get("more_body"):
             body, held = bytearray(body), 0
             try:

@@ -11,15 +11,17 @@ from aiogpu.protocol.bodies import Job, Source
 from aiogpu.protocol.channel import encode
 from aiogpu.protocol.errors import UnauthorizedError
 from aiogpu.protocol.messages import Compile
-from aiogpu_service.front.api import STATIC, build_api
+from aiogpu_service.front.api import PROBES, STATIC, build_api
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.inference import VERSIONED
+from aiogpu_service.front.models import Models
 from aiogpu_service.front.replies import UNAUTHORIZED, Response, refusal
 from aiogpu_service.front.results import Keys, Results
 from aiogpu_service.front.routes import ROUTES, Route
 from aiogpu_service.front.token import Token
 
-_OPEN = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
+_OPEN = frozenset({*PROBES, "/docs", "/openapi.json"})
 
 
 class Rest:
@@ -28,8 +30,9 @@ class Rest:
         self.loop = asyncio.get_running_loop()
         self.results = Results(desk.settings.result_time, desk.settings.result_bytes)
         self.keys = Keys(desk.settings.result_time)
+        self.models = Models(desk)
         self._token = token
-        self._hot = {(route.method, route.path): route for route in ROUTES if route.is_hot}
+        self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED if route.is_hot}
         self._inline: dict[bytes, asyncio.Task[str]] = {}  # kernels that came inside jobs, least recently used first
         self._api = build_api(self.answer)
 

@@ -292,10 +292,13 @@ async def delete_data(exchange: Exchange) -> Response:
 async def create_graph(exchange: Exchange) -> Response:
     """Makes a graph resident, until it is deleted or its `lifetime` ends."""
     await exchange.read()
-    graph = exchange.parse(Graph)
-    await exchange.rest.compile_inline(exchange, graph.steps + (graph.handler.steps if graph.handler else ()))
-    info = (await exchange.ask(wire.Launch(0, graph))).outcome.graph
+    info = await launch(exchange, exchange.parse(Graph))
     return exchange.reply(201, info, f"/v1/graphs/{info.id}")
+
+
+async def launch(exchange: Exchange, graph: Graph) -> GraphInfo:
+    await exchange.rest.compile_inline(exchange, graph.steps + (graph.handler.steps if graph.handler else ()))
+    return (await exchange.ask(wire.Launch(0, graph))).outcome.graph  # type: ignore[no-any-return]
 
 
 @route("GET /v1/graphs/{id}", {200: GraphInfo})

@@ -13,7 +13,7 @@ from aiogpu.arguments import Access, Out
 from aiogpu.kernels.values import show
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.protocol.arrays import Attachment, from_numbers, plain_numbers, spell, to_layout, to_value, unpack
-from aiogpu.protocol.bodies import Array, DType, Job, KernelInfo, Shape, Source
+from aiogpu.protocol.bodies import Array, DType, FunctionInfo, Job, KernelInfo, Shape, Source, Tensor
 from aiogpu.protocol.errors import NotFoundError
 
 _MODES = {"read": READ, "write": WRITE, "rw": READ_WRITE}
@@ -37,6 +37,15 @@ class Catalog:
 
     def define(self, source: Source, info: KernelInfo) -> None:
         self.kernels[info.id] = to_kernel(source), info.signature().parameters
+
+    def declared(self) -> dict[str, FunctionInfo]:
+        def spelt(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
+            return {name: Tensor(shape, spell(dtype)) for name, (shape, dtype) in tensors.items()}
+
+        return {
+            name: FunctionInfo(each.max_batch, spelt(each.inputs), spelt(each.outputs))
+            for name, each in self.functions.items()
+        }
 
     def work(self, job: Job) -> tuple[Kernel | Function, tuple[Parameter, ...] | None]:
         if job.function is None:
@@ -73,6 +82,9 @@ class Catalog:
                 continue
             parameter = parameters[position] if parameters and position < len(parameters) else None
             if kind is Array:
+                if argument.access == "read" and parameters is None and argument.bytes is not None:
+                    values[position] = Access(unpack(argument, attachments), READ)
+                    continue
                 if argument.access is None and (usual := _usual(argument, parameter)) is not None:
                     values[position] = usual
                     if type(usual) is Out:

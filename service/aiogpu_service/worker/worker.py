@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from time import perf_counter as clock
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from aiogpu import ArgumentError, DeviceFaultError, Error, Function, JobTimeoutError, Parameter, Scheduler
+from aiogpu.memory.foreign import to_host
 from aiogpu.ordering import WRITE
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, pack_result, spell, to_layout, unpack
@@ -30,6 +30,7 @@ from aiogpu_service.worker.graphs import Graphs
 _WATCH_INTERVAL = 0.1
 _MOST_RECIPES = 4096
 _COPY_CHUNK = 8 << 20
+_FIRST = {"$output": 0}  # the result of a function that returns one array
 _OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", "timeout", "name")
 
 
@@ -62,7 +63,10 @@ class _Run:
         worker, task, outputs = self.worker, self.task, self.outputs
         del worker.tasks[self.call]
         array = (result if outputs[0] is None else outputs[0]) if len(outputs) == 1 else None
-        if not self.is_kernel or len(outputs) > 1 or (array is not None and array.nbytes > INLINE):
+        if type(result) is np.ndarray and not outputs and result.nbytes <= INLINE and result.dtype.kind in "biuf":
+            returned = (Array(spell(result.dtype), result.shape, result.tobytes()),)  # type: ignore[arg-type]
+            worker.outlet.send(wire.Done(self.call, returned, task.place, task.elapsed, _FIRST), (), not worker.tasks)
+        elif not self.is_kernel or len(outputs) > 1 or (array is not None and array.nbytes > INLINE):
             worker.answer(self.call, self._collect(result))
         else:
             packed = () if array is None else (Array(spell(array.dtype), array.shape, array.tobytes()),)
@@ -122,7 +126,7 @@ class Worker:
             DeviceInfo(each.index, each.name, socket.gethostname(), each.backend.kind, each.memory_total)
             for each in self.scheduler.devices
         ]
-        return wire.Hello(0, devices, sorted(self.catalog.functions))
+        return wire.Hello(0, devices, sorted(self.catalog.functions), declared=self.catalog.declared())
 
     def receive(self, requests: list[Any], attachments: Sequence[Attachment]) -> None:
         dispatcher = self.dispatcher
@@ -240,7 +244,7 @@ class Worker:
         if (nbytes := sum(each.nbytes for each in arrays)) > self.config.max_output:
             raise TooLargeError(f"a result of {nbytes:,} bytes is over the limit of {self.config.max_output:,}")
         attachments: list[Attachment] = []
-        hosted = [each if isinstance(each, np.ndarray) else await asyncio.to_thread(_to_host, each) for each in arrays]
+        hosted = [each if isinstance(each, np.ndarray) else await asyncio.to_thread(to_host, each) for each in arrays]
         packed = [pack(each, attachments) for each in hosted]
         for index, attachment in enumerate(attachments):
             if (block := self.outlet.reserve(len(attachment))) is not None:
@@ -292,9 +296,3 @@ def _is_running(flight: Flight) -> bool:
         and not flight.has_ended
         and all(each.flight is flight or (each.flight and each.flight.has_ended) for each in awaited)
     )
-
-
-def _to_host(array: Any) -> NDArray[Any]:
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        array = array.detach().cpu()
-    return np.asarray(array.get() if hasattr(array, "get") else array)

@@ -1,0 +1,134 @@
+"""The routes of the Open Inference Protocol, and those that put a graph under it."""
+
+import asyncio
+import importlib.metadata
+import re
+from typing import Any
+
+import msgspec
+
+from aiogpu import ArgumentError
+from aiogpu.kernels.values import show
+from aiogpu.protocol.arrays import INLINE, Attachment, unpack
+from aiogpu.protocol.bodies import Graph
+from aiogpu.protocol.errors import TooLargeError
+from aiogpu_service.front import tensors
+from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.models import GraphModel, Model, Outputs
+from aiogpu_service.front.replies import JSON, Response, as_json
+from aiogpu_service.front.routes import ROUTES, route
+from aiogpu_service.front.tensors import DATATYPES, InferResponse, ModelHealth, ModelMetadata, Plan, ServerHealth
+
+_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+_HEADER_LENGTH = b"inference-header-content-length"
+_BINARY = (b"content-type", b"application/octet-stream")
+_NOT_READY = 400  # The protocol says no with a 4xx.
+
+_encode = msgspec.json.Encoder().encode
+
+
+@route("PUT /v1/models/{id}", {200: ModelMetadata, 201: ModelMetadata}, Graph)
+async def put_model(exchange: Exchange) -> Response:
+    """Makes a graph resident, and serves it under `/v2/models/{id}` in the place of any other of that name."""
+    await exchange.read()
+    models, name = exchange.rest.models, exchange.id
+    if not _NAME.fullmatch(name):
+        raise ArgumentError(f"a model's name is up to 128 letters, digits, '_', '.' and '-', got {show(name)}")
+    if name in models:
+        models.graph(name)
+    model = GraphModel(name, exchange.parse(Graph))
+    await model.launch(exchange)
+    earlier, models[name] = models.get(name), model
+    if isinstance(earlier, GraphModel):
+        await earlier.stop(exchange)
+    return exchange.reply(201 if earlier is None else 200, model.metadata, f"/v2/models/{name}")
+
+
+@route("DELETE /v1/models/{id}", {204: None})
+async def delete_model(exchange: Exchange) -> Response:
+    """Answers once its graph has left the device."""
+    model = exchange.rest.models.graph(exchange.id)
+    del exchange.rest.models[exchange.id]
+    await model.stop(exchange)
+    return 204, b"", []
+
+
+@route("GET /v2", {200: tensors.ServerMetadata})
+async def server_metadata(exchange: Exchange) -> Response:
+    """The server's name, version and extensions."""
+    installed = next(iter(importlib.metadata.distributions(name="aiogpu")), None)
+    return exchange.reply(200, tensors.ServerMetadata("aiogpu", installed.version if installed else "unknown"))
+
+
+@route("GET /v2/health/live", {200: ServerHealth})
+async def server_live(exchange: Exchange) -> Response:
+    """As `/healthz`, but it needs the token."""
+    return exchange.reply(200, ServerHealth(True, exchange.desk.is_ready))
+
+
+@route("GET /v2/health/ready", {200: ServerHealth, _NOT_READY: ServerHealth})
+async def server_ready(exchange: Exchange) -> Response:
+    """Whether a worker is taking jobs, and every model is ready."""
+    desk = exchange.desk
+    is_ready = desk.is_ready and all(model.is_ready(desk) for model in exchange.rest.models.values())
+    return exchange.reply(200 if is_ready else _NOT_READY, ServerHealth(True, is_ready))
+
+
+@route("GET /v2/models/{id}", {200: ModelMetadata})
+async def model_metadata(exchange: Exchange) -> Response:
+    """Its tensors."""
+    return exchange.reply(200, exchange.rest.models[exchange.id].metadata)
+
+
+@route("GET /v2/models/{id}/ready", {200: ModelHealth, _NOT_READY: ModelHealth})
+async def model_ready(exchange: Exchange) -> Response:
+    """Whether it can be run now."""
+    is_ready = exchange.rest.models[exchange.id].is_ready(exchange.desk)
+    return exchange.reply(200 if is_ready else _NOT_READY, ModelHealth(exchange.id, is_ready))
+
+
+@route("POST /v2/models/{id}/infer", {200: InferResponse}, tensors.InferRequest, hot=True)
+async def infer(exchange: Exchange) -> Response:
+    """Runs a model. With `Inference-Header-Content-Length`, binary tensors follow that many bytes of JSON."""
+    headers, desk = exchange.headers, exchange.desk
+    header_length, limit = headers.get(_HEADER_LENGTH), desk.settings.max_json
+    body = await exchange.read(is_binary=header_length is not None)
+    if (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
+        exchange.body = body = await asyncio.to_thread(tensors.inflate, body, encoding, limit)
+    header, binary = tensors.split(body, header_length, limit)
+    model = exchange.rest.models[exchange.id]
+    plan = model.plan(header)
+    inputs, attachments = plan.arrays(binary), list[Attachment]()
+    if len(body) > INLINE // 4:  # Numbers in JSON can take less room than their bytes.
+        for array in inputs.values():
+            desk.share(array, attachments)
+    return _respond(model, plan, await model.run(exchange, inputs, attachments), limit)
+
+
+def _respond(model: Model, plan: Plan, outputs: Outputs, json_room: int) -> Response:
+    (arrays, attachments), listed = outputs, []
+    parts: list[Any] = [b""]
+    for name, is_binary in plan.is_binary.items():
+        array = arrays[name]
+        contents = array.bytes if array.attachment is None else attachments[array.attachment].data
+        assert contents is not None
+        listed.append(tensor := tensors.TensorData(name, DATATYPES[array.dtype], array.shape))  # type: ignore[arg-type]
+        if is_binary:
+            tensor.parameters = tensors.Parameters(len(contents))
+            parts.append(contents)
+        elif (json_room := json_room - len(contents)) < 0:
+            raise TooLargeError("the outputs are too large for JSON; ask for them with the parameter binary_data")
+        else:
+            tensor.data = as_json(unpack(array, attachments).reshape(-1))
+    parts[0] = header = _encode(InferResponse(model.name, listed, plan.id))
+    if len(parts) == 1:
+        return 200, header, [JSON]
+    return 200, b"".join(parts), [_BINARY, (_HEADER_LENGTH, b"%d" % len(header))]
+
+
+# Models have no versions. But the clients of Triton often name its first.
+VERSIONED = [
+    each._replace(path=each.path.replace("{id}", "{id}/versions/1"), is_hot=True)
+    for each in ROUTES
+    if each.path.startswith("/v2/models/")
+]

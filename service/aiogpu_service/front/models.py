@@ -1,0 +1,133 @@
+"""What `/v2` serves: the operator's functions that declare their tensors, and graphs that clients have put."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from aiogpu import ArgumentError, DataLostError
+from aiogpu.kernels.values import show
+from aiogpu.protocol import messages as wire
+from aiogpu.protocol.arrays import Attachment, from_numbers, pack, spell, to_layout, unpack_result
+from aiogpu.protocol.bodies import Array, Graph, Job, Port, Tensor
+from aiogpu.protocol.errors import NotFoundError
+from aiogpu_service.front.desk import Desk
+from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.routes import launch
+from aiogpu_service.front.tensors import ModelMetadata, Plan, describe, fits
+
+Outputs = tuple[Mapping[str, Array], Sequence[Attachment]]
+
+_SHORT_HEADER = 2048
+
+
+class Model:
+    def __init__(self, name: str, platform: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
+        self.name, self.inputs, self.outputs = name, inputs, outputs
+        self.metadata = ModelMetadata(name, platform, describe(inputs), describe(outputs))
+        self._remembered = functools.lru_cache(128)(functools.partial(Plan, inputs=inputs, outputs=outputs))
+
+    def plan(self, header: bytes) -> Plan:
+        return self._remembered(header) if len(header) < _SHORT_HEADER else Plan(header, self.inputs, self.outputs)
+
+    def is_ready(self, desk: Desk) -> bool:
+        return desk.is_ready
+
+    async def run(self, exchange: Exchange, inputs: dict[str, Array], attachments: list[Attachment]) -> Outputs:
+        raise NotImplementedError
+
+
+class FunctionModel(Model):
+    async def run(self, exchange: Exchange, inputs: dict[str, Array], attachments: list[Attachment]) -> Outputs:
+        for array in inputs.values():
+            array.access = "read"
+        request = wire.Submit(0, Job(tuple(inputs.values()), function=self.name))
+        ticket = await exchange.ask(request, attachments)
+        returned = unpack_result(ticket.outcome.result, ticket.outcome.outputs.__getitem__)
+        if not isinstance(returned, dict):
+            values = returned if isinstance(returned, tuple | list) else [returned]
+            returned = dict(zip(self.outputs, values, strict=True)) if len(values) == len(self.outputs) else {}
+        return {name: self._checked(name, returned.get(name)) for name in self.outputs}, ticket.attachments
+
+    def _checked(self, name: str, value: Any) -> Array:
+        declared = self.outputs[name]
+        if isinstance(value, int | float):  # as a NumPy scalar arrives
+            value = pack(np.asarray(from_numbers(value, declared.dtype)), [])
+        if type(value) is Array and value.dtype == declared.dtype and fits(value.shape, declared):  # type: ignore[arg-type]
+            return value
+        got = f"{value.dtype} with shape {value.shape}" if type(value) is Array else "no array for it"
+        raise ArgumentError(
+            f"{self.name} declares the output {name!r} as {declared.dtype} with shape {declared.shape}, "
+            f"but returned {got}"
+        )
+
+
+class GraphModel(Model):
+    """It is resident. After a fault it is launched again, unless it had buffers, whose values are lost."""
+
+    def __init__(self, name: str, graph: Graph) -> None:
+        if graph.lifetime is not None:
+            raise ArgumentError("a model stays until it is deleted, so it takes no lifetime")
+        super().__init__(name, "aiogpu_graph", _tensors(graph.inputs), _tensors(graph.outputs))
+        self.resident = ""  # its id
+        self._graph = graph
+        self._can_restart = not graph.buffers and not (graph.handler and graph.handler.buffers)
+        self._lock = asyncio.Lock()
+        self._steps = 0
+
+    def is_ready(self, desk: Desk) -> bool:
+        with contextlib.suppress(DataLostError, NotFoundError):
+            return desk.is_ready and bool(self._can_restart or desk.find(desk.graphs, self.resident, "graph"))
+        return False
+
+    async def launch(self, exchange: Exchange, replacing: str = "") -> None:
+        async with self._lock:
+            if self.resident == replacing:
+                # A copy, since sources are replaced by the ids of kernels, and those may be evicted.
+                self.resident = (await launch(exchange, copy.deepcopy(self._graph))).id
+                exchange.desk.delete(replacing)
+
+    async def stop(self, exchange: Exchange) -> None:
+        """Lets the requests that it has already taken end."""
+        while self._steps:
+            await asyncio.sleep(0.005)
+        with contextlib.suppress(NotFoundError):
+            await exchange.ask(wire.Delete(0, self.resident))
+
+    async def run(self, exchange: Exchange, inputs: dict[str, Array], attachments: list[Attachment]) -> Outputs:
+        values: dict[str, Any] = inputs
+        self._steps += 1
+        try:
+            ticket = await exchange.ask(wire.Drive(0, used := self.resident, "step", values), attachments)
+        except (DataLostError, NotFoundError):
+            if not self._can_restart:
+                raise DataLostError(f"the model {show(self.name)} has lost its graph; put it again") from None
+            await self.launch(exchange, used)
+            ticket = await exchange.ask(wire.Drive(0, self.resident, "step", values), attachments)
+        finally:
+            self._steps -= 1
+        return ticket.outcome.outputs, ticket.attachments
+
+
+def _tensors(ports: Mapping[str, Port]) -> dict[str, Tensor]:
+    layouts = {name: to_layout(port.shape, port.dtype) for name, port in ports.items()}
+    return {name: Tensor(each.shape, spell(each.dtype)) for name, each in layouts.items()}
+
+
+class Models(dict[str, Model]):
+    def __init__(self, desk: Desk) -> None:
+        for name, function in desk.supervisor.hello.declared.items():
+            if function.inputs:
+                self[name] = FunctionModel(name, "aiogpu_function", function.inputs, function.outputs)
+
+    def __missing__(self, name: str) -> Model:
+        raise NotFoundError(f"there is no model {show(name)}; the server has {show(sorted(self))}")
+
+    def graph(self, name: str) -> GraphModel:
+        if not isinstance(model := self[name], GraphModel):
+            raise ArgumentError(f"{show(name)} is one of the operator's functions")
+        return model

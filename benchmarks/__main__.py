@@ -7,10 +7,11 @@ from pathlib import Path
 import uvloop
 
 import aiogpu
-from benchmarks import copies, flows, graphs, jobs, quiet, remote, scale
+from benchmarks import copies, flows, graphs, jobs, quiet, remote, scale, tools
 from benchmarks.harness import Result
 
 CASES = {**jobs.CASES, **copies.CASES, **quiet.CASES, **graphs.CASES, **flows.CASES, **remote.CASES, **scale.CASES}
+CASES |= tools.CASES
 
 
 def main() -> None:

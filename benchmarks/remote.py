@@ -36,13 +36,17 @@ async def _over_websocket() -> AsyncIterator["Doubler"]:
 @contextlib.asynccontextmanager
 async def _over_rest() -> AsyncIterator["Doubler"]:
     async with _servers().service() as service:
-        kernel = await _compile(service)
+        yield await rest_job(service)
 
-        async def double(x: Any) -> Any:
-            job = {"kernel": kernel, "args": [{"bytes": x.data}, {"out": x.size}, x.size], "threads": x.size}
-            return np.frombuffer((await service.post("/v1/jobs", job))["outputs"][0]["bytes"], np.float32)
 
-        yield double
+async def rest_job(service: "Service") -> "Doubler":
+    kernel = await _compile(service)
+
+    async def double(x: Any) -> Any:
+        job = {"kernel": kernel, "args": [{"bytes": x.data}, {"out": x.size}, x.size], "threads": x.size}
+        return np.frombuffer((await service.post("/v1/jobs", job))["outputs"][0]["bytes"], np.float32)
+
+    return double
 
 
 async def _compile(service: "Service") -> str:

@@ -1,4 +1,4 @@
-"""The same CuPy job behind other servers: `python -m benchmarks.remote_rivals mosec|fastapi PORT WORKERS`."""
+"""The same work behind other servers: `python -m benchmarks.remote_rivals mosec|fastapi|model PORT WORKERS`."""
 
 import functools
 import logging
@@ -8,6 +8,7 @@ from typing import Any
 import mosec
 import numpy as np
 
+from benchmarks import model
 from benchmarks.kernels import in_cupy
 
 _kernel = functools.cache(in_cupy)
@@ -33,11 +34,30 @@ class Twice(mosec.Worker):
         return twice(data)
 
 
-def serve_mosec(port: int, workers: int) -> None:
+class Classify(Twice):
+    """The batched model. It takes and gives raw bytes, which is the fastest that mosec can be given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._model = model.load()
+
+    def forward(self, data: Any) -> Any:
+        import torch
+
+        rows = torch.from_numpy(np.frombuffer(bytearray().join(data), np.float32).reshape(len(data), -1))
+        with torch.inference_mode():
+            return [row.tobytes() for row in self._model(rows.to(model.device())).cpu().numpy()]
+
+
+def serve_model(port: int, workers: int) -> None:
+    serve_mosec(port, workers, Classify, max_batch_size=model.MAX_BATCH, max_wait_time=round(model.MAX_WAIT * 1000))
+
+
+def serve_mosec(port: int, workers: int, worker: type[mosec.Worker] = Twice, **batching: int) -> None:
     sys.argv[1:] = ["--address", "127.0.0.1", "--port", str(port), "--log-level", "error", "--timeout", "60000"]
     server = mosec.Server()
     logging.disable(logging.INFO)
-    server.append_worker(Twice, num=workers)
+    server.append_worker(worker, num=workers, **batching)
     server.run()
 
 
@@ -55,4 +75,5 @@ def serve_fastapi(port: int, _: int) -> None:
 
 
 if __name__ == "__main__":
-    {"mosec": serve_mosec, "fastapi": serve_fastapi}[sys.argv[1]](int(sys.argv[2]), int(sys.argv[3]))
+    servers = {"mosec": serve_mosec, "fastapi": serve_fastapi, "model": serve_model}
+    servers[sys.argv[1]](int(sys.argv[2]), int(sys.argv[3]))

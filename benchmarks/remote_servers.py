@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import signal
@@ -22,6 +23,7 @@ TOKEN = secrets.token_urlsafe()
 Doubler = Callable[[NDArray[np.float32]], Awaitable[NDArray[np.float32]]]
 
 _START_TIME = 120
+_LENGTH = "Inference-Header-Content-Length"
 
 
 @contextlib.contextmanager
@@ -57,7 +59,7 @@ async def _until_it_answers(call: Callable[[], Awaitable[object]], process: subp
 
 
 @contextlib.asynccontextmanager
-async def rival(name: str, workers: int = 1) -> AsyncIterator[Doubler]:
+async def rival(name: str, workers: int = 1, size: int = 1) -> AsyncIterator[Doubler]:
     headers = {"Content-Type": "application/octet-stream"}
     with _running(lambda port: ["benchmarks.remote_rivals", name, port, workers]) as (url, process):
         async with aiohttp.ClientSession(url, headers=headers, raise_for_status=True) as http:
@@ -67,9 +69,9 @@ async def rival(name: str, workers: int = 1) -> AsyncIterator[Doubler]:
                     return np.frombuffer(await response.read(), np.float32)
 
             # Enough at once that each of its workers has compiled the kernel before the clock starts.
-            await _until_it_answers(lambda: double(np.ones(1, np.float32)), process)
+            await _until_it_answers(lambda: double(np.ones(size, np.float32)), process)
             for _ in range(20):
-                await asyncio.gather(*(double(np.ones(1, np.float32)) for _ in range(4 * workers)))
+                await asyncio.gather(*(double(np.ones(size, np.float32)) for _ in range(4 * workers)))
             yield double
 
 
@@ -78,19 +80,35 @@ class Service:
         self.url = url
         self._http = http
 
-    async def post(self, path: str, body: object) -> Any:
-        async with self._http.post(path, data=msgspec.msgpack.encode(body)) as response:
+    async def post(self, path: str, body: object, method: str = "POST") -> Any:
+        async with self._http.request(method, path, data=msgspec.msgpack.encode(body)) as response:
             if response.status >= 400:
                 raise RuntimeError(f"{path} answered {response.status}: {await response.read()!r}")
             return msgspec.msgpack.decode(await response.read() or b"\xc0")
 
+    def infer(self, model: str, shape: tuple[int, ...]) -> Doubler:
+        """With one binary tensor each way, as tritonclient sends it."""
+        size = {"binary_data_size": 4 * math.prod(shape)}
+        tensor = {"name": "x", "shape": shape, "datatype": "FP32", "parameters": size}
+        request, path = {"inputs": [tensor], "parameters": {"binary_data_output": True}}, f"/v2/models/{model}/infer"
+
+        async def call(x: NDArray[np.float32]) -> NDArray[np.float32]:
+            header = msgspec.json.encode(request)
+            async with self._http.post(path, data=header + x.data, headers={_LENGTH: str(len(header))}) as response:
+                body = await response.read()
+                if response.status != 200:
+                    raise RuntimeError(f"{path} answered {response.status}: {body!r}")
+                return np.frombuffer(body, np.float32, offset=int(response.headers[_LENGTH]))
+
+        return call
+
 
 @contextlib.asynccontextmanager
-async def service() -> AsyncIterator[Service]:
+async def service(*options: str) -> AsyncIterator[Service]:
     """As it is by default, but the sources are our own, so it also runs where it could not confine a compiler."""
     headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/msgpack"}
     variables = {"AIOGPU_TOKEN": TOKEN, "AIOGPU_SANDBOX": "false", "AIOGPU_HOST": "127.0.0.1"}
-    with _running(lambda port: ["aiogpu_service", "serve", "--port", port], **variables) as (url, process):
+    with _running(lambda port: ["aiogpu_service", "serve", "--port", port, *options], **variables) as (url, process):
         async with aiohttp.ClientSession(url, headers=headers) as http:
             ours = Service(url, http)
             await _until_it_answers(lambda: ours.post("/v1/barrier", {}), process)

@@ -1,0 +1,87 @@
+"""Dynamic batching beside mosec's, the Open Inference Protocol beside our own REST, and the command line."""
+
+import asyncio
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import aiogpu_client
+from aiogpu import Scheduler
+from benchmarks import model
+from benchmarks.harness import Result, latency, rate, side_by_side
+from benchmarks.remote import SIZE, _compile, _one_caller, _servers, rest_job
+
+if TYPE_CHECKING:
+    from benchmarks.remote_servers import Doubler
+
+CALLERS, CALLS = 64, 50
+
+
+class _Crowd:
+    """A sampler of requests a second, which also keeps each round's 99th percentile."""
+
+    def __init__(self, classify: "Doubler", inputs: Any, expected: Any) -> None:
+        self._classify, self._inputs, self._expected = classify, inputs, expected
+        self._times: list[float] = []
+        self._tails: list[float] = []
+        self.sample = rate(lambda: asyncio.gather(*map(self._caller, inputs)), CALLERS * CALLS, self._check)
+
+    @property
+    def p99(self) -> float:
+        return float(np.median(self._tails[1:])) * 1e3
+
+    async def _caller(self, rows: Any) -> list[Any]:
+        results = []
+        for row in rows:
+            start = clock()
+            results.append(await self._classify(row))
+            self._times.append(clock() - start)
+        return results
+
+    def _check(self, results: Any) -> None:
+        np.testing.assert_allclose(np.reshape(results, self._expected.shape), self._expected, atol=1e-3)
+        self._tails.append(float(np.percentile(self._times, 99)))
+        self._times.clear()
+
+
+async def batched(_: Scheduler) -> AsyncIterator[Result]:
+    import torch
+
+    inputs = np.random.default_rng(0).random((CALLERS, CALLS, 1, model.FEATURES), "float32")
+    expected = model.load("cpu")(torch.from_numpy(inputs)).numpy()
+    async with (
+        _servers().service("--app", "benchmarks.model") as service,
+        aiogpu_client.connect(service.url, _servers().TOKEN) as scheduler,
+        _servers().rival("model", 1, model.FEATURES) as one,
+        _servers().rival("model", 2, model.FEATURES) as two,
+    ):
+        callers = lambda x: scheduler.submit("classify", x), service.infer("classify", inputs.shape[2:]), one, two
+        crowds = [_Crowd(each, inputs, expected) for each in callers]
+        rates = await side_by_side(*(crowd.sample for crowd in crowds))
+    best = max(2, 3, key=rates.__getitem__)
+    yield Result("64 callers, against mosec's best of 1 and 2", "jobs/s", rates[0], rates[best], at_least=2)
+    yield Result("their 99th percentile", "ms", crowds[0].p99, crowds[best].p99, at_most=1)
+    yield Result("the same over /v2", "jobs/s", rates[1], rates[best])
+    yield Result("their 99th percentile", "ms", crowds[1].p99, crowds[best].p99)
+
+
+async def infer(_: Scheduler) -> AsyncIterator[Result]:
+    async with _servers().service() as service:
+        port = {"shape": SIZE, "dtype": "float32"}
+        step = {"kernel": await _compile(service), "args": [{"port": "x"}, {"port": "y"}, SIZE], "threads": SIZE}
+        await service.post("/v1/models/twice", {"inputs": {"x": port}, "outputs": {"y": port}, "steps": [step]}, "PUT")
+        times = await side_by_side(*map(_one_caller, (service.infer("twice", (SIZE,)), await rest_job(service))))
+    yield Result("4 KiB over /v2, against our REST job", "us", *times, at_most=1)
+
+
+async def help_(_: Scheduler) -> AsyncIterator[Result]:
+    command = [sys.executable, "-m", "aiogpu_service", "--help"]
+    (time,) = await side_by_side(latency(lambda: subprocess.run(command, check=True, capture_output=True), 1))
+    yield Result("aiogpu --help", "s", time / 1e6, at_most=0.3)
+
+
+CASES = {"batched": batched, "infer": infer, "help": help_}

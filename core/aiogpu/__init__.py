@@ -31,6 +31,7 @@ from aiogpu.scheduler import Scheduler
 from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
 from aiogpu.streams.stream import Stream, StreamState
+from aiogpu.tracing import Trace
 
 __all__ = [
     "Allocator",
@@ -63,6 +64,7 @@ __all__ = [
     "Scheduler",
     "Stream",
     "StreamState",
+    "Trace",
     "device_count",
     "each",
     "function",

@@ -24,11 +24,11 @@ from aiogpu.ordering import Regions
 from aiogpu.streams.device import Device
 from aiogpu.streams.poller import Poller
 from aiogpu.tasks import routine
-from aiogpu.tasks.express import Express
 from aiogpu.tasks.host import Host
 from aiogpu.tasks.ledger import Ledger
 from aiogpu.tasks.recipe import Recipes
 from aiogpu.tasks.task import Task
+from aiogpu.tracing import Trace, express_for
 from aiogpu.workers import CORES, Workers, deliverable, notify
 
 T = TypeVar("T")
@@ -71,7 +71,8 @@ class Dispatcher:
         self.max_pending = settings.max_pending
         self.shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
         self.new_job: type[Job] = Job
-        self.express = Express(self)
+        self.traces: list[Trace] = []
+        self.express = express_for(self)
         self.host = Host()
         self.helpers = Workers("helper", 16)
         self.compilers = Workers("compiler", CORES)

@@ -34,6 +34,7 @@ from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
 from aiogpu.tasks import chain, routine
 from aiogpu.tasks.options import JobOptions
+from aiogpu.tracing import Trace
 from aiogpu.workers import all_of
 
 _SMALLEST_LIMIT = 256
@@ -211,6 +212,10 @@ class Scheduler:
 
     def stats(self) -> dict[str, Any]:
         return snapshot(self._found())
+
+    def trace(self, path: str | os.PathLike[str] | None = None) -> Trace:
+        """For `with`: records the jobs and copies that end inside the block, and writes them as Chrome trace JSON."""
+        return Trace(self._found(), path)
 
     def _found(self) -> Dispatcher:
         if self._dispatcher is None:

@@ -10,7 +10,7 @@ from aiogpu.kernels.library import Library
 from aiogpu.memory.budget import Budget
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.scratch import SCRATCH_SIZE, Scratch
-from aiogpu.streams import foreign
+from aiogpu.streams import foreign, nvtx
 from aiogpu.streams.flight import Flight
 from aiogpu.streams.rotation import Rotation
 from aiogpu.streams.stream import Stream
@@ -67,9 +67,10 @@ class Device:
         self.short_time = backend.short_time
         self.horizon = 10 * backend.short_time  # the most that a job waits behind strangers in a stream
         self.gpu = _gpus.setdefault((backend.kind, backend.ordinal), Gpu())
-        self.compute_streams = tuple(Stream(self, f"device {index} compute {n}") for n in range(computes))
-        self.transfer_streams = tuple(Stream(self, f"device {index} transfer {n}") for n in range(transfers))
-        self.errand_stream = Stream(self, f"device {index} errands")
+        kind = nvtx.NamedStream if nvtx.is_wanted() else Stream
+        self.compute_streams = tuple(kind(self, f"device {index} compute {n}") for n in range(computes))
+        self.transfer_streams = tuple(kind(self, f"device {index} transfer {n}") for n in range(transfers))
+        self.errand_stream = kind(self, f"device {index} errands")
         self.streams = (self.errand_stream, *self.compute_streams, *self.transfer_streams)
         self.errands = Rotation([self.errand_stream], self.horizon)
         self.computes = Rotation(self.compute_streams, self.horizon)

@@ -14,6 +14,7 @@ from aiogpu.workers import Workers, deliverable
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
+    from aiogpu.tasks.task import Task
 
 _MAX_DEPTH = 128  # driver calls in flight; near 1,000 the next one would block
 _LAUNCHES_A_FLIGHT = 32
@@ -48,6 +49,7 @@ class Stream:
         self.last_landing = 0.0
         self.stalls_at = _PATIENCE  # the age at which the first flight may be stuck
         self.worker = Workers(name)  # runs functions
+        self.departing: Sequence[Task] = ()  # whose launch is being sent
         self.tickets = 0
         self.bytes_in = self.bytes_out = 0  # of the small arrays of jobs
         self.busy_time = 0.0
@@ -209,6 +211,9 @@ class Stream:
         self.device.gpu.hazards.discard(flight)
 
         tasks, flight.tasks = flight.tasks, []
+        if traces := self.device.dispatcher.traces:
+            for trace in traces:
+                trace.record(flight, tasks, now)
         if flight.error is not None:
             for task in tasks:
                 self.device.dispatcher.ledger.fail(task, flight.error)

@@ -149,6 +149,7 @@ def depart(
         flight = (departure or stream).board(cost, expected, short)
     if flight.expected >= UNKNOWN:  # A first launch can itself block, so the device's thread makes it.
         device.gpu.hazards.add(flight)
+    stream.departing = tasks
     if stowed and is_mirrored:
         cost.mirrored_runs = max(cost.mirrored_runs - 1, 0)
         host, mirror = scratch.address + stowed.start, scratch.mirror + stowed.start
@@ -159,6 +160,7 @@ def depart(
         if stowed:
             flight.reads_mapped = True
         send_rows(flight, launcher, rows)
+    stream.departing = ()
     if launcher.prints:
         stream.milestone(flight)
         flight.prints = True

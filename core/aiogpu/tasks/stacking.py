@@ -143,6 +143,10 @@ class Batch(FunctionTask):
         for call in calls:
             call.line = self
 
+    @property
+    def callers(self) -> int:
+        return len(self._calls)
+
     def enter(self) -> None:
         try:
             self.arrange()

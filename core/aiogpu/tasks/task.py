@@ -93,6 +93,11 @@ class Task:
         return self.name or "job"
 
     @property
+    def callers(self) -> int:
+        """The jobs that a trace shows it as."""
+        return self.jobs
+
+    @property
     def place(self) -> int | Literal["host"] | None:
         return None if self.device is None else self.device.index
 

@@ -1,0 +1,68 @@
+"""Under Nsight, each driver call is made inside an NVTX range that has its job's name."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import logging
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.streams.flight import Flight
+from aiogpu.streams.stream import Stream
+
+if TYPE_CHECKING:
+    from aiogpu.tasks.task import Task
+
+_MOST_NAMES = 3
+_LONGEST_NAME = 100
+
+_log = logging.getLogger("aiogpu")
+
+
+@functools.cache
+def _library() -> Any:
+    if not os.environ.get("NVTX_INJECTION64_PATH"):  # By this a profiler tells NVTX where to report.
+        return None
+    try:
+        return importlib.import_module("nvtx")
+    except ImportError:
+        _log.warning("a profiler is attached, but jobs will have no names in it: run `pip install nvtx`")
+        return None
+
+
+def is_wanted() -> bool:
+    return _library() is not None
+
+
+def named(name: str) -> contextlib.AbstractContextManager[object]:
+    if not is_wanted():
+        return contextlib.nullcontext()
+    return _library().annotate(name.encode(errors="replace").decode(), domain="aiogpu")  # type: ignore[no-any-return]
+
+
+def caption(tasks: Sequence["Task"]) -> str:
+    names = list(dict.fromkeys(task.label[:_LONGEST_NAME] for task in tasks))
+    return ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES)) or "copy"
+
+
+@dataclasses.dataclass
+class _Named:
+    name: str
+    function: Callable[..., object]
+
+    def __call__(self, *args: Any) -> object:
+        with named(self.name):
+            return self.function(*args)
+
+
+class NamedStream(Stream):
+    def send(self, flight: Flight, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
+        """The name is taken now: other jobs may have joined the flight by the time that a thread makes the call."""
+        super().send(flight, _Named(caption(self.departing or flight.tasks[-1:]), function), *args, depth=depth)
+
+    def attempt(self, flight: Flight, function: Callable[..., object], args: tuple[Any, ...]) -> Any:
+        if not isinstance(function, _Named):
+            function = _Named(caption(flight.tasks), function)
+        return super().attempt(flight, function, args)

@@ -1,0 +1,106 @@
+"""What ran on each stream, and when: as spans, and as Chrome's trace JSON, which Perfetto opens."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Iterable
+from pathlib import Path
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from aiogpu.kernels.library import Launcher
+from aiogpu.streams import nvtx
+from aiogpu.streams.flight import Flight
+from aiogpu.streams.stream import Stream
+from aiogpu.tasks.express import Express
+from aiogpu.tasks.kernel import KernelTask
+from aiogpu.tasks.task import Task
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+
+MOST_SPANS = 1_000_000
+
+
+class Span(NamedTuple):
+    """One flight, as the host saw it. Times are in seconds, from the start of the trace."""
+
+    stream: str
+    name: str
+    start: float
+    duration: float
+    jobs: int  # 0 for a copy
+    failed: bool
+
+
+class Trace:
+    """Records inside its `with` block, and then writes `path`, if it has one. It keeps the latest `most` spans."""
+
+    def __init__(self, dispatcher: "Dispatcher", path: str | os.PathLike[str] | None, most: int = MOST_SPANS) -> None:
+        self.spans: deque[Span] = deque(maxlen=most)
+        self._dispatcher = dispatcher
+        self._path = path
+        self._origin = clock()
+
+    @property
+    def age(self) -> float:
+        return clock() - self._origin
+
+    def __enter__(self) -> Self:
+        if self._path is not None:
+            Path(self._path).touch()  # A bad path is better known before the work than after it.
+        self._dispatcher.traces.append(self)
+        self._dispatcher.express = express_for(self._dispatcher)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._dispatcher.traces.remove(self)
+        self._dispatcher.express = express_for(self._dispatcher)
+        if self._path is not None:
+            Path(self._path).write_text(json.dumps(self.to_chrome()))
+
+    def record(self, flight: Flight, tasks: list[Task], now: float) -> None:
+        elapsed, jobs = flight.elapsed or 0.0, sum(task.callers for task in tasks)
+        failed = flight.error is not None or any(task.error is not None for task in tasks)
+        self.spans.append(
+            Span(flight.stream.name, nvtx.caption(tasks), now - elapsed - self._origin, elapsed, jobs, failed)
+        )
+
+    def to_chrome(self) -> dict[str, Any]:
+        return to_chrome([[stream.name for stream in each.streams] for each in self._dispatcher.devices], self.spans)
+
+
+def to_chrome(streams: list[list[str]], spans: Iterable[Span]) -> dict[str, Any]:
+    """`streams` has the names of each device's. A device is shown as a process, and a stream as a thread."""
+    events: list[dict[str, Any]] = []
+    lanes: dict[str, dict[str, int]] = {}
+    for number, names in enumerate(streams):
+        events.append({"ph": "M", "name": "process_name", "pid": number + 1, "args": {"name": f"device {number}"}})
+        for name in names:
+            lanes[name] = {"pid": number + 1, "tid": len(streams) + len(lanes) + 1}  # Perfetto keeps 0 for itself.
+            events.append({"ph": "M", "name": "thread_name", **lanes[name], "args": {"name": name}})
+    for stream, name, start, duration, jobs, failed in spans:
+        # Spans that touch must not overlap by rounding, or viewers would nest them.
+        begin, end = (round(max(time, 0) * 1e9) for time in (start, start + duration))
+        times = {"ts": begin / 1e3, "dur": max(end - begin - 2, 0) / 1e3}
+        details = {"cat": "job" if jobs else "copy", "args": {"jobs": jobs, "failed": failed}}
+        events.append({"ph": "X", "name": name, **lanes[stream], **times, **details})
+    return {"traceEvents": events, "displayTimeUnit": "ns"}
+
+
+class _WatchedExpress(Express):
+    """It stands in only while someone is looking, since the lane has no time to ask."""
+
+    __slots__ = ()
+
+    def _send(self, task: KernelTask, launcher: Launcher, stream: Stream, start: float) -> bool:
+        with nvtx.named(task.label):
+            was_sent = super()._send(task, launcher, stream, start)
+        if was_sent and (flight := task.flight) is not None and flight.elapsed is not None:
+            for trace in self._dispatcher.traces:
+                trace.record(flight, [task], start + flight.elapsed)
+        return was_sent
+
+
+def express_for(dispatcher: "Dispatcher") -> Express:
+    return (_WatchedExpress if dispatcher.traces or nvtx.is_wanted() else Express)(dispatcher)

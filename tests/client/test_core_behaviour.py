@@ -11,7 +11,7 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("scheduler",
 # What only a scheduler in this process has: mapped memory, streams, settings, and the caller's own functions.
 LOCAL = re.compile(
     r"\b(?:held|all_held|warm|pair|narrow|Scheduler|flag|pinned|checkbits|memory_used|stream|stats|capfd|cupy|torch"
-    r"|lambda|fail|FAILURES|triple|host|data_ready|result_ready|inputs\[|\w*device_address|monkeypatch)\b"
+    r"|lambda|fail|FAILURES|triple|host|data_ready|result_ready|inputs\[|\w*device_address|monkeypatch|_found)\b"
 )
 
 
@@ -36,7 +36,7 @@ TestData = borrowed("test_data")
 TestMap = borrowed(
     "test_map", "test_lengths_that_turn_out_to_differ_are_refused", "test_an_error_of_the_iterable_is_raised"
 )
-TestOrder = borrowed("test_order")
+TestOrder = borrowed("test_order", "test_jobs_after_one_future_add_one_callback_to_it")
 TestCancel = borrowed("test_cancel")
 TestReplay = borrowed("test_replay", "test_cancelled_while_running_its_effects_stand", "test_a_timeout_ends_the_await")
 TestResident = borrowed(

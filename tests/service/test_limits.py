@@ -133,3 +133,18 @@ async def test_what_a_client_held_is_freed_when_it_vanishes(server):
             client._courier.connection.transport.abort()
             with pytest.raises(aiogpu_client.DisconnectedError):
                 await waiting
+
+
+async def test_what_is_dropped_while_the_queue_is_full_is_freed(server, tmp_path):
+    async with aiogpu_client.connect(server.url, TOKEN) as client:
+        data, gate = await client.upload(np.zeros(7 * MIB, "uint8")), tmp_path / "gate"
+        kept, held = server.create("data", {"shape": 7 * MIB, "dtype": "uint8"}), client.zeros(1)
+        await held.get()
+        jobs = [client.submit("gate", str(gate), held), *(client.submit("nap", 0, held) for _ in range(QUEUE - 1))]
+        await asyncio.to_thread(eventually, lambda: gate.exists() and server.get(f"/v1/data/{kept}").status == 429)
+        data.free()
+        await asyncio.sleep(0.1)
+        gate.unlink()
+        await asyncio.gather(*jobs)
+        await client.upload(np.zeros(7 * MIB, "uint8"))
+        server.delete(f"/v1/data/{kept}")

@@ -156,3 +156,40 @@ def test_faults_over_rest_hold_back_only_the_work_that_faulted(server):
     with ThreadPoolExecutor(20) as pool:
         states = list(pool.map(lambda job: server.delete(f"/v1/jobs/{job['id']}").body["state"], faults.body["jobs"]))
     assert states.count("cancelled") > 10
+
+
+def test_a_job_that_is_cancelled_in_the_front_fails_those_that_need_it(server):
+    kernel, data = server.kernel(inc), server.create("data", {"values": [1], "dtype": "float32"})
+    job = {"kernel": kernel, "args": [{"data": data}, 1], "threads": 1}
+    for worker in server.children():
+        os.kill(worker, signal.SIGKILL)
+    eventually(lambda: server.get("/readyz").status == 503)
+    first, second = server.post("/v1/jobs/batch?wait=0", {"jobs": [job, job]}).body["jobs"]
+    assert server.delete(f"/v1/jobs/{first['id']}").body["state"] == "cancelled"
+    assert server.post("/v1/jobs", job).status == 200
+    refused(server.get(f"/v1/jobs/{second['id']}"), 424, "DependencyError")
+    assert server.get(f"/v1/data/{data}").body["values"] == [2]
+
+
+async def test_a_long_poll_does_not_hold_up_the_trial_of_a_suspect(connect):
+    vandal, bystander, graph = await connect(), await connect(), Graph()
+    graph.add(inc, graph.buffer(1, "float32"), 1, threads=1)
+    faults = [vandal.submit("crash") for _ in range(3)]
+    await asyncio.wait(faults[:2])  # The third is a suspect, and sits out.
+    async with bystander.resident(graph) as resident:
+        poll = asyncio.ensure_future(resident.result_ready(wait=600))
+        outcomes = await asyncio.wait_for(asyncio.gather(*faults, poll, return_exceptions=True), 30)
+    assert [type(each) for each in outcomes] == [DeviceFaultError] * 3 + [DataLostError]
+
+
+def test_calls_end_when_no_worker_starts_and_work_when_one_does(tmp_path):
+    app, broken = tmp_path / "fickle.py", tmp_path / "broken"
+    app.write_text(f"import os\nif os.path.exists({str(broken)!r}): os._exit(1)\nfrom served_app import echo")
+    path = os.pathsep.join(filter(None, (str(tmp_path), os.environ.get("PYTHONPATH"))))
+    with Server(app="fickle", environment={"PYTHONPATH": path}) as server:
+        broken.touch()
+        os.kill(server.children()[0], signal.SIGKILL)
+        refused(server.post("/v1/jobs", {"function": "echo"}), 503, "ClosedError", "no worker")
+        broken.unlink()
+        eventually(lambda: server.get("/readyz").status == 200)
+        assert server.post("/v1/jobs", {"function": "echo"}).status == 200

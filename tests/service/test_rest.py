@@ -159,9 +159,10 @@ def test_a_batch_is_accepted_whole_or_not_at_all(server, ids):
 def test_a_job_that_needed_the_output_of_a_refused_one_fails(server, ids, source):
     data = server.create("data", {"values": [0], "dtype": "float32"})
     writer = {"kernel": ids["twice"], "args": [source, {"data": data}, 1], "threads": 1}
-    reply = server.post("/v1/jobs/batch", {"jobs": [writer, increment(ids, data)]})
-    assert [job["type"] for job in reply.body["jobs"]] == ["ArgumentError", "DependencyError"]
-    assert values_of(server, data) == [0]
+    reply = server.post("/v1/jobs/batch", {"jobs": [writer, *[increment(ids, data)] * 500]})
+    assert [job.get("type") for job in reply.body["jobs"]] == ["ArgumentError", *["DependencyError"] * 500]
+    assert server.post("/v1/jobs", increment(ids, data)).status == 200
+    assert values_of(server, data) == [1]
 
 
 def test_a_retried_submit_runs_once(server, ids):
@@ -261,6 +262,10 @@ def test_every_route_and_verb_needs_the_token(server, authorization):
             reply = server.call(method, path, headers={"Authorization": authorization})
             is_open = method == "GET" and path in ("/healthz", "/readyz", "/docs")
             assert reply.status == (200 if is_open else 401), (method, path)
+
+
+def test_a_head_request_is_answered(server):
+    assert server.call("HEAD", "/v1/devices").status in (200, 405)
 
 
 def test_an_unknown_route_or_verb(server):

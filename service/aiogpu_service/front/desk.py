@@ -63,7 +63,8 @@ class Desk:
             self._check_job(call, request.job)
             self.check_room(1, call.cost)
         else:
-            self.check_room(1, size)
+            if type(request) is not wire.Delete or not self._has(request.id):  # That makes room, and is not retried.
+                self.check_room(1, size)
             self._checks[type(request)](call, request)
         self.supervisor.submit(call)
         return call
@@ -182,7 +183,7 @@ class Desk:
             record = DataRecord(new_id(), layout, self.supervisor.forget)
             self.data[record.id] = record
             self._data_bytes += layout.nbytes
-        record.makers += 1
+        record.makers, record.stored = record.makers + 1, self.supervisor.latest + 1
         request.array, request.data, call.makes = array, record.id, record
 
     def _stored(self, is_new: bool, call: Call, reply: Any) -> Any:
@@ -275,6 +276,9 @@ class Desk:
             raise NotFoundError(f"there is nothing with the id {show(request.id)}")
         if not is_resident:
             request.id = ""
+
+    def _has(self, identifier: str) -> bool:
+        return identifier in self.data or identifier in self.graphs or identifier in self.kernels
 
     def delete(self, identifier: str) -> bool:
         if (data := self.data.pop(identifier, None)) is not None:

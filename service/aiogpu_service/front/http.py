@@ -6,7 +6,6 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _SMALL = 64 << 10
-# No HEAD request gets one of these.
 _HEADS = tuple(b"HTTP/1.1 200 OK\r\ncontent-type: application/" + kind for kind in (b"json", b"msgpack"))
 _LONGEST_HEAD = 512 << 10  # It is counted by whole reads, which may also hold the end of the last request.
 
@@ -46,6 +45,11 @@ class Http(HttpToolsProtocol):
         self._head_size = 0 if self.scope and "method" in self.scope else self._head_size + len(data)
         if self._head_size > _LONGEST_HEAD:
             self.send_400_response("The request's head is too long.")
+
+    def on_headers_complete(self) -> None:
+        if self.parser.get_method() == b"HEAD":  # No body follows its reply.
+            self.transport = self._bare
+        super().on_headers_complete()
 
     def handle_websocket_upgrade(self) -> None:
         self.transport = self._bare

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
+from aiogpu import DependencyError
 from aiogpu.arguments import Layout
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.bodies import KernelInfo, Source
@@ -16,7 +17,7 @@ Reminder = tuple[Message, Sequence[Attachment]]
 class Record:
     """A thing that lives in the worker. The worker drops it when its id has been deleted and no call needs it."""
 
-    __slots__ = ("_forget", "epoch", "id", "makers", "reminder", "since")
+    __slots__ = ("_forget", "epoch", "id", "makers", "reminder", "since", "spoilt", "stored")
     noun: str
 
     def __init__(self, identifier: str, forget: Callable[[str, int], None]) -> None:
@@ -25,6 +26,8 @@ class Record:
         self.reminder: Reminder | None = None  # what would bring it to another worker, as it now is
         self.since = 0  # the last call that changed it
         self.makers = 0  # calls under way that will bring it to the worker
+        self.stored = 0  # the last call that is to replace its whole value
+        self.spoilt = range(0)  # the calls that were queued behind one that failed to write it
         self._forget = forget
 
     def __del__(self) -> None:
@@ -107,3 +110,19 @@ class Call:
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
         self.interruptions = 0
         self.is_suspect = self.is_cancelled = False
+
+    def spoil(self, latest: int) -> None:
+        """It has failed, and so must the calls up to `latest` that need what it would have written."""
+        first = self.request.call + 1
+        for record in self.writes:
+            record.spoilt = range(min(first, record.spoilt.start) if record.spoilt.stop >= first else first, latest + 1)
+
+    def broken_dependency(self) -> DependencyError | None:
+        """For a call that has waited in the front. A worker sees to those that it has."""
+        number = self.request.call
+        for record in self.needs:
+            if number in record.spoilt and not record.spoilt.start <= record.stored < number and record.reminder:
+                self.spoil(record.spoilt.stop - 1)  # and no later ones, or a steady stream would fail for ever
+                self.writes = ()
+                return DependencyError(f"it needs {record.noun} from an earlier job that failed or was cancelled")
+        return None

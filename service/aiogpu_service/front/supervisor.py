@@ -1,13 +1,14 @@
 """Sends calls to the worker. After a fault it replaces the worker, finds the guilty call, and runs the others again."""
 
 import asyncio
+import itertools
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from aiogpu import DataLostError, DeviceFaultError, Error, JobTimeoutError, OverloadedError
+from aiogpu import ClosedError, DataLostError, DeviceFaultError, Error, JobTimeoutError, OverloadedError
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.errors import CancelledError, describe
 from aiogpu.protocol.messages import Cancel, Delete, Drive, Failed, Fault, Hello, Launch, Message, Stats
@@ -21,6 +22,7 @@ from aiogpu_service.settings import Settings
 _RETRY_TIME = 1.0
 _GRACE = 10.0
 _MOST_INTERRUPTIONS = 2
+_MOST_ATTEMPTS = 3  # to start a worker, that calls wait for
 
 _log = logging.getLogger("aiogpu")
 
@@ -46,7 +48,7 @@ class Supervisor:
         self._bench = Bench(self._readmit, room=settings.max_pending // 8)
         self._on_trial: Call | None = None  # a suspect, which has the worker to itself
         self._is_clear = False  # whether a new call can go straight to the worker
-        self._numbers = 0
+        self.latest = 0  # the number of the last call
         self._graphs: set[str] = set()  # in this worker
         self._silent_since: float | None = None
         self._spare: asyncio.Future[Worker] | None = None
@@ -61,13 +63,17 @@ class Supervisor:
                 task.cancel()
         if self.worker is not None:
             self.worker.kill()
+        self.worker, self._is_clear = None, False
+        self._fail_waiting(error)
+
+    def _fail_waiting(self, error: Error) -> None:
         calls = [*self.flying.values(), *self._bench.clear(), *self._queue]
-        self.worker, self._is_clear, self.flying, self._queue = None, False, {}, deque()
+        self.flying, self._queue = {}, deque()
         for call in calls:
             self._fail(call, error)
 
     def submit(self, call: Call) -> None:
-        call.request.call = self._numbers = self._numbers + 1
+        call.request.call = self.latest = self.latest + 1
         self.pending += 1
         self.pending_bytes += call.cost
         if self._is_clear:
@@ -110,10 +116,12 @@ class Supervisor:
             call = queue[0]
             if call.request is None:
                 queue.popleft()
+            elif (error := call.broken_dependency()) is not None:
+                self._fail(queue.popleft(), error)
             elif bench.wants(call):
                 if not bench.take(queue.popleft()):
                     self._fail(call, OverloadedError("too many calls are waiting behind work that keeps faulting"))
-            elif call.is_suspect and self.flying:
+            elif call.is_suspect and not all(map(_only_waits, self.flying.values())):
                 break
             elif self._transmit(queue.popleft()) and call.is_suspect:
                 self._on_trial = call
@@ -155,6 +163,8 @@ class Supervisor:
         self._silent_since = None
         for reply in replies:
             if (call := self.flying.pop(reply.call, None)) is not None:
+                if type(reply) is Failed and self.worker is not None:
+                    self.worker.send(Cancel(reply.call))  # Calls that follow this were not queued behind that one.
                 self._settle(call, reply, attachments)
             elif type(reply) is Fault:
                 return self._recover(reply)
@@ -172,8 +182,10 @@ class Supervisor:
         if call is self._on_trial:
             self._on_trial = None
         # Until now the front's copies were good: the job could have run again from them.
-        if call.writes and (type(reply) is not Failed or reply.may_have_run):
-            for record in call.writes:
+        if call.writes:
+            if type(reply) is Failed:
+                call.spoil(self.latest)
+            for record in call.writes if type(reply) is not Failed or reply.may_have_run else ():
                 if record.since < call.request.call:
                     record.reminder, record.since = None, call.request.call
         if call.finish is not None:
@@ -218,16 +230,19 @@ class Supervisor:
         self._settle(call, Failed(0, fault.type, f"{cause}; the server has replaced its worker", True), ())
 
     async def _replace(self) -> None:
-        while True:
+        for attempt in itertools.count(1):
             launching, self._spare = self._spare or self._launch(), None
             try:
                 worker = await launching
             except Exception as error:
                 _log.error("a new worker did not start: %s", error)
+                if attempt >= _MOST_ATTEMPTS:
+                    self._fail_waiting(ClosedError(f"the server has no worker, since none starts: {error}"))
                 await asyncio.sleep(_RETRY_TIME)
             else:
                 if not worker.is_closed:
-                    return self._employ(worker)
+                    self._employ(worker)
+                    break
 
     def _employ(self, worker: Worker) -> None:
         self.worker, self.hello, worker.listener = worker, worker.hello, self
@@ -240,6 +255,11 @@ class Supervisor:
         if not spare.cancelled() and spare.exception() is not None and spare is self._spare:
             _log.warning("there is no spare worker, so a fault will take longer to mend: %s", spare.exception())
             self._spare = None
+
+
+def _only_waits(call: Call) -> bool:
+    """A long poll may be waiting for a call that is still in the queue."""
+    return type(call.request) is Drive and call.request.action in ("result_ready", "result")
 
 
 def _graph_of(call: Call) -> set[str]:

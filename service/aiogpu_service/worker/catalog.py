@@ -59,12 +59,13 @@ class Catalog:
             raise DataLostError("this data no longer exists")
         return self.data[identifier]
 
-    def written_data(self, given: Sequence[Any], parameters: Sequence[Parameter] | None) -> Iterator[Data]:
-        for position, argument in enumerate(given):
-            if type(argument) is Array and argument.data is not None and argument.data in self.data:
-                may_write = not parameters or position >= len(parameters) or parameters[position].writes
+    def written_data(self, job: Job) -> Iterator[str]:
+        parameters = self.kernels[job.kernel][1] if job.kernel in self.kernels else ()
+        for position, argument in enumerate(job.args + job.uses):
+            if type(argument) is Array and argument.data is not None:
+                may_write = position >= len(parameters) or parameters[position].writes
                 if argument.access != "read" and (argument.access or may_write):
-                    yield self.data[argument.data]
+                    yield argument.data
 
     def arguments(
         self,

@@ -11,9 +11,8 @@ import numpy as np
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from aiogpu import ArgumentError, DeviceFaultError, Error, Function, JobTimeoutError, Parameter, Scheduler
+from aiogpu import ArgumentError, DeviceFaultError, Function, JobTimeoutError, Parameter, Scheduler
 from aiogpu.memory.foreign import to_host
-from aiogpu.ordering import WRITE
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, pack_result, spell, to_layout, unpack
 from aiogpu.protocol.bodies import Array, DeviceInfo, Job, KernelInfo
@@ -21,11 +20,11 @@ from aiogpu.protocol.errors import CancelledError, TooLargeError, describe
 from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.tasks.ledger import Cancelled
 from aiogpu.tasks.recipe import Recipe
-from aiogpu.tasks.routine import Routine
 from aiogpu.tasks.task import Task
 from aiogpu_service.worker.catalog import Catalog, to_kernel
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.graphs import Graphs
+from aiogpu_service.worker.spoilage import Spoilage
 
 _WATCH_INTERVAL = 0.1
 _MOST_RECIPES = 4096
@@ -47,12 +46,13 @@ class Outlet(Protocol):
 class _Run:
     """Hears how a job ended, within the scheduler's turn. A future would cost another turn."""
 
-    __slots__ = ("call", "is_kernel", "outputs", "task", "worker")
+    __slots__ = ("call", "is_kernel", "job", "outputs", "task", "worker")
     task: Task
 
-    def __init__(self, worker: "Worker", call: int, outputs: list[Any], is_kernel: bool) -> None:
+    def __init__(self, worker: "Worker", call: int, job: Job, outputs: list[Any], is_kernel: bool) -> None:
         self.worker = worker
         self.call = call
+        self.job = job
         self.outputs = outputs
         self.is_kernel = is_kernel
 
@@ -84,6 +84,7 @@ class _Run:
     def set_exception(self, error: Exception) -> None:
         if isinstance(error, JobTimeoutError) and self.task.started:  # Only the end of the process stops it.
             return self.worker.give_up(error, [self.call])
+        self.worker.spoilage.add(self.call, self.worker.catalog.written_data(self.job))
         self.worker.fail(self.call, error, may_have_run=self.task.started)
         self.worker.tasks.pop(self.call, None)
         return None
@@ -99,6 +100,7 @@ class Worker:
         self.outlet = outlet
         self.catalog = Catalog(functions)
         self.graphs = Graphs(self)
+        self.spoilage = Spoilage()
         self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
         self.dispatcher = scheduler._admitted()
         self._recipes: dict[tuple[Any, ...], tuple[Recipe, tuple[Parameter, ...] | None]] = {}
@@ -146,18 +148,16 @@ class Worker:
     def _submit(self, request: wire.Submit, attachments: Sequence[Attachment]) -> None:
         job = request.job
         key = astuple(job)[2:]  # all but its arguments
-        recipe, parameters = (not job.uses and self._recipes.get(key)) or self._recipe(job, key)
+        if self.spoilage:
+            self.spoilage.check(job, self.catalog.written_data(job))
         try:
+            recipe, parameters = (not job.uses and self._recipes.get(key)) or self._recipe(job, key)
             values, outputs = self.catalog.arguments(job.args, parameters, attachments)
-        except Error as error:  # Jobs that need what it would have written fail too.
-            refused = Routine(self.dispatcher, job.name or "a job")
-            for data in self.catalog.written_data(job.args, parameters):
-                data._record(refused, WRITE)
-            self.dispatcher.ledger.doom(refused, error)
-            refused.enter()
+            run = _Run(self, request.call, job, outputs, parameters is not None)
+            self.tasks[request.call] = run.task = recipe.make(run, values)
+        except Exception:
+            self.spoilage.add(request.call, self.catalog.written_data(job))
             raise
-        run = _Run(self, request.call, outputs, parameters is not None)
-        self.tasks[request.call] = run.task = recipe.make(run, values)
 
     def _recipe(self, job: Job, key: tuple[Any, ...]) -> tuple[Recipe, tuple[Parameter, ...] | None]:
         work, parameters = self.catalog.work(job)
@@ -176,6 +176,7 @@ class Worker:
         return found
 
     def _cancel(self, request: wire.Cancel, _: object) -> None:
+        self.spoilage.clear_call(request.call)
         if (task := self.tasks.get(request.call)) is not None:
             self.dispatcher.ledger.cancel(task)
         elif (wait := self._waits.get(request.call)) is not None and not wait.expired():
@@ -197,6 +198,7 @@ class Worker:
     def _store(self, request: wire.Store, attachments: Sequence[Attachment]) -> None:
         array, known = request.array, self.catalog.data
         assert request.data is not None and array.shape is not None and array.dtype is not None
+        self.spoilage.pop(request.data, None)
         if request.data not in known:
             known[request.data] = self.scheduler.zeros(*to_layout(array.shape, array.dtype)[:2])
         if array.bytes is None and array.attachment is None:

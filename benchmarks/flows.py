@@ -1,6 +1,7 @@
 """Flows: the cost of a task, the bandwidth of a `parallel_for`, and a whole solver."""
 
 import asyncio
+import itertools
 import statistics
 from collections.abc import AsyncIterator
 from time import perf_counter as clock
@@ -20,7 +21,7 @@ async def tasks(scheduler: Scheduler) -> AsyncIterator[Result]:
         return await chain_of(scheduler, TASKS, epochs=10, deferred=False)
 
     async def resubmitted() -> float:
-        return await chain_of(scheduler, TASKS, epochs=10, deferred=True)
+        return await chain_of(scheduler, TASKS, epochs=50, deferred=True)
 
     async def repeated() -> float:
         array = np.zeros(256, "float32")
@@ -36,22 +37,30 @@ async def tasks(scheduler: Scheduler) -> AsyncIterator[Result]:
         expect(array, 101 * TASKS)
         return took / 100 * 1e6
 
-    *ours, bare = await side_by_side(eager, resubmitted, repeated, latency(bare_launches(TASKS), 10), rounds=5)
-    measures = ("an eager task in a chain", "a task of an epoch that comes again", "a task in flow.repeat(100)")
-    for measure, took, target in zip(measures, ours, (2, 0.25, 0.25), strict=True):
+    async def varying() -> float:
+        return await chain_of(scheduler, TASKS, epochs=5, deferred=False, step=1)
+
+    sides = {
+        "an eager task in a chain": (eager, 2),
+        "the same with a new scalar each time": (varying, 2),
+        "a task of an epoch that comes again": (resubmitted, 0.25),
+        "a task in flow.repeat(100)": (repeated, 0.25),
+    }
+    *ours, bare = await side_by_side(*(side for side, _ in sides.values()), latency(bare_launches(TASKS), 10), rounds=5)
+    for (measure, (_, target)), took in zip(sides.items(), ours, strict=True):
         yield Result(f"{measure}, against a launch", "us", took / TASKS, bare / TASKS, at_most=target)
 
 
-async def chain_of(scheduler: Scheduler, length: int, *, epochs: int, deferred: bool) -> float:
+async def chain_of(scheduler: Scheduler, length: int, *, epochs: int, deferred: bool, step: int = 0) -> float:
     """The microseconds of one epoch, from the first submit of several to the end of the last."""
     array = np.zeros(256, "float32")
     async with scheduler.flow(deferred=deferred) as flow:
-        x = flow.data(array)
+        x, bounds = flow.data(array), itertools.count(256, step)
         for count in (3, epochs):  # The first few warm it up.
             start = clock()
             for _ in range(count):
-                for _ in range(length):
-                    flow.submit(inc, x, 256, threads=256)
+                for bound in itertools.islice(bounds, length):
+                    flow.submit(inc, x, bound, threads=256)
                 flow.flush()
                 await asyncio.sleep(0)
             await flow.fence()

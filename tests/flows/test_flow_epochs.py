@@ -204,3 +204,17 @@ async def test_objects_and_jobs_grow_in_step_with_the_tasks(scheduler, deferred)
     few, many = await cost(300), await cost(3000)
     assert (many < 1.2 * few).all()
     assert many[0] < 20
+
+
+async def test_an_eager_chain_that_keeps_coming_gives_the_same_result(scheduler):
+    xs, ys = np.zeros(8, "float32"), np.zeros(8, "float32")
+    async with scheduler.flow() as flow:
+        x, y = flow.data(xs), flow.data(ys)
+        for n in (8, 4):
+            for _ in range(30):
+                for _ in range(30):
+                    flow.submit(inc, x, n, threads=8)
+                    flow.submit(twice, x, y, 8, threads=8)
+                await flow.fence()
+    assert xs.tolist() == [1800] * 4 + [900] * 4
+    assert ys.tolist() == (2 * xs).tolist()

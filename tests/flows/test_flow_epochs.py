@@ -13,7 +13,7 @@ from flow_kit import N, add_one, add_up, axpy, botch, both_ways, double, ramp, s
 
 from aiogpu import ArgumentError, Kernel, read, write
 from aiogpu.flow.heft import heft, simulate
-from support import inc, saxpy
+from support import inc, saxpy, twice
 
 
 def test_heft_beats_round_robin_on_uneven_costs():

@@ -1,5 +1,6 @@
 """A small PyTorch model, which both servers of the batching case load. It is also an `--app`."""
 
+import functools
 from typing import Any
 
 import aiogpu
@@ -8,6 +9,7 @@ FEATURES, CLASSES = 256, 10
 MAX_BATCH, MAX_WAIT = 64, 0.001  # the shortest wait that mosec takes
 
 
+@functools.cache
 def device() -> str:
     return "cuda" if aiogpu.device_count() else "cpu"
 

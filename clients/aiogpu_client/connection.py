@@ -145,11 +145,15 @@ class _Opening(asyncio.Protocol):
             self._connection.greeted.set_exception(error or DisconnectedError("the server closed the connection"))
 
 
-async def open_connection(uri: WebSocketURI, token: str | None, on_replies: Callable[[], None]) -> Connection:
+def given_token(token: str | None) -> str | None:
     token = token or os.environ.get("AIOGPU_TOKEN")
     if token and not (isinstance(token, str) and token.isascii() and token.isprintable()):
         raise ArgumentError("the token must be one line of ASCII")
-    connection, transport = Connection(on_replies), None
+    return token
+
+
+async def open_connection(uri: WebSocketURI, token: str | None, on_replies: Callable[[], None]) -> Connection:
+    token, connection, transport = given_token(token), Connection(on_replies), None
     try:
         async with asyncio.timeout(_CONNECT_TIME):
             transport, _ = await connection.flusher.loop.create_connection(

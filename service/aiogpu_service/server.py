@@ -48,7 +48,7 @@ class _Server(uvicorn.Server):
 
 def run(settings: Settings) -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
-    _log.setLevel(logging.INFO)
+    _log.setLevel(settings.log_level.upper())
     with (
         _listen(settings.host, settings.port) as listener,
         tempfile.TemporaryDirectory(prefix="aiogpu-", ignore_cleanup_errors=True) as folder,
@@ -135,6 +135,7 @@ async def _do_chores(rest: Rest, sessions: set[Session], serving: asyncio.Task[N
             return
         rest.results.tidy()
         rest.keys.tidy()
+        rest.desk.meter.tick()
         rest.desk.supervisor.check_pulse()
         if count % _SLOW_CHORES == 0:
             rest.desk.arena.tidy()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -30,6 +30,8 @@ class Settings(BaseSettings):
     token: SecretStr | None = None
     sandbox: bool = True
     spare: bool = True
+    metrics: bool = True
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
     # To be woken costs more than a small job. But a process that spins needs a core to itself.
     spin: float = Field(0.0005 if (os.cpu_count() or 1) >= 8 else 0, ge=0, le=1)
     drain_time: float = Field(10, ge=0)

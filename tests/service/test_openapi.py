@@ -20,6 +20,7 @@ def test_no_request_gives_a_500_or_an_undescribed_reply(tmp_path):
                 *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--checks", CHECKS),
                 *("--header", f"Authorization: Bearer {TOKEN}", "--seed", "1", "--max-examples", "15"),
                 *("--phases", "fuzzing", "--suppress-health-check", "all", "--no-shrink", "--no-color"),
+                *("--exclude-path", "/v1/trace"),  # It takes as many seconds as it is asked to.
             ],
             cwd=tmp_path,
             capture_output=True,

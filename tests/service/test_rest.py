@@ -260,7 +260,7 @@ def test_every_route_and_verb_needs_the_token(server, authorization):
     for path in paths:
         for method in ("GET", "POST", "PUT", "DELETE", "PATCH", "OPTIONS", "HEAD"):
             reply = server.call(method, path, headers={"Authorization": authorization})
-            is_open = method == "GET" and path in ("/healthz", "/readyz", "/docs")
+            is_open = method == "GET" and path in ("/healthz", "/readyz", "/docs", "/")
             assert reply.status == (200 if is_open else 401), (method, path)
 
 

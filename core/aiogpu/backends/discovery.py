@@ -55,7 +55,8 @@ def _backend(name: str) -> Backend:
     return backend
 
 
-def _cuda() -> ModuleType | None:
+def driver_version() -> int | None:
+    """The latest CUDA that the driver supports, as 12040 for 12.4."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -63,14 +64,20 @@ def _cuda() -> ModuleType | None:
     version = ctypes.c_int()
     if driver.cuDriverGetVersion(ctypes.byref(version)):  # Only a stub, as toolkits have for linking, refuses this.
         return None
-    major = min(version.value // 1000, 13)
+    return version.value
+
+
+def _cuda() -> ModuleType | None:
+    if (version := driver_version()) is None:
+        return None
+    major = min(version // 1000, 13)
     fix = f"run `pip install 'aiogpu[cu{major}]'`, or set AIOGPU_DEVICES=cpu"
     try:
         cuda = importlib.import_module("aiogpu.backends.cuda")
         built_for = importlib.import_module("cuda.bindings.driver").CUDA_VERSION // 1000
     except Exception as error:
         raise Error(f"this machine has an NVIDIA driver, but cuda-python does not load ({error}): {fix}") from error
-    if built_for > version.value // 1000:
+    if built_for > version // 1000:
         raise Error(f"cuda-python is for CUDA {built_for}, but the driver supports only CUDA {major}: {fix}")
     if importlib.util.find_spec("cupy") is None:
         raise Error(f"this machine has an NVIDIA driver, but CuPy is missing: {fix}")

@@ -68,7 +68,10 @@ class Barrier(Message):
 
 
 class Stats(Message):
-    pass
+    in_full: bool = False  # with streams, residents and spans
+    watch: Annotated[float, Meta(ge=0, le=3600)] = 0  # seconds for which to record spans from now on
+    past: Annotated[float, Meta(ge=0, le=3600)] = 0  # seconds whose spans to report
+    most: Count = 2**31  # of them
 
 
 class Launch(Message):

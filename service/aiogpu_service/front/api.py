@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope
 
 from aiogpu.protocol import VERSION
 from aiogpu.protocol.errors import NotFoundError
-from aiogpu_service.front.exchange import LONGEST_WAIT
+from aiogpu_service.front.exchange import LONGEST_TRACE, LONGEST_WAIT
 from aiogpu_service.front.replies import Problem, Response, refusal
 from aiogpu_service.front.routes import ROUTES, Route
 
@@ -43,6 +43,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
         "description": "Seconds.",
         "schema": {"type": "number", "minimum": 0, "maximum": LONGEST_WAIT},
     },
+    "seconds": {"in": "query", "schema": {"type": "number", "minimum": 0, "maximum": LONGEST_TRACE}},
     "iteration": {"in": "query", "description": "By default the latest.", "schema": {"type": "integer", "minimum": 1}},
     "Idempotency-Key": {"in": "header", "description": "Makes a retry run once.", "schema": {"type": "string"}},
 }

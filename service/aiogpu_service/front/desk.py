@@ -17,6 +17,7 @@ from aiogpu.protocol.bodies import Array, DataInfo, Job, Port
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError
 from aiogpu_service.arena import Arena
 from aiogpu_service.front.ids import new_id
+from aiogpu_service.front.meter import Meter
 from aiogpu_service.front.records import Call, Caller, DataRecord, GraphRecord, KernelRecord, Record
 from aiogpu_service.front.sources import check_source
 from aiogpu_service.front.supervisor import Supervisor, lost
@@ -37,6 +38,8 @@ class Desk:
         self.graphs: dict[str, GraphRecord] = {}
         self.arriving = 0  # bytes of bodies that are being read
         self.is_closing = False
+        self.meter = Meter()
+        self._job_ended = self.meter.job_ended if settings.metrics else None
         self._data_bytes = self._compiles = 0
         self._checks: dict[type, Callable[[Call, Any], None]] = {
             wire.Submit: lambda call, request: self._check_job(call, request.job),
@@ -62,6 +65,7 @@ class Desk:
         if type(request) is wire.Submit:
             self._check_job(call, request.job)
             self.check_room(1, call.cost)
+            call.finish = self._job_ended
         else:
             if type(request) is not wire.Delete or not self._has(request.id):  # That makes room, and is not retried.
                 self.check_room(1, size)
@@ -76,6 +80,7 @@ class Desk:
             self._check_job(call, job)
         self.check_room(len(calls), sum(call.cost for call in calls))
         for call in calls:
+            call.finish = self._job_ended
             self.supervisor.submit(call)
         return calls
 
@@ -257,6 +262,7 @@ class Desk:
     def _check_replay(self, call: Call, request: wire.Replay) -> None:
         record = self.find(self.graphs, request.graph, "graph")
         self._check_timeout(request.timeout)
+        call.finish = self._job_ended
         self._expect(call, record.output_bytes, "the output of a graph")
         named = (value.data for value in request.inputs.values() if type(value) is Array and value.data)
         call.needs = *record.needs, *(self.find(self.data, each, "data") for each in named), record
@@ -266,6 +272,8 @@ class Desk:
         record = self.find(self.graphs, request.graph, "graph")
         if not record.expiry:
             raise ArgumentError("the graph is not resident")
+        if self.settings.metrics and request.action in ("step", "data_ready"):
+            call.finish = self.meter.step_ended
         self._expect(call, record.output_bytes, "the output of a graph")
         call.needs = (record,)
 

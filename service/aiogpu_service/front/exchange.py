@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 LONGEST_WAIT = 3600
+LONGEST_TRACE = 60
 NPY = b"\x93NUMPY"
 
 _PROMPT = 0.05  # A wait that is shorter than this does not look out for a disconnect, which would take a task.

@@ -1,6 +1,7 @@
 """What the front remembers, so that a new worker can take over."""
 
 from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter as clock
 from typing import Any, Protocol
 
 from aiogpu import DependencyError
@@ -84,6 +85,7 @@ class Call:
     """A request, from when it is accepted until it is answered."""
 
     __slots__ = (
+        "accepted",
         "attachments",
         "caller",
         "cost",
@@ -99,6 +101,7 @@ class Call:
     )
 
     def __init__(self, caller: Caller, request: Any, attachments: Sequence[Attachment], cost: int) -> None:
+        self.accepted = clock()
         self.caller = caller
         self.request = request
         self.ticket: int = request.call  # the caller's number for it; the request gets the supervisor's

@@ -11,6 +11,8 @@ from aiogpu.protocol.bodies import Job, Source
 from aiogpu.protocol.channel import encode
 from aiogpu.protocol.errors import UnauthorizedError
 from aiogpu.protocol.messages import Compile
+from aiogpu_service.front import page
+from aiogpu_service.front import status as _  # noqa: F401  # It adds its routes.
 from aiogpu_service.front.api import PROBES, STATIC, build_api
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.exchange import Exchange
@@ -21,7 +23,7 @@ from aiogpu_service.front.results import Keys, Results
 from aiogpu_service.front.routes import ROUTES, Route
 from aiogpu_service.front.token import Token
 
-_OPEN = frozenset({*PROBES, "/docs", "/openapi.json"})
+_OPEN = frozenset({*PROBES, "/docs", "/openapi.json", *page.FILES})
 
 
 class Rest:
@@ -32,7 +34,7 @@ class Rest:
         self.keys = Keys(desk.settings.result_time)
         self.models = Models(desk)
         self._token = token
-        self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED if route.is_hot}
+        self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED + page.ROUTES if route.is_hot}
         self._inline: dict[bytes, asyncio.Task[str]] = {}  # kernels that came inside jobs, least recently used first
         self._api = build_api(self.answer)
 

@@ -68,6 +68,10 @@ class Graphs:
     def suspects(self) -> list[int]:
         return [next(iter(served.steps)) for served in self._residents.values() if served.steps]
 
+    def residents(self) -> list[dict[str, Any]]:
+        launched = {name: each.resident for name, each in self._residents.items() if each.resident.is_launched}
+        return [{"id": identifier, **resident.stats()} for identifier, resident in launched.items()]
+
     def watch(self) -> None:
         for served in self._residents.values():
             with contextlib.suppress(Error):  # A fault reaches the worker by way of the scheduler.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from time import perf_counter as clock
 from typing import Any, Protocol
@@ -24,11 +25,13 @@ from aiogpu.tasks.task import Task
 from aiogpu_service.worker.catalog import Catalog, to_kernel
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.graphs import Graphs
+from aiogpu_service.worker.lookout import Lookout
 from aiogpu_service.worker.spoilage import Spoilage
 
 _WATCH_INTERVAL = 0.1
 _MOST_RECIPES = 4096
 _COPY_CHUNK = 8 << 20
+_EAGERLY = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 _FIRST = {"$output": 0}  # the result of a function that returns one array
 _OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", "timeout", "name")
 
@@ -117,9 +120,9 @@ class Worker:
             wire.Delete: self._delete,
             wire.Launch: self.graphs.launch,
             wire.Replay: self.graphs.replay,
-            wire.Drive: lambda request, attachments: self.answer(request.call, self.graphs.drive(request, attachments)),
+            wire.Drive: self._drive,
             wire.Barrier: lambda request, _: self._acknowledge(request.call, scheduler.barrier()),
-            wire.Stats: lambda request, _: outlet.send(wire.Done(request.call, result=scheduler.stats())),
+            wire.Stats: Lookout(self).answer,
         }
         self._watchdog = asyncio.create_task(self._watch())
 
@@ -226,8 +229,15 @@ class Worker:
 
         self.answer(call, acknowledged())
 
-    def answer(self, call: int, work: Awaitable[Answer]) -> None:
-        task = asyncio.create_task(self._answer(call, work))
+    def _drive(self, request: wire.Drive, attachments: Sequence[Attachment]) -> None:
+        # A short step can end at once, which saves a turn of the loop. It must not overtake an earlier call.
+        options = _EAGERLY if request.action == "step" and not self._answers else {}
+        self.answer(request.call, self.graphs.drive(request, attachments), **options)
+
+    def answer(self, call: int, work: Awaitable[Answer], **options: Any) -> None:
+        task = asyncio.Task(self._answer(call, work), loop=self.dispatcher.loop, **options)
+        if task.done():
+            return
         self._answers.add(task)
         task.add_done_callback(self._answers.discard)
 

@@ -1,0 +1,54 @@
+"""Tables, JSON and complaints. Names come from files and from clients, so they are never markup or escape codes."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from aiogpu import ArgumentError, CompileError
+from aiogpu.protocol.errors import UnauthorizedError
+
+
+class UsageError(ArgumentError):
+    """The words of the command are wrong."""
+
+
+def printable(value: object) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, UnauthorizedError):
+        return "the token is missing or wrong; set AIOGPU_TOKEN to the server's"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def complain(error: BaseException | str) -> None:
+    """Only a compiler's log takes more than a line."""
+    text = error if isinstance(error, str) else explain(error)
+    lines = text.splitlines() if isinstance(error, CompileError) else [text]
+    print("aiogpu:", "\n".join(printable(line.expandtabs()) for line in lines), file=sys.stderr)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(each if isinstance(each, Text) else Text(printable(each)) for each in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)  # A pipe gets whole lines.
+
+
+def in_bytes(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

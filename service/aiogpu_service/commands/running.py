@@ -1,0 +1,101 @@
+"""`aiogpu run`: one kernel, on files."""
+
+import asyncio
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+import aiogpu_client
+from aiogpu import ClosedError, DeviceFaultError, Error, Kernel, Parameter, Scheduler, out
+from aiogpu_service.commands import files
+from aiogpu_service.commands.files import Argument, File
+from aiogpu_service.commands.output import UsageError, complain, explain, print_json, printable
+
+_LANES = 4  # Enough that reading, running and writing overlap, and few enough for large files to fit in memory.
+
+
+def scheduler_for(devices: str | None, url: str | None) -> Any:
+    if devices is not None and url is not None:
+        raise UsageError("a server has its own devices, so give either --devices or --url")
+    return Scheduler(devices) if url is None else aiogpu_client.connect(url)
+
+
+def run(
+    kernel: Kernel,
+    jobs: list[list[Argument]],
+    options: Mapping[str, Any],
+    devices: str | None,
+    url: str | None,
+    as_json: bool,
+) -> bool:
+    """Whether every job succeeded. One that fails does not stop the others."""
+    reports = asyncio.run(_Run(scheduler_for(devices, url), kernel, options).all_of(jobs))
+    if as_json:
+        print_json({"jobs": reports})
+    else:
+        print(*(f"{printable(path)}\n" for report in reports for path in report["outputs"]), sep="", end="")
+    return not any(report["error"] for report in reports)
+
+
+class _Run:
+    _parameters: Sequence[Parameter]
+
+    def __init__(self, scheduler: Any, kernel: Kernel, options: Mapping[str, Any]) -> None:
+        self._scheduler, self._kernel, self._options = scheduler, kernel, options
+        self._progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
+
+    async def all_of(self, jobs: list[list[Argument]]) -> list[dict[str, Any]]:
+        reports: list[dict[str, Any]] = [{} for _ in jobs]
+        async with self._scheduler:
+            self._parameters = await self._scheduler.compile(self._kernel)
+            if len(jobs[0]) != len(self._parameters):
+                takes = ", ".join(f"{each.type_name} {each.name}" for each in self._parameters)
+                raise UsageError(f"{self._kernel.label} takes ({takes}), but got {len(jobs[0])} arguments")
+            self._progress.disable = len(jobs) == 1 or not sys.stderr.isatty()
+            self._bar = self._progress.add_task("files", total=len(jobs))
+            with self._progress:
+                pending = zip(jobs, reports, strict=True)
+                await asyncio.gather(*(self._lane(pending) for _ in range(_LANES)))
+        return reports
+
+    async def _lane(self, pending: Iterator[tuple[list[Argument], dict[str, Any]]]) -> None:
+        for arguments, report in pending:
+            named = [each for each in arguments if type(each) is File]
+            sources = [str(each.source) for each in named if each.source]
+            report.update(inputs=sources, outputs=[], elapsed=None, error=None)
+            try:
+                report["elapsed"] = await self._one(arguments)
+                report["outputs"] = [str(each.target) for each in named if each.target]
+            except (UsageError, ClosedError, DeviceFaultError):  # No other job would do better.
+                raise
+            except (Error, OSError) as error:
+                report["error"] = text = explain(error)
+                complain(text if not sources or text.startswith(tuple(sources)) else f"{', '.join(sources)}: {text}")
+            self._progress.advance(self._bar)
+
+    async def _one(self, arguments: list[Argument]) -> float | None:
+        named = {position: each for position, each in enumerate(arguments) if type(each) is File}
+        arrays: dict[int, Any] = {
+            n: await asyncio.to_thread(files.load, x.source) for n, x in named.items() if x.source
+        }
+        shapes = [each.shape for each in arrays.values() if each.ndim] + [x.shape for x in named.values() if x.shape]
+        fresh = {n: self._out(n, each, shapes) for n, each in named.items() if n not in arrays}
+        if not shapes and files.SIZE in arguments:
+            raise UsageError("size stands for that of the first array, and there is none")
+        size = math.prod(shapes[0]) if shapes else 1
+        values = [(arrays | fresh).get(n, size if each == files.SIZE else each) for n, each in enumerate(arguments)]
+        options = self._options if "grid" in self._options else {"threads": size, **self._options}
+        result = await (job := self._scheduler.submit(self._kernel, *values, **options))
+        arrays.update(zip(fresh, result if type(result) is tuple else [result], strict=False))
+        await asyncio.to_thread(files.save, {each.target: arrays[n] for n, each in named.items() if each.target})
+        return job.elapsed  # type: ignore[no-any-return]
+
+    def _out(self, position: int, file: File, shapes: list[tuple[int, ...]]) -> object:
+        dtype = file.dtype or self._parameters[position].dtype
+        if dtype is None or not shapes:
+            raise UsageError(f"say what the output holds, as in out:{file.target}:1000:float32")
+        return out(file.shape or shapes[0], dtype)

@@ -1,0 +1,188 @@
+"""The command line. Most runs are in this process, which spares each a new CUDA context."""
+
+import json
+import os
+import pickle
+import pty
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from aiogpu_service.cli import app
+from aiogpu_service.commands import doctor
+from support import ON_GPU, saxpy, twice
+
+X = np.arange(12, dtype="float32").reshape(3, 4)
+TWICE = "run twice.cu x.npy out:y.npy size"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(os.path.abspath, sys.path)))
+    monkeypatch.chdir(tmp_path)
+    Path("twice.cu").write_bytes(b"\xef\xbb\xbf" + twice.source.encode() + b"\r\n")
+    Path("saxpy.cu").write_text(saxpy.source)
+    np.save("x.npy", X)
+
+
+def aiogpu(line, *words, code=0, **environment):
+    result = CliRunner().invoke(app, [*line.split(), *words], env=environment, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def refused(line, words, code=1, **environment):
+    before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
+    (complaint,) = aiogpu(line, code=code, **environment).stderr.splitlines()
+    assert words in complaint
+    assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
+
+
+def test_help_loads_nothing_heavy():
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "aiogpu_service", "--help"], capture_output=True)
+    assert all(command in result.stdout for command in (b"devices", b"doctor", b"run", b"status", b"serve"))
+    assert not [name for name in (b"numpy", b"fastapi", b"pydantic", b"asyncio") if name in result.stderr]
+
+
+def test_devices(server):
+    (here,) = json.loads(aiogpu("devices --json").stdout)["devices"]
+    assert here["kind"] == ("cuda" if ON_GPU else "cpu")
+    assert here["name"] in aiogpu(f"devices --url {server.url}", AIOGPU_TOKEN=server.token).stdout
+    refused("devices --devices tpu", "must name one or more devices")
+
+
+def test_doctor():
+    report = json.loads(aiogpu("doctor --json").stdout)
+    assert [check["name"] for check in report["checks"]][-2:] == ["compiler", "job on device 0"]
+    assert {check["state"] for check in report["checks"]} == {"ok"}
+    assert "name one that this machine has" in aiogpu("doctor --devices cuda:99", code=1).stdout
+
+
+@pytest.mark.host_only
+def test_doctor_names_the_fix_for_a_missing_compiler():
+    command, environment = [sys.executable, "-m", "aiogpu_service", "doctor"], os.environ | {"CXX": "no-such-compiler"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr, "pip install '.[cpu]'" in result.stdout) == (1, "", True)
+
+
+def test_doctor_names_the_fix_for_an_old_driver_and_broken_packages(monkeypatch):
+    monkeypatch.setattr(doctor, "driver_version", lambda: 12020)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    driver, packages = json.loads(aiogpu("doctor --json --devices cuda:0", code=1).stdout)["checks"]
+    assert ("driver 550" in driver["fix"], "[cu12]" in packages["fix"]) == (True, True)
+
+
+@pytest.mark.parametrize("saved", [X, np.asfortranarray(X), X.astype(">f4"), X[:0]])
+def test_run(saved):
+    np.save("x.npy", saved)
+    assert aiogpu(TWICE).stdout == "y.npy\n"
+    assert np.array_equal(np.load("y.npy"), 2 * saved)
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_scalars_and_an_array_that_is_changed(server, is_remote):
+    where = ("--url", server.url) if is_remote else ()
+    result = aiogpu("run saxpy.cu -1.5 x.npy x.npy:z 5 --grid 2 --block 4 --json", *where, AIOGPU_TOKEN=server.token)
+    assert json.loads(result.stdout)["jobs"][0]["outputs"] == ["z"]
+    assert np.load("z").ravel().tolist() == [0, -0.5, -1, -1.5, -2, *range(5, 12)]
+    assert np.array_equal(np.load("x.npy"), X)
+
+
+def test_an_output_of_another_shape():
+    aiogpu("run twice.cu x.npy out:deep/y.npy:2x2:float32 4")
+    assert np.load("deep/y.npy").tolist() == [[0, 2], [4, 6]]
+
+
+@pytest.mark.parametrize("source", ["in", "in/*.npy"])
+def test_one_bad_file_of_many_fails_alone(source):
+    Path("in").mkdir()
+    for n in range(9):
+        np.save(f"in/[{n}] é.npy", X[0, : n % 4 + 1])
+    Path("in/bad\x1b.npy").write_bytes(b"")
+    result = aiogpu(f"run twice.cu {source} out:out size", code=1)
+    assert result.stderr == "aiogpu: in/bad\\x1b.npy cannot be read as a .npy file: it is cut short\n"
+    assert len(os.listdir("out")) == 9
+    assert np.load("out/[6] é.npy").tolist() == [0, 2, 4]
+    refused("run twice.cu in out:in size", "would overwrite an input", 2)
+
+
+@pytest.mark.host_only
+def test_a_terminal_gets_a_progress_bar():
+    np.save("w.npy", X)
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "aiogpu_service", "run", "twice.cu", "*.npy", "out:out", "size"]
+    with open(ours, "rb", 0) as screen, open(theirs, "wb") as terminal:
+        subprocess.run(command, stderr=terminal, stdout=subprocess.DEVNULL, check=True)
+        assert b"2/2" in screen.read(1 << 16)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda path: path.unlink(), "x.npy: No such file"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "cut short"),
+        (lambda path: path.write_bytes(path.read_bytes()[:20]), "cut short"),
+        (lambda path: path.write_bytes(pickle.dumps(X)), "np.save did not write it"),
+        (lambda path: np.save(path, np.array([{}])), "pickled"),
+        (lambda path: np.save(path, X.astype("float64")), "float64"),
+    ],
+)
+def test_a_bad_input_leaves_an_old_output_as_it_was(spoil, words):
+    Path("y.npy").write_text("old")
+    spoil(Path("x.npy"))
+    refused(TWICE, words)
+
+
+def test_a_write_that_fails_leaves_nothing(monkeypatch):
+    def fill_the_disk(file, *_, **__):
+        file.write(b"half")
+        raise OSError(28, os.strerror(28))
+
+    monkeypatch.setattr(np, "save", fill_the_disk)
+    refused(TWICE, "y.npy cannot be written: No space")
+
+
+@pytest.mark.parametrize("target", ["x.npy", "./x.npy", "soft.npy", "hard.npy", "twice.cu"])
+def test_no_input_is_overwritten(target):
+    os.symlink("x.npy", "soft.npy")
+    os.link("x.npy", "hard.npy")
+    refused(f"run twice.cu x.npy out:{target} size", "would overwrite an input", 2)
+
+
+def test_wrong_words():
+    os.mkfifo("pipe")
+    refused("run twice.cu x.npy", "takes (const float* x, float* y, int n), but got 1", 2)
+    refused("run twice.cu x.npy:y.npy out:y.npy size", "another output", 2)
+    refused("run twice.cu x.npy out:pipe size", "not a plain file", 2)
+    refused("run twice.cu null out:y.npy 0", "say what the output holds", 2)
+    refused("run twice.cu *.npz out:y size", "has no .npy files")
+    refused("run nothing.cu", "nothing.cu")
+    refused(f"{TWICE} --threads many", "no size", 2)
+    refused(f"{TWICE} --thread 3", "no option --thread", 2)
+
+
+def test_a_compile_error_shows_the_line():
+    Path("twice.cu").write_text("__global__ void twice() {\n  nonsense;\n}")
+    assert "nonsense" in aiogpu("run twice.cu", code=1).stderr
+
+
+def test_status(server):
+    environment = {"AIOGPU_URL": server.url, "AIOGPU_TOKEN": server.token}
+    graph = server.create("graphs", {"steps": [{"kernel": {"source": "__global__ void idle() {}"}, "threads": 1}]})
+    shown = aiogpu("status", **environment).stdout
+    server.delete(f"/v1/graphs/{graph}")
+    assert all(words in shown for words in ("ready", "Queued", "device 0 compute 3", graph))
+    assert json.loads(aiogpu("status --json", **environment).stdout)["queued"] == 0
+
+
+@pytest.mark.parametrize("command", ["status", "devices", TWICE])
+def test_a_wrong_token_and_a_server_that_is_down(server, command):
+    refused(f"{command} --url {server.url}", "set AIOGPU_TOKEN", AIOGPU_TOKEN="wrong")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        refused(f"{command} --url 127.0.0.1:{closed.getsockname()[1]}", "cannot reach 127.0.0.1")

@@ -9,6 +9,7 @@ from collections import deque
 
 import numpy as np
 
+from aiogpu import OverloadedError
 from aiogpu.protocol.arrays import Attachment
 
 _GRAIN = 64 << 10
@@ -51,6 +52,15 @@ class Arena:
                 self._was_used = True
                 return block
         return None
+
+    def adopt(self, contents: Attachment) -> Attachment:
+        """A block with these bytes, which are copied unless they are here already."""
+        if self.offset_of(contents) is not None:
+            return contents
+        if (block := self.allocate(len(contents))) is None:
+            raise OverloadedError("the server's shared memory is full")
+        block[:] = contents
+        return block
 
     def tidy(self) -> None:
         """Gives free pages back to the system, if nothing was allocated since the last call."""

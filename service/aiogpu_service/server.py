@@ -78,7 +78,8 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
     flusher, arena = Flusher(), Arena.create(settings.max_pending_bytes + settings.max_data_bytes, writable=True)
     children = Children(config, flusher, arena, settings.max_pending_bytes + settings.result_bytes, folder)
     with contextlib.closing(children):
-        supervisor = Supervisor(children.start, settings)
+        shares = await children.list_devices() if settings.worker_per_device else [settings.devices]
+        supervisor = Supervisor([functools.partial(children.start, each) for each in shares], settings, arena)
         await supervisor.start()
         desk, sessions = Desk(settings, supervisor, arena), set[Session]()
         rest = Rest(desk, checker)

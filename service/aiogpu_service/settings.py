@@ -29,6 +29,7 @@ class Settings(BaseSettings):
     app: str | None = None
     token: SecretStr | None = None
     sandbox: bool = True
+    worker_per_device: bool = False
     spare: bool = True
     metrics: bool = True
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"

@@ -124,6 +124,7 @@ class KernelInfo(Body):
     id: str
     name: str
     parameters: list[Parameter]
+    stateful: bool = False  # whether it has `__device__` variables
 
     @classmethod
     def of(cls, identifier: str, name: str, parameters: Iterable[signature.Parameter]) -> "KernelInfo":

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 import msgspec
 
 from aiogpu import Error
+from aiogpu.backends.discovery import device_names
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.errors import rebuild
@@ -33,7 +35,7 @@ class Listener(Protocol):
 
 
 class Worker(Protocol):
-    """What the supervisor needs of any kind of worker."""
+    """What a post needs of any kind of worker."""
 
     hello: Hello
     listener: Listener | None
@@ -84,13 +86,23 @@ class Children:
         self._environment["TMPDIR"] = folder  # A worker that is killed cannot clean up.
         self._reapers: dict[subprocess.Popen[bytes], threading.Thread] = {}
 
-    async def start(self) -> Worker:
+    async def list_devices(self) -> Sequence[str | None]:
+        """A process of its own counts the GPUs. With none, one worker takes the default, or says what is wrong."""
+        if (names := device_names(self._config.devices)) is not None:
+            return names
+        counting = [sys.executable, "-P", "-c", "import aiogpu; print(aiogpu.device_count())"]
+        result = await asyncio.to_thread(subprocess.run, counting, env=self._environment, capture_output=True)
+        count = 0 if result.returncode else int(result.stdout.split()[-1])
+        return [f"cuda:{ordinal}" for ordinal in range(count)] or [None]
+
+    async def start(self, devices: str | None) -> Worker:
+        config = msgspec.structs.replace(self._config, devices=devices)
         child = Child(self._flusher, self._arena, results := Arena.create(self._result_room, writable=False))
         ours, theirs = socket.socketpair()
         with theirs:
             descriptors = theirs.fileno(), self._arena.descriptor, results.descriptor
             child.process = process = subprocess.Popen(
-                command("aiogpu_service.worker", msgspec.json.encode(self._config).decode(), *descriptors),
+                command("aiogpu_service.worker", msgspec.json.encode(config).decode(), *descriptors),
                 pass_fds=descriptors,
                 env=self._environment,
                 stdin=subprocess.DEVNULL,

@@ -20,7 +20,7 @@ from aiogpu_service.front.ids import new_id
 from aiogpu_service.front.meter import Meter
 from aiogpu_service.front.records import Call, Caller, DataRecord, GraphRecord, KernelRecord, Record
 from aiogpu_service.front.sources import check_source
-from aiogpu_service.front.supervisor import Supervisor, lost
+from aiogpu_service.front.supervisor import Supervisor
 from aiogpu_service.settings import Settings
 
 R = TypeVar("R", bound=Record)
@@ -57,7 +57,7 @@ class Desk:
 
     @property
     def is_ready(self) -> bool:
-        return self.supervisor.worker is not None and not self.is_closing
+        return self.supervisor.has_worker and not self.is_closing
 
     def accept(self, caller: Caller, request: Any, attachments: Sequence[Attachment], size: int) -> Call:
         """The caller may hear the reply before this returns."""
@@ -97,23 +97,15 @@ class Desk:
     def find(self, records: dict[Any, R], identifier: Any, noun: str) -> R:
         if (record := records.get(identifier)) is None:
             raise NotFoundError(f"there is no {noun} {show(identifier)}")
-        if record.epoch != self.supervisor.epoch and record.reminder is None and not record.makers:
-            raise lost(record)
+        if record.reminder is None and record.is_lost:
+            raise record.lost()
         return record
 
     def share(self, array: Array, attachments: list[Attachment]) -> None:
         """Moves the bytes of a large array to shared memory."""
         if array.bytes is not None and len(array.bytes) > INLINE:
-            attachments.append(self._shared(np.frombuffer(array.bytes, np.uint8)))
+            attachments.append(self.arena.adopt(np.frombuffer(array.bytes, np.uint8)))
             array.bytes, array.attachment = None, len(attachments) - 1
-
-    def _shared(self, contents: Attachment) -> Attachment:
-        if self.arena.offset_of(contents) is not None:
-            return contents
-        if (block := self.arena.allocate(len(contents))) is None:
-            raise OverloadedError("the server's shared memory is full")
-        block[:] = contents
-        return block
 
     def _check_job(self, call: Call, job: Job) -> None:
         parameters: Sequence[Any] = ()
@@ -159,7 +151,7 @@ class Desk:
         self._compiles -= 1
         if type(reply) is wire.Compiled:
             reply.kernel.id = identifier = new_id()
-            self.kernels[identifier] = KernelRecord(call.request.source, reply.kernel, self.supervisor.forget)
+            self.kernels[identifier] = KernelRecord(call.request.source, reply.kernel)
             call.caller.own(identifier)
         return reply
 
@@ -182,10 +174,10 @@ class Desk:
                 f"this Data takes an array of {record.layout.dtype} with shape {record.layout.shape}, "
                 f"got one of {layout.dtype} with shape {layout.shape}"
             )
-        call.attachments = [self._shared(each) for each in attachments]
+        call.attachments = [self.arena.adopt(each) for each in attachments]
         call.finish = functools.partial(self._stored, record is None)
         if record is None:
-            record = DataRecord(new_id(), layout, self.supervisor.forget)
+            record = DataRecord(new_id(), layout)
             self.data[record.id] = record
             self._data_bytes += layout.nbytes
         record.makers, record.stored = record.makers + 1, self.supervisor.latest + 1
@@ -216,7 +208,7 @@ class Desk:
         call.cost += nbytes
 
     def _check_launch(self, call: Call, request: wire.Launch) -> None:
-        graph, settings, record = request.graph, self.settings, GraphRecord(new_id(), self.supervisor.forget)
+        graph, settings, record = request.graph, self.settings, GraphRecord(new_id())
         needs: dict[Record, None] = {}
         writes: dict[Record, None] = {}
         for steps in (graph,) if graph.handler is None else (graph, graph.handler):
@@ -238,9 +230,9 @@ class Desk:
         request.id, call.finish = record.id, self._launched
 
     def _check_graph_count(self, is_resident: bool) -> None:
-        now, epoch = monotonic(), self.supervisor.epoch
+        now = monotonic()
         residents = [each for each in self.graphs.values() if each.expiry]
-        gone = [each for each in residents if not each.makers and (each.epoch != epoch or each.expiry < now)]
+        gone = [each for each in residents if each.is_lost or each.expiry < now]
         if is_resident:
             _below(len(residents) - len(gone), self.settings.max_graphs, "resident graphs")
         else:

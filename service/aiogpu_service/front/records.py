@@ -2,45 +2,72 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter as clock
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from aiogpu import DependencyError
+from aiogpu import DataLostError, DependencyError
 from aiogpu.arguments import Layout
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.bodies import KernelInfo, Source
 from aiogpu.protocol.messages import Define, Message
 
-NOWHERE = -1
+if TYPE_CHECKING:
+    from aiogpu_service.front.post import Post
+
+_NO_CALLS = range(0)
 
 Reminder = tuple[Message, Sequence[Attachment]]
 
 
-class Record:
-    """A thing that lives in the worker. The worker drops it when its id has been deleted and no call needs it."""
+class Term:
+    """The life of one worker."""
 
-    __slots__ = ("_forget", "epoch", "id", "makers", "reminder", "since", "spoilt", "stored")
+    def __init__(self, forget: Callable[["Term", str], None]) -> None:
+        self.is_over = False
+        self.forget = forget  # for a finalizer, which may run at any moment
+
+
+class Record:
+    """A thing that lives in workers. They drop it when its id has been deleted and no call needs it."""
+
+    __slots__ = ("holders", "id", "keepers", "makers", "reminder", "since", "spoilt", "stored")
     noun: str
 
-    def __init__(self, identifier: str, forget: Callable[[str, int], None]) -> None:
+    def __init__(self, identifier: str) -> None:
         self.id = identifier
-        self.epoch = NOWHERE  # of the worker that has it
+        self.holders: tuple[Term, ...] = ()  # that have it as it now is
+        self.keepers: tuple[Term, ...] = ()  # those, and those whose copy is stale
         self.reminder: Reminder | None = None  # what would bring it to another worker, as it now is
         self.since = 0  # the last call that changed it
-        self.makers = 0  # calls under way that will bring it to the worker
+        self.makers = 0  # calls under way that will bring it to a worker
         self.stored = 0  # the last call that is to replace its whole value
-        self.spoilt = range(0)  # the calls that were queued behind one that failed to write it
-        self._forget = forget
+        self.spoilt = _NO_CALLS  # those that were queued behind one that failed to write it
 
     def __del__(self) -> None:
-        self._forget(self.id, self.epoch)
+        for term in self.keepers:
+            term.forget(term, self.id)
+
+    @property
+    def is_lost(self) -> bool:
+        if self.reminder is not None or self.makers:
+            return False
+        return not self.holders or self.holders[-1].is_over  # With no reminder, only one worker has it.
+
+    def lost(self) -> DataLostError:
+        return DataLostError(f"this {self.noun} was lost when the worker was replaced after a fault")
+
+    def arrive(self, term: Term) -> None:
+        self.holders, self.keepers = (
+            (*(each for each in terms if each is not term and not each.is_over), term)
+            for terms in (self.holders, self.keepers)
+        )
 
 
 class KernelRecord(Record):
     __slots__ = ("info", "parameters", "source_hash")
     noun = "kernel"
 
-    def __init__(self, source: Source, info: KernelInfo, forget: Callable[[str, int], None]) -> None:
-        super().__init__(info.id, forget)
+    def __init__(self, source: Source, info: KernelInfo) -> None:
+        super().__init__(info.id)
         self.info = info
         self.parameters = info.parameters
         self.source_hash = hash(source.source)
@@ -51,8 +78,8 @@ class DataRecord(Record):
     __slots__ = ("layout",)
     noun = "data"
 
-    def __init__(self, identifier: str, layout: Layout, forget: Callable[[str, int], None]) -> None:
-        super().__init__(identifier, forget)
+    def __init__(self, identifier: str, layout: Layout) -> None:
+        super().__init__(identifier)
         self.layout = layout
 
 
@@ -60,8 +87,8 @@ class GraphRecord(Record):
     __slots__ = ("expiry", "has_buffers", "needs", "output_bytes", "stored_bytes", "writes")
     noun = "graph"
 
-    def __init__(self, identifier: str, forget: Callable[[str, int], None]) -> None:
-        super().__init__(identifier, forget)
+    def __init__(self, identifier: str) -> None:
+        super().__init__(identifier)
         self.makers = 1
         self.expiry = 0.0  # until which it is resident; 0 if it is for replays
         self.has_buffers = False
@@ -95,6 +122,7 @@ class Call:
         "is_suspect",
         "makes",
         "needs",
+        "post",
         "request",
         "ticket",
         "writes",
@@ -111,8 +139,13 @@ class Call:
         self.writes: tuple[Record, ...] = ()
         self.makes: Record | None = None  # what it brings to the worker
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
+        self.post: Post | None = None  # once it has been routed
         self.interruptions = 0
         self.is_suspect = self.is_cancelled = False
+
+    @property
+    def is_sent(self) -> bool:
+        return self.post is not None and self.request.call in self.post.flying
 
     def spoil(self, latest: int) -> None:
         """It has failed, and so must the calls up to `latest` that need what it would have written."""
@@ -124,7 +157,7 @@ class Call:
         """For a call that has waited in the front. A worker sees to those that it has."""
         number = self.request.call
         for record in self.needs:
-            if number in record.spoilt and not record.spoilt.start <= record.stored < number and record.reminder:
+            if number in record.spoilt and not record.spoilt.start <= record.stored < number and not record.is_lost:
                 self.spoil(record.spoilt.stop - 1)  # and no later ones, or a steady stream would fail for ever
                 self.writes = ()
                 return DependencyError(f"it needs {record.noun} from an earlier job that failed or was cancelled")

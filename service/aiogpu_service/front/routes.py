@@ -188,8 +188,7 @@ def _status(exchange: Exchange, ticket: Ticket) -> JobStatus:
             result, outputs = _returned(outcome.result, outputs, exchange.wants_msgpack)
         return JobStatus(ticket.id, "done", outputs, result, outcome.device, outcome.elapsed)
     if outcome is None:
-        is_sent = ticket.call is not None and ticket.call.request.call in exchange.desk.supervisor.flying
-        return JobStatus(ticket.id, "running" if is_sent else "queued")
+        return JobStatus(ticket.id, "running" if ticket.call is not None and ticket.call.is_sent else "queued")
     is_cancelled = outcome.type == "CancelledError"
     return JobStatus(ticket.id, "cancelled" if is_cancelled else "failed", error=outcome.error, type=outcome.type)
 

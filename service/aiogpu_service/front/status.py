@@ -53,11 +53,12 @@ async def _status(exchange: Exchange, request: Stats) -> Status:
     names = {model.resident: name for name, model in exchange.rest.models.items() if isinstance(model, GraphModel)}
     for resident in worker["residents"] if worker else ():
         resident["model"] = names.get(resident["id"])
+    running = sum(len(post.flying) for post in supervisor.posts)
     return Status(
         ready=desk.is_ready,
-        restarts=supervisor.epoch,
-        queued=supervisor.pending - len(supervisor.flying),
-        running=len(supervisor.flying),
+        restarts=sum(post.restarts for post in supervisor.posts),
+        queued=supervisor.pending - running,
+        running=running,
         jobs=meter.jobs(),
         steps=meter.step_time.count,
         history=[*meter.history],

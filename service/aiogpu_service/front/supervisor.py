@@ -1,186 +1,79 @@
-"""Sends calls to the worker. After a fault it replaces the worker, finds the guilty call, and runs the others again."""
+"""The list of workers, and the life of a call: it is numbered, goes to a worker's post, and is settled once."""
 
 import asyncio
-import itertools
-import logging
-from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from time import monotonic
-from typing import Any
+from collections.abc import Sequence
 
-from aiogpu import ClosedError, DataLostError, DeviceFaultError, Error, JobTimeoutError, OverloadedError
+from msgspec.structs import replace
+
+from aiogpu import ClosedError, Error
 from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.errors import CancelledError, describe
-from aiogpu.protocol.messages import Cancel, Delete, Drive, Failed, Fault, Hello, Launch, Message, Stats
-from aiogpu.workers import notify
-from aiogpu_service.front.bench import Bench
-from aiogpu_service.front.children import Worker
-from aiogpu_service.front.records import NOWHERE, Call, Record
-from aiogpu_service.link import Vigil
+from aiogpu.protocol.messages import Cancel, Failed, Hello, Message
+from aiogpu_service.arena import Arena
+from aiogpu_service.front.post import Launcher, Post
+from aiogpu_service.front.records import Call
+from aiogpu_service.front.router import Router
 from aiogpu_service.settings import Settings
-
-_RETRY_TIME = 1.0
-_GRACE = 10.0
-_MOST_INTERRUPTIONS = 2
-_MOST_ATTEMPTS = 3  # to start a worker, that calls wait for
-
-_log = logging.getLogger("aiogpu")
-
-
-def lost(record: Record) -> DataLostError:
-    return DataLostError(f"this {record.noun} was lost when the worker was replaced after a fault")
 
 
 class Supervisor:
-    hello: Hello
+    hello: Hello  # with the devices of all workers
 
-    def __init__(self, launch: Callable[[], Awaitable[Worker]], settings: Settings) -> None:
-        self.worker: Worker | None = None
-        self.epoch = 0  # how many workers have been lost
+    def __init__(self, launchers: Sequence[Launcher], settings: Settings, arena: Arena) -> None:
         self.pending = self.pending_bytes = 0
-        self.flying: dict[int, Call] = {}
-        self._loop = asyncio.get_running_loop()
-        self._launch = launch
-        self._wants_spare = settings.spare
-        self._patience = settings.max_run_time + _GRACE  # with a worker that says nothing at all
-        self._vigil = Vigil(settings.spin)
-        self._queue: deque[Call] = deque()
-        self._bench = Bench(self._readmit, room=settings.max_pending // 8)
-        self._on_trial: Call | None = None  # a suspect, which has the worker to itself
-        self._is_clear = False  # whether a new call can go straight to the worker
         self.latest = 0  # the number of the last call
-        self._graphs: set[str] = set()  # in this worker
-        self._silent_since: float | None = None
-        self._spare: asyncio.Future[Worker] | None = None
-        self._replacing: asyncio.Task[None] | None = None
+        self.posts = [Post(self, launch, settings) for launch in launchers]
+        # One worker keeps the order of calls by itself.
+        self._router = Router(self, arena, settings.max_output) if len(self.posts) > 1 else None
+        self._route = (self._router or self.posts[0]).submit
 
     async def start(self) -> None:
-        self._employ(await self._launch())
+        for outcome in await asyncio.gather(*(post.start() for post in self.posts), return_exceptions=True):
+            if outcome is not None:
+                self.close(ClosedError("a worker did not start"))
+                raise outcome
+        devices: list[DeviceInfo] = []
+        for post in self.posts:
+            post.first_device = len(devices)
+            devices += [replace(each, index=post.first_device + each.index) for each in post.hello.devices]
+        self.hello = replace(self.posts[0].hello, devices=devices)
 
     def close(self, error: Error) -> None:
-        for task in (self._spare, self._replacing):
-            if task is not None:
-                task.cancel()
-        if self.worker is not None:
-            self.worker.kill()
-        self.worker, self._is_clear = None, False
-        self._fail_waiting(error)
+        for call in self._router.close() if self._router else ():
+            self.fail(call, error)
+        for post in self.posts:
+            post.close(error)
 
-    def _fail_waiting(self, error: Error) -> None:
-        calls = [*self.flying.values(), *self._bench.clear(), *self._queue]
-        self.flying, self._queue = {}, deque()
-        for call in calls:
-            self._fail(call, error)
+    @property
+    def has_worker(self) -> bool:
+        return any(post.worker is not None for post in self.posts)
 
-    def submit(self, call: Call) -> None:
+    def check_pulse(self) -> None:
+        for post in self.posts:
+            post.check_pulse()
+
+    def submit(self, call: Call, post: Post | None = None) -> None:
         call.request.call = self.latest = self.latest + 1
         self.pending += 1
         self.pending_bytes += call.cost
-        if self._is_clear:
-            self._transmit(call)
-        else:
-            self._queue.append(call)
-            self._advance()
+        self._route(call) if post is None else post.submit(call)
 
     def cancel(self, call: Call) -> None:
         if call.request is not None and not call.is_cancelled:
             call.is_cancelled = True
-            if self.worker is not None and call.request.call in self.flying:
-                self.worker.send(Cancel(call.request.call))
+            if call.is_sent and call.post is not None and call.post.worker is not None:
+                call.post.worker.send(Cancel(call.request.call))
             else:  # It is skipped when its turn comes.
-                self._fail(call, CancelledError("the job was cancelled"))
+                self.fail(call, CancelledError("the job was cancelled"))
 
-    def forget(self, identifier: str, epoch: int) -> None:
-        """For a finalizer, which may run at any moment."""
-        if epoch == self.epoch:
-            notify(self._loop, self._forget, identifier)
-
-    def _forget(self, identifier: str) -> None:
-        self._graphs.discard(identifier)
-        if self.worker is not None:
-            self.worker.send(Delete(0, identifier))
-
-    def check_pulse(self) -> None:
-        """Called now and then. A worker that is stopped, or stuck in native code, would hold its calls for ever."""
-        if self.worker is None or not self.flying:
-            self._silent_since = None
-        elif self._silent_since is None:
-            self._silent_since = monotonic()
-            self.worker.send(Stats(0))
-        elif monotonic() - self._silent_since > self._patience:
-            self._recover(Fault(0, *describe(JobTimeoutError("the worker stopped answering while it ran")), []))
-
-    def _advance(self) -> None:
-        queue, bench = self._queue, self._bench
-        while queue and self.worker is not None and self._on_trial is None:
-            call = queue[0]
-            if call.request is None:
-                queue.popleft()
-            elif (error := call.broken_dependency()) is not None:
-                self._fail(queue.popleft(), error)
-            elif bench.wants(call):
-                if not bench.take(queue.popleft()):
-                    self._fail(call, OverloadedError("too many calls are waiting behind work that keeps faulting"))
-            elif call.is_suspect and not all(map(_only_waits, self.flying.values())):
-                break
-            elif self._transmit(queue.popleft()) and call.is_suspect:
-                self._on_trial = call
-        self._is_clear = self.worker is not None and not queue and self._on_trial is None and bench.is_idle
-
-    def _readmit(self, calls: list[Call]) -> None:
-        self._queue.extendleft(reversed(calls))
-        self._advance()
-
-    def _transmit(self, call: Call) -> bool:
-        worker, request = self.worker, call.request
-        assert worker is not None
-        try:
-            for record in call.needs:
-                if record.epoch != self.epoch:
-                    self._remind(worker, record, call)
-            worker.send(request, call.attachments, not self.flying)
-        except Error as error:
-            self._fail(call, error)
-            return False
-        self.flying[request.call] = call
-        if call.makes is not None:
-            call.makes.epoch = self.epoch
-            if type(request) is Launch and request.is_resident:
-                self._graphs.add(call.makes.id)
-        self._vigil.keep()
-        return True
-
-    def _remind(self, worker: Worker, record: Record, call: Call) -> None:
-        if record.reminder is None or record.since > call.request.call:
-            for written in call.writes:  # Later calls count on what this one would have written.
-                if written.since < call.request.call:
-                    written.reminder, written.epoch = None, NOWHERE
-            raise lost(record)
-        worker.send(*record.reminder)
-        record.epoch = self.epoch
-
-    def receive(self, replies: list[Any], attachments: Sequence[Attachment]) -> None:
-        self._silent_since = None
-        for reply in replies:
-            if (call := self.flying.pop(reply.call, None)) is not None:
-                if type(reply) is Failed and self.worker is not None:
-                    self.worker.send(Cancel(reply.call))  # Calls that follow this were not queued behind that one.
-                self._settle(call, reply, attachments)
-            elif type(reply) is Fault:
-                return self._recover(reply)
-        if not self._is_clear:
-            self._advance()
-        return self._vigil.keep()
-
-    def _fail(self, call: Call, error: Exception) -> None:
+    def fail(self, call: Call, error: Exception) -> None:
         if call.request is not None:
-            self._settle(call, Failed(0, *describe(error)), ())
+            self.settle(call, Failed(0, *describe(error)), ())
 
-    def _settle(self, call: Call, reply: Message, attachments: Sequence[Attachment]) -> None:
+    def settle(self, call: Call, reply: Message, attachments: Sequence[Attachment]) -> None:
         self.pending -= 1
         self.pending_bytes -= call.cost
-        if call is self._on_trial:
-            self._on_trial = None
         # Until now the front's copies were good: the job could have run again from them.
         if call.writes:
             if type(reply) is Failed:
@@ -188,79 +81,10 @@ class Supervisor:
             for record in call.writes if type(reply) is not Failed or reply.may_have_run else ():
                 if record.since < call.request.call:
                     record.reminder, record.since = None, call.request.call
+        if self._router is not None:
+            self._router.hear(call, reply)
         if call.finish is not None:
             reply = call.finish(call, reply)
         call.request = call.makes = call.finish = None
         call.attachments = call.needs = call.writes = ()
         call.caller.reply(call, reply, attachments)
-
-    def lose(self, worker: Worker) -> None:
-        if worker is self.worker:
-            self._recover(Fault(0, *describe(DeviceFaultError("it killed the worker's process")), []))
-
-    def _recover(self, fault: Fault) -> None:
-        assert self.worker is not None
-        _log.warning("replacing the worker, with %d calls in flight: %s: %r", len(self.flying), fault.type, fault.error)
-        self.worker.kill()
-        calls, graphs = list(self.flying.values()), self._graphs
-        self.worker, self._on_trial, self._is_clear, self.flying, self._graphs = None, None, False, {}, set()
-        self._silent_since = None
-        self.epoch += 1
-        named = set(fault.suspects)
-        suspects = [call for call in calls if call.request.call in named]
-        if len(suspects) == 1 and (fault.type == "JobTimeoutError" or graphs <= _graph_of(suspects[0])):
-            self._convict(suspects[0], fault)
-        elif len(calls) == 1 and calls[0].is_suspect and not graphs:
-            self._convict(calls[0], fault)
-        else:
-            for call in suspects or (() if graphs else calls):  # A resident may have done it with no call at all.
-                call.is_suspect = True
-        for call in reversed(calls):
-            if call.is_cancelled:
-                self._fail(call, CancelledError("the job was cancelled"))
-            call.interruptions += 1
-            if call.interruptions >= _MOST_INTERRUPTIONS:  # Alone, it gets to its end whatever others send.
-                call.is_suspect = True
-            self._queue.appendleft(call)
-        self._replacing = asyncio.create_task(self._replace())
-
-    def _convict(self, call: Call, fault: Fault) -> None:
-        self._bench.strike(call)
-        cause = fault.error.partition("; ")[0]  # The rest is advice for those who have no supervisor.
-        self._settle(call, Failed(0, fault.type, f"{cause}; the server has replaced its worker", True), ())
-
-    async def _replace(self) -> None:
-        for attempt in itertools.count(1):
-            launching, self._spare = self._spare or self._launch(), None
-            try:
-                worker = await launching
-            except Exception as error:
-                _log.error("a new worker did not start: %s", error)
-                if attempt >= _MOST_ATTEMPTS:
-                    self._fail_waiting(ClosedError(f"the server has no worker, since none starts: {error}"))
-                await asyncio.sleep(_RETRY_TIME)
-            else:
-                if not worker.is_closed:
-                    self._employ(worker)
-                    break
-
-    def _employ(self, worker: Worker) -> None:
-        self.worker, self.hello, worker.listener = worker, worker.hello, self
-        if self._wants_spare:
-            self._spare = asyncio.ensure_future(self._launch())
-            self._spare.add_done_callback(self._check_spare)
-        self._advance()
-
-    def _check_spare(self, spare: asyncio.Future[Worker]) -> None:
-        if not spare.cancelled() and spare.exception() is not None and spare is self._spare:
-            _log.warning("there is no spare worker, so a fault will take longer to mend: %s", spare.exception())
-            self._spare = None
-
-
-def _only_waits(call: Call) -> bool:
-    """A long poll may be waiting for a call that is still in the queue."""
-    return type(call.request) is Drive and call.request.action in ("result_ready", "result")
-
-
-def _graph_of(call: Call) -> set[str]:
-    return {call.request.graph} if type(call.request) is Drive else {call.makes.id} if call.makes else set()

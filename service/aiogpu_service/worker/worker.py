@@ -196,7 +196,9 @@ class Worker:
 
     async def _compile(self, request: wire.Compile) -> Answer:
         kernel = await asyncio.to_thread(to_kernel, request.source)
-        return wire.Compiled(request.call, KernelInfo.of("", kernel.label, await self.scheduler.compile(kernel)))
+        info = KernelInfo.of("", kernel.label, await self.scheduler.compile(kernel))
+        info.stateful = kernel.stateful
+        return wire.Compiled(request.call, info)
 
     def _store(self, request: wire.Store, attachments: Sequence[Attachment]) -> None:
         array, known = request.array, self.catalog.data

@@ -9,7 +9,7 @@ import pytest
 
 import aiogpu
 from aiogpu import ArgumentError, JobTimeoutError, out, rw
-from support import held
+from support import DEVICE, held
 
 FOR_EVER = 3600
 
@@ -137,6 +137,19 @@ async def test_a_timeout_reaches_the_caller_while_the_batch_runs(scheduler):
     async with doubler.busy(scheduler, timeout=0.01) as job:
         with pytest.raises(JobTimeoutError):
             await job
+
+
+async def test_every_call_ends_when_the_scheduler_is_abandoned():
+    doubler = Doubler()
+    with contextlib.suppress(ZeroDivisionError):
+        async with aiogpu.Scheduler([DEVICE]) as scheduler:
+            async with doubler.busy(scheduler):
+                pass
+            jobs = [scheduler.submit(doubler.function, rows(1)) for _ in range(20)]
+            await asyncio.sleep(0)
+            raise ZeroDivisionError
+    await asyncio.gather(*jobs, return_exceptions=True)
+    assert not scheduler._dispatcher.ledger.live
 
 
 async def test_a_setup_that_fails_fails_every_call(scheduler):

@@ -74,9 +74,9 @@ def test_health_and_metadata(client, model, token):
 @pytest.mark.parametrize("binary_in", [True, False])
 @pytest.mark.parametrize("binary_out", [True, False])
 def test_a_graph(triton, client, model, token, binary_in, binary_out):
-    x, wanted = np.array([1, -2.5, 3], "float32"), [triton.InferRequestedOutput("y", binary_out)]
-    result = client.infer(model, inputs(triton, binary_in, x=x), "1", wanted, request_id="<é>", **token)
-    assert (result.as_numpy("y").tolist(), result.get_response()["id"]) == ([2, -5, 6], "<é>")
+    x, wanted = np.array([1, -2.5, -np.inf], "float32"), [triton.InferRequestedOutput("y", binary_out)]
+    result = client.infer(model, inputs(triton, binary_in, x=x), "1", wanted, request_id='é" NaN', **token)
+    assert (result.as_numpy("y").tolist(), result.get_response()["id"]) == ([2, -5, -np.inf], 'é" NaN')
     assert ("data" in result.get_output("y")) != binary_out
 
 

@@ -93,6 +93,15 @@ def test_scalars_and_an_array_that_is_changed(server, is_remote):
     assert np.array_equal(np.load("x.npy"), X)
 
 
+def test_bfloat16_whose_name_a_file_cannot_hold():
+    Path("k.cu").write_text(
+        "#include <cuda_bf16.h>\n__global__ void k(const __nv_bfloat16* x, float* y) { *y = x[1]; }"
+    )
+    np.save("x.npy", X.astype("bfloat16"))
+    aiogpu("run k.cu x.npy out:y.npy:1 --threads 1")
+    assert np.load("y.npy") == [1]
+
+
 def test_an_output_of_another_shape():
     aiogpu("run twice.cu x.npy out:deep/y.npy:2x2:float32 4")
     assert np.load("deep/y.npy").tolist() == [[0, 2], [4, 6]]

@@ -111,7 +111,7 @@ class Stack:
         if self._alarm is not None:
             self._alarm.cancel()
             self._alarm = None
-        if calls:
+        if calls and self._dispatcher.error is None:
             batch = Batch(self, self._function, calls)
             batch.device = device = min(self._batches, key=self._batches.__getitem__)
             batch.priority, batch.timeout = self._priority, self._timeout

@@ -105,7 +105,7 @@ def _check_targets(files: list[File], kernel: Path) -> None:
         taken[identity] = "another output"
 
 
-def load(path: Path) -> NDArray[Any]:
+def load(path: Path, wanted: np.dtype[Any] | None) -> NDArray[Any]:
     """It is mapped first, since `np.load` would allocate whatever the header claims."""
     try:
         mapped = np.lib.format.open_memmap(path, "r")
@@ -119,7 +119,9 @@ def load(path: Path) -> NDArray[Any]:
         }
         cause = next((cause for words, cause in causes.items() if words in str(error)), "np.save did not write it")
         raise ArgumentError(f"{path} cannot be read as a .npy file: {cause}") from None
-    return np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
+    array = np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
+    # np.save keeps only the size of a type that is not NumPy's own, such as bfloat16.
+    return array.view(wanted) if wanted is not None and array.dtype == np.dtype(wanted.str) else array
 
 
 def save(arrays: dict[Path, NDArray[Any]]) -> None:

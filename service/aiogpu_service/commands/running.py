@@ -80,7 +80,9 @@ class _Run:
     async def _one(self, arguments: list[Argument]) -> float | None:
         named = {position: each for position, each in enumerate(arguments) if type(each) is File}
         arrays: dict[int, Any] = {
-            n: await asyncio.to_thread(files.load, x.source) for n, x in named.items() if x.source
+            n: await asyncio.to_thread(files.load, each.source, self._parameters[n].dtype)
+            for n, each in named.items()
+            if each.source
         }
         shapes = [each.shape for each in arrays.values() if each.ndim] + [x.shape for x in named.values() if x.shape]
         fresh = {n: self._out(n, each, shapes) for n, each in named.items() if n not in arrays}

@@ -1,6 +1,7 @@
 """The bodies of the Open Inference Protocol, with Triton's extension for binary tensors. Nothing here does I/O."""
 
 import math
+import re
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ DATATYPES: dict[object, str] = {
 }
 
 _WINDOWS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
+_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)', re.DOTALL)
 
 
 class Parameters(Struct, omit_defaults=True):
@@ -109,7 +111,7 @@ class Plan:
 
     def __init__(self, header: bytes, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         try:
-            request = _decode(header)
+            request = _decode(_quote_non_finite(header))
         except MALFORMED as error:
             raise ProtocolError(f"the inference request cannot be read: {error}") from None
         self.id = request.id
@@ -149,6 +151,13 @@ class Plan:
             name: Array(dtype, shape, binary[contents] if type(contents) is slice else contents)  # type: ignore[arg-type]
             for name, dtype, shape, contents in self._inputs
         }
+
+
+def _quote_non_finite(header: bytes) -> bytes:
+    """Python's encoders, and so tritonclient, write them bare, which JSON does not allow."""
+    if b"NaN" not in header and b"Infinity" not in header:
+        return header
+    return _STRING_OR_NON_FINITE.sub(lambda found: b'"%b"' % found[1] if found[1] else found[0], header)
 
 
 def _from_json(what: str, given: TensorData, declared: Tensor) -> NDArray[Any]:

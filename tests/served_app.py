@@ -71,3 +71,8 @@ def add(a, b):
 @aiogpu.function(inputs={"x": (-1, "float16")}, outputs={"pair": (2, "float16"), "size": ((), "int32")})
 def head(x):
     return {"size": x.size, "pair": x[:2].copy()}
+
+
+@aiogpu.function(max_batch=64, inputs={"x": ((-1, 3), "float32")}, outputs={"total": (-1, "float32")})
+def total(x):
+    return x.sum(axis=1)

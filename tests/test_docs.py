@@ -2,6 +2,7 @@
 
 The blocks of a page run in order, share their names, and may use `await` at the top level. A word after the language
 sets a block apart: "```python gpu" runs only on a GPU, and "```python fragment" never runs. Both must still parse.
+A "```python file" is saved and run by tests/tools/test_recipes.py.
 """
 
 import ast
@@ -18,7 +19,7 @@ from support import ON_GPU
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^ *```(?:python|py)\b(?P<mark>[^\n]*)\n(?P<code>.*?)^ *```$", re.MULTILINE | re.DOTALL)
-RUNS = {"": True, "gpu": ON_GPU, "fragment": False}
+RUNS = {"": True, "gpu": ON_GPU, "fragment": False, "file": False}
 
 
 def examples(page):
@@ -36,5 +37,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         for mark, source in examples(page):
             assert mark in RUNS, f"a block of {page.name} has the unknown mark {mark!r}"
             code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if "import tritonclient" in source:
+                pytest.importorskip("tritonclient.http")
             if RUNS[mark] and inspect.iscoroutine(outcome := eval(code, names)):
                 runner.run(outcome)

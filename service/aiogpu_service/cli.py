@@ -9,7 +9,8 @@ import typer
 
 FAILED, MISUSED = 1, 2  # exit codes
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+# Help is plain, since to load Rich would take longer than all the rest.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 @app.callback()
@@ -50,7 +51,7 @@ def devices(devices: Devices = None, url: Url = None, json: Json = False) -> Non
 
 @app.command()
 def doctor(devices: Devices = None, json: Json = False) -> None:
-    """Check the driver, the CUDA packages and the compiler, run a job, and say how to mend what is wrong."""
+    """Check the driver, packages and compiler, and name any fix."""
     from aiogpu_service.commands import doctor
 
     raise typer.Exit(0 if doctor.report(devices, json) else FAILED)
@@ -70,7 +71,9 @@ def run(
     url: Url = None,
     json: Json = False,
 ) -> None:
-    """Run a kernel on .npy files, as in: aiogpu run scale.cu 2.5 x.npy out:y.npy size
+    """Run a kernel on .npy files.
+
+    For example: aiogpu run scale.cu 2.5 x.npy out:y.npy size
 
     \b
     2.5, null            a number, a null pointer

@@ -46,7 +46,9 @@ def refused(line, words, code=1, **environment):
 def test_help_loads_nothing_heavy():
     result = subprocess.run([sys.executable, "-X", "importtime", "-m", "aiogpu_service", "--help"], capture_output=True)
     assert all(command in result.stdout for command in (b"devices", b"doctor", b"run", b"status", b"serve"))
-    assert not [name for name in (b"numpy", b"fastapi", b"pydantic", b"asyncio") if name in result.stderr]
+    assert not [
+        name for name in (b"numpy", b"fastapi", b"pydantic", b"asyncio", b"rich.console") if name in result.stderr
+    ]
 
 
 def test_devices(server):

@@ -65,7 +65,7 @@ class _Run:
     async def _lane(self, pending: Iterator[tuple[list[Argument], dict[str, Any]]]) -> None:
         for arguments, report in pending:
             named = [each for each in arguments if type(each) is File]
-            sources = [str(each.source) for each in named if each.source]
+            sources = list(dict.fromkeys(str(each.source) for each in named if each.source))
             report.update(inputs=sources, outputs=[], elapsed=None, error=None)
             try:
                 report["elapsed"] = await self._one(arguments)

@@ -30,8 +30,11 @@ class Check(NamedTuple):
 
 
 def report(devices: str | None, as_json: bool) -> bool:
-    logging.getLogger("aiogpu").setLevel(logging.ERROR)  # Its warnings are among the checks.
-    checks = list(_checks(devices))
+    logging.disable(logging.WARNING)  # The checks say the same.
+    try:
+        checks = list(_checks(devices))
+    finally:
+        logging.disable(logging.NOTSET)
     is_well = all(check.state != "failed" for check in checks)
     if as_json:
         print_json({"ok": is_well, "checks": [check._asdict() for check in checks]})

@@ -1,7 +1,9 @@
 import argparse
 import asyncio
 import json
+import signal
 import sys
+import traceback
 from pathlib import Path
 
 import uvloop
@@ -27,12 +29,20 @@ def main() -> None:
 
     card = aiogpu.Scheduler().devices[0].name
     print(f"{card}, {options.loop}\n{Result.HEADING}")
-    report = {}
+    report, broken = {}, []
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Servers are stopped at exit.
     for name in options.cases or CASES:
-        results = (uvloop if options.loop == "uvloop" else asyncio).run(_run(name))
+        try:
+            results = (uvloop if options.loop == "uvloop" else asyncio).run(_run(name))
+        except Exception:
+            traceback.print_exc()
+            broken.append(name)
+            continue
         report[name] = [result.as_json() for result in results]
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "loop": options.loop, "cases": report}, indent=2) + "\n")
+        if options.json:
+            options.json.write_text(json.dumps({"card": card, "loop": options.loop, "cases": report}, indent=2) + "\n")
+    if broken:
+        parser.exit(1, f"These cases broke: {', '.join(broken)}\n")
 
 
 async def _run(name: str) -> list[Result]:

@@ -53,7 +53,7 @@ async def _compile(service: "Service") -> str:
     return (await service.post("/v1/kernels", {"source": SOURCE, "name": "twice"}))["id"]
 
 
-def _one_caller(double: "Doubler", size: int = SIZE, count: int = 500) -> Sampler:
+def _one_caller(double: "Doubler", size: int = SIZE, count: int = 200) -> Sampler:
     x = np.random.default_rng(0).random(size, "float32")
 
     def check_and_refresh(y: Any) -> None:
@@ -76,7 +76,14 @@ def _many_callers(double: "Doubler", calls: int) -> Sampler:
     return rate(lambda: asyncio.gather(*map(caller, inputs)), CALLERS * calls, check_and_refresh)
 
 
+def _start_side_by_side() -> None:
+    _servers().start_service()
+    for rival in (("mosec", 1), ("mosec", 4), ("fastapi", 1)):
+        _servers().start_rival(*rival)
+
+
 async def alone(transport: Any, speedup: float, _: Scheduler) -> AsyncIterator[Result]:
+    _start_side_by_side()
     async with transport() as ours, _servers().rival("mosec") as mosec, _servers().rival("fastapi") as fastapi:
         times = await side_by_side(*map(_one_caller, (ours, mosec, fastapi)))
     yield Result("a 4 KiB job, against mosec", "us", times[0], times[1], at_most=1 / speedup)
@@ -84,15 +91,16 @@ async def alone(transport: Any, speedup: float, _: Scheduler) -> AsyncIterator[R
 
 
 async def crowd(transport: Any, speedup: float, _: Scheduler) -> AsyncIterator[Result]:
+    _start_side_by_side()
     async with transport() as ours, _servers().rival("mosec") as one, _servers().rival("mosec", 4) as four:
-        rates = await side_by_side(*(_many_callers(each, 100) for each in (ours, one, four)))
+        rates = await side_by_side(*(_many_callers(each, 50) for each in (ours, one, four)), rounds=5)
     yield Result("32 callers, against mosec's best of 1 and 4", "jobs/s", rates[0], max(rates[1:]), at_least=speedup)
 
 
 async def bulk(_: Scheduler) -> AsyncIterator[Result]:
     nbytes = 64 << 20
     async with _over_websocket() as ours, _servers().rival("fastapi") as fastapi:
-        times = await side_by_side(*(_one_caller(each, nbytes // 4, 2) for each in (ours, fastapi)), rounds=5)
+        times = await side_by_side(*(_one_caller(each, nbytes // 4, 1) for each in (ours, fastapi)), rounds=5)
     speeds = (2 * nbytes / time / 1e3 for time in times)
     yield Result("64 MiB in and out, against FastAPI + CuPy", "GB/s", *speeds, at_least=4)
 

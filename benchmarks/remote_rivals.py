@@ -1,4 +1,4 @@
-"""The same work behind other servers: `python -m benchmarks.remote_rivals mosec|fastapi|model PORT WORKERS`."""
+"""The same work behind other servers: `python -m benchmarks.remote_rivals mosec|fastapi|model WORKERS PORT`."""
 
 import functools
 import logging
@@ -76,4 +76,4 @@ def serve_fastapi(port: int, _: int) -> None:
 
 if __name__ == "__main__":
     servers = {"mosec": serve_mosec, "fastapi": serve_fastapi, "model": serve_model}
-    servers[sys.argv[1]](int(sys.argv[2]), int(sys.argv[3]))
+    servers[sys.argv[1]](int(sys.argv[3]), int(sys.argv[2]))

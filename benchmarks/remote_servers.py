@@ -1,7 +1,9 @@
 """Starts the servers of the remote cases, on loopback, and calls them over HTTP."""
 
 import asyncio
+import atexit
 import contextlib
+import functools
 import math
 import os
 import secrets
@@ -9,7 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,26 +28,43 @@ _START_TIME = 120
 _LENGTH = "Inference-Header-Content-Length"
 
 
-@contextlib.contextmanager
-def _running(command: Callable[[int], list[object]], **variables: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+_processes: list[subprocess.Popen[bytes]] = []
+
+
+@functools.cache
+def _start(*command: object) -> tuple[str, subprocess.Popen[bytes]]:
+    """It takes seconds, so later cases use the same server. The port is the command's last argument."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     process = subprocess.Popen(
-        [sys.executable, "-m", *map(str, command(port))],
+        [sys.executable, "-m", *map(str, command), str(port)],
         cwd=Path(__file__).parents[1],
-        env=os.environ | variables,
+        env=os.environ | {"AIOGPU_TOKEN": TOKEN, "AIOGPU_HOST": "127.0.0.1"},
         stdout=subprocess.DEVNULL,
         start_new_session=True,
     )
-    try:
-        yield f"http://127.0.0.1:{port}", process
-    finally:
+    _processes.append(process)
+    return f"http://127.0.0.1:{port}", process
+
+
+@atexit.register
+def _stop_all() -> None:
+    for process in _processes:
         process.terminate()
+    for process in _processes:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(3)
+            process.wait(1)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def start_rival(name: str, workers: int = 1) -> tuple[str, subprocess.Popen[bytes]]:
+    return _start("benchmarks.remote_rivals", name, workers)
+
+
+def start_service(*options: str) -> tuple[str, subprocess.Popen[bytes]]:
+    return _start("aiogpu_service", "serve", *options, "--port")
 
 
 async def _until_it_answers(call: Callable[[], Awaitable[object]], process: subprocess.Popen[bytes]) -> None:
@@ -61,18 +80,18 @@ async def _until_it_answers(call: Callable[[], Awaitable[object]], process: subp
 @contextlib.asynccontextmanager
 async def rival(name: str, workers: int = 1, size: int = 1) -> AsyncIterator[Doubler]:
     headers = {"Content-Type": "application/octet-stream"}
-    with _running(lambda port: ["benchmarks.remote_rivals", name, port, workers]) as (url, process):
-        async with aiohttp.ClientSession(url, headers=headers, raise_for_status=True) as http:
+    url, process = start_rival(name, workers)
+    async with aiohttp.ClientSession(url, headers=headers, raise_for_status=True) as http:
 
-            async def double(x: NDArray[np.float32]) -> NDArray[np.float32]:
-                async with http.post("/inference", data=x.data.cast("B")) as response:
-                    return np.frombuffer(await response.read(), np.float32)
+        async def double(x: NDArray[np.float32]) -> NDArray[np.float32]:
+            async with http.post("/inference", data=x.data.cast("B")) as response:
+                return np.frombuffer(await response.read(), np.float32)
 
-            # Enough at once that each of its workers has compiled the kernel before the clock starts.
-            await _until_it_answers(lambda: double(np.ones(size, np.float32)), process)
-            for _ in range(20):
-                await asyncio.gather(*(double(np.ones(size, np.float32)) for _ in range(4 * workers)))
-            yield double
+        # Enough at once that each of its workers has compiled the kernel before the clock starts.
+        await _until_it_answers(lambda: double(np.ones(size, np.float32)), process)
+        for _ in range(20):
+            await asyncio.gather(*(double(np.ones(size, np.float32)) for _ in range(4 * workers)))
+        yield double
 
 
 class Service:
@@ -105,11 +124,9 @@ class Service:
 
 @contextlib.asynccontextmanager
 async def service(*options: str) -> AsyncIterator[Service]:
-    """As it is by default, but the sources are our own, so it also runs where it could not confine a compiler."""
     headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/msgpack"}
-    variables = {"AIOGPU_TOKEN": TOKEN, "AIOGPU_SANDBOX": "false", "AIOGPU_HOST": "127.0.0.1"}
-    with _running(lambda port: ["aiogpu_service", "serve", "--port", port, *options], **variables) as (url, process):
-        async with aiohttp.ClientSession(url, headers=headers) as http:
-            ours = Service(url, http)
-            await _until_it_answers(lambda: ours.post("/v1/barrier", {}), process)
-            yield ours
+    url, process = start_service(*options)
+    async with aiohttp.ClientSession(url, headers=headers) as http:
+        ours = Service(url, http)
+        await _until_it_answers(lambda: ours.post("/v1/barrier", {}), process)
+        yield ours

@@ -18,7 +18,7 @@ from benchmarks.remote import SIZE, _compile, _one_caller, _servers, rest_job
 if TYPE_CHECKING:
     from benchmarks.remote_servers import Doubler
 
-CALLERS, CALLS = 64, 50
+CALLERS, CALLS = 64, 25
 
 
 class _Crowd:
@@ -49,6 +49,9 @@ class _Crowd:
 
 
 async def batched(_: Scheduler) -> AsyncIterator[Result]:
+    _servers().start_service("--app", "benchmarks.model")
+    for workers in (1, 2):
+        _servers().start_rival("model", workers)
     import torch
 
     inputs = np.random.default_rng(0).random((CALLERS, CALLS, 1, model.FEATURES), "float32")
@@ -61,7 +64,7 @@ async def batched(_: Scheduler) -> AsyncIterator[Result]:
     ):
         callers = lambda x: scheduler.submit("classify", x), service.infer("classify", inputs.shape[2:]), one, two
         crowds = [_Crowd(each, inputs, expected) for each in callers]
-        rates = await side_by_side(*(crowd.sample for crowd in crowds))
+        rates = await side_by_side(*(crowd.sample for crowd in crowds), rounds=5)
     best = max(2, 3, key=rates.__getitem__)
     yield Result("64 callers, against mosec's best of 1 and 2", "jobs/s", rates[0], rates[best], at_least=2)
     yield Result("their 99th percentile", "ms", crowds[0].p99, crowds[best].p99, at_most=1)

@@ -71,7 +71,7 @@ def _cuda() -> ModuleType | None:
     if (version := driver_version()) is None:
         return None
     major = min(version // 1000, 13)
-    fix = f"run `pip install 'aiogpu[cu{major}]'`, or set AIOGPU_DEVICES=cpu"
+    fix = f"install aiogpu[cu{major}] (in its checkout, `pip install '.[cu{major}]'`), or set AIOGPU_DEVICES=cpu"
     try:
         cuda = importlib.import_module("aiogpu.backends.cuda")
         built_for = importlib.import_module("cuda.bindings.driver").CUDA_VERSION // 1000

@@ -224,11 +224,11 @@ def test_queries_are_answered(toolchain):
 @pytest.mark.parametrize(
     ("declarations", "body", "expected"),
     [
-        ("", "x[blockIdx.y * gridDim.x + blockIdx.x] = gridDim.y + threadIdx.z; /* blockIdx.z */", set()),
+        ("", "x[blockIdx.y * gridDim.x + blockIdx.x] = gridDim.y + threadIdx.z; /* blockIdx.z */", {"reads_grid_size"}),
         ("__constant__ int a[4]; __constant__ const int b[2] = {1, 2};", "*x = a[*x] + b[x[1]];", set()),
         ("#include <cuda_fp16.h>\n#include <cooperative_groups.h>", "*x = float(hsqrt(__int2half_rn(*x)));", set()),
         ("", "*x = blockIdx.z;", {"reads_grid_z"}),
-        ("#define DEPTH(of) of.z", "const dim3 grid = gridDim; *x = DEPTH(grid);", {"reads_grid_z"}),
+        ("#define DEPTH(of) of.z", "const dim3 grid = gridDim; *x = DEPTH(grid);", {"reads_grid_z", "reads_grid_size"}),
         ("__device__ int total;", "*x = total++;", {"has_mutable_globals"}),
         ("", "static int total; *x = total++;", {"has_mutable_globals"}),
         ("", "*x = __shfl_sync(~0u, *x + threadIdx.x, 1);", {"synchronizes"}),

@@ -76,7 +76,8 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
     shared = {name: getattr(settings, name) for name in Config.__struct_fields__ if name != "is_exposed"}
     config = Config(is_exposed=not ipaddress.ip_address(address).is_loopback, **shared)
     flusher, arena = Flusher(), Arena.create(settings.max_pending_bytes + settings.max_data_bytes, writable=True)
-    children = Children(config, flusher, arena, settings.max_pending_bytes + settings.result_bytes, folder)
+    result_room = settings.max_pending_bytes + settings.result_bytes
+    children = Children(config, flusher, arena, result_room, folder, settings.start_time)
     with contextlib.closing(children):
         shares = await children.list_devices() if settings.worker_per_device else [settings.devices]
         supervisor = Supervisor([functools.partial(children.start, each) for each in shares], settings, arena)

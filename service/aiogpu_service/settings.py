@@ -35,6 +35,7 @@ class Settings(BaseSettings):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
     # To be woken costs more than a small job. But a process that spins needs a core to itself.
     spin: float = Field(0.0005 if (os.cpu_count() or 1) >= 8 else 0, ge=0, le=1)
+    start_time: PositiveFloat = 300
     drain_time: float = Field(10, ge=0)
 
     max_body: Bytes = 1 << 30

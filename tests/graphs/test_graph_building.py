@@ -45,6 +45,7 @@ async def later(x):
         (lambda graph: graph.input("z", N, object), "object"),
         (lambda graph: graph.buffer(3, "float32", init=[1, 2], name="z"), "'z'"),
         (lambda graph: graph.buffer(3, "int32", init=0.5, name="z"), "'z'"),
+        (lambda graph: graph.buffer(1, [("a", "int32"), ("b", "float32")], init=[0], name="z"), "'z'.*struct"),
         (lambda graph: graph.add("twice"), "Kernel or a function"),
         (lambda graph: graph.add(twice), "threads"),
         (lambda graph: graph.add(double_into, threads=1), "function"),

@@ -25,6 +25,7 @@ from support import ON_GPU, twice
         (["--devices", "tpu"], {}, "tpu"),
         (["--app", "no_such_module"], {}, "no_such_module"),
         (["--app", "json"], {}, "@aiogpu.function"),
+        (["--app", "flaky_app"], {"start_time": 1, "environment": {"FLAKY_APP_HANGS": 1}}, "AIOGPU_START_TIME"),
     ],
 )
 def test_a_bad_setting_is_one_line(arguments, settings, words):

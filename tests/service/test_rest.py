@@ -280,3 +280,11 @@ def test_the_docs_load_nothing_from_the_network(server):
     assert len(links) >= 4
     assert {server.get(link, headers=anonymous).status for link in links if link.startswith("/")} == {200}
     assert all(link.startswith("/") for link in links)
+
+
+def test_null_stands_for_a_default_and_a_bare_list_for_a_batch(server):
+    source = {"source": twice.source, "name": None, "options": None, "headers": None, "constants": None}
+    jobs = [doubling(source), doubling(server.create("kernels", source))]
+    reply = server.post("/v1/jobs/batch", msgspec.json.encode(jobs))
+    assert [job["outputs"] for job in reply.body["jobs"]] == [[[2, 4, 6]]] * 2
+    refused(server.post("/v1/jobs/batch", b"[]"), 422, "ArgumentError")

@@ -66,6 +66,8 @@ def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """What `gather` returned, as `dtype`."""
     if array.dtype.names is not None or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise Unfit(f"values of {array.dtype}")
+    if dtype.names is not None:
+        raise Unfit(f"numbers, where each element is a struct of {', '.join(dtype.names)}")
     if dtype.kind in "biu":
         _check_integers(array, *integer_range(dtype))
         return array.astype(dtype, order="C", copy=False)

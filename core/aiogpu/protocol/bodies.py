@@ -52,15 +52,27 @@ class Array(Body):
 Argument = int | float | bool | str | Numbers | Array | None
 Value = Number | Numbers | Array
 
+if TYPE_CHECKING:
+    Options = tuple[str, ...]
+    Headers = dict[str, str]
+    Constants = dict[str, Value]
+else:  # Only the decoder sees a null.
+    Options = Annotated[tuple[Name, ...], Meta(max_length=256)] | None
+    Headers = Annotated[dict[Name, str], Meta(max_length=256)] | None
+    Constants = Annotated[dict[Name, Value], Meta(max_length=256)] | None
+
 
 class Source(Body):
     """A kernel in CUDA C++."""
 
     source: str
     name: Name | None = None
-    options: Annotated[tuple[Name, ...], Meta(max_length=256)] = ()
-    headers: Annotated[dict[Name, str], Meta(max_length=256)] = field(default_factory=dict)
-    constants: Annotated[dict[Name, Value], Meta(max_length=256)] = field(default_factory=dict)
+    options: Options = ()
+    headers: Headers = field(default_factory=dict)
+    constants: Constants = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.options, self.headers, self.constants = self.options or (), self.headers or {}, self.constants or {}
 
 
 class Job(Body):

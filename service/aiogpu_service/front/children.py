@@ -77,11 +77,14 @@ class Child(Link):
 class Children:
     """Starts workers, and sees that none is left behind."""
 
-    def __init__(self, config: Config, flusher: Flusher, arena: Arena, result_room: int, folder: str) -> None:
+    def __init__(
+        self, config: Config, flusher: Flusher, arena: Arena, result_room: int, folder: str, start_time: float
+    ) -> None:
         self._config = config
         self._flusher = flusher
         self._arena = arena
         self._result_room = result_room
+        self._start_time = start_time
         self._environment = {name: value for name, value in os.environ.items() if name.upper() != "AIOGPU_TOKEN"}
         self._environment["TMPDIR"] = folder  # A worker that is killed cannot clean up.
         self._reapers: dict[subprocess.Popen[bytes], threading.Thread] = {}
@@ -91,7 +94,12 @@ class Children:
         if (names := device_names(self._config.devices)) is not None:
             return names
         counting = [sys.executable, "-P", "-c", "import aiogpu; print(aiogpu.device_count())"]
-        result = await asyncio.to_thread(subprocess.run, counting, env=self._environment, capture_output=True)
+        try:
+            result = await asyncio.to_thread(
+                subprocess.run, counting, env=self._environment, capture_output=True, timeout=self._start_time
+            )
+        except subprocess.TimeoutExpired:
+            raise self._too_slow() from None
         count = 0 if result.returncode else int(result.stdout.split()[-1])
         return [f"cuda:{ordinal}" for ordinal in range(count)] or [None]
 
@@ -112,13 +120,20 @@ class Children:
         self._reapers[process] = threading.Thread(target=process.wait, daemon=True)
         self._reapers[process].start()
         await self._flusher.loop.connect_accepted_socket(lambda: child, ours)
-        first = await child.started
+        try:
+            first = await asyncio.wait_for(child.started, self._start_time)
+        except TimeoutError:
+            child.kill()
+            raise self._too_slow() from None
         if type(first) is not Hello:
             child.kill()
             raise Error("the worker died as it started") if first is None else rebuild(first.type, first.error)
         child.hello = first
         _log.debug("worker %d has started", process.pid)
         return child
+
+    def _too_slow(self) -> Error:
+        return Error(f"the worker did not start within {self._start_time:g} s, which is AIOGPU_START_TIME")
 
     def close(self) -> None:
         for process in self._reapers:

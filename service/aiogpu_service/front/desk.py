@@ -190,6 +190,8 @@ class Desk:
         if type(reply) is wire.Failed:
             if is_new:
                 self.delete(record.id)
+            elif reply.may_have_run and record.since < request.call:  # Its worker refuses it until the next store.
+                record.reminder, record.since = None, request.call
             return reply
         if record.since < request.call:
             record.reminder, record.since = (wire.Store(0, request.array, record.id), call.attachments), request.call

@@ -15,7 +15,7 @@ from aiogpu.protocol.messages import Cancel, Delete, Drive, Failed, Fault, Hello
 from aiogpu.workers import notify
 from aiogpu_service.front.bench import Bench
 from aiogpu_service.front.children import Worker
-from aiogpu_service.front.records import Call, Record, Term
+from aiogpu_service.front.records import Call, DataRecord, Record, Term
 from aiogpu_service.link import Vigil
 from aiogpu_service.settings import Settings
 
@@ -28,6 +28,7 @@ _RETRY_TIME = 1.0
 _GRACE = 10.0
 _MOST_INTERRUPTIONS = 2
 _MOST_ATTEMPTS = 3  # to start a worker, that calls wait for
+_WANT_OF_DATA = ("DataLostError", "DependencyError")
 
 _log = logging.getLogger("aiogpu")
 
@@ -162,12 +163,22 @@ class Post:
             if (call := self.flying.pop(reply.call, None)) is not None:
                 if type(reply) is Failed and self.worker is not None:
                     self.worker.send(Cancel(reply.call))  # Calls that follow this were not queued behind that one.
+                    if reply.type in _WANT_OF_DATA:
+                        self._doubt_copies(call, reply)
                 self._settle(call, reply, attachments)
             elif type(reply) is Fault:
                 return self._recover(reply)
         if not self._is_clear:
             self._advance()
         return self._vigil.keep()
+
+    def _doubt_copies(self, call: Call, reply: Failed) -> None:
+        """A reminder has no reply, and may have failed. The next call repeats it, unless that could undo a write."""
+        for record in call.needs:
+            if type(record) is DataRecord and record.reminder is not None and self.term in record.holders:
+                under_way = itertools.chain([call] * reply.may_have_run, self.flying.values())
+                if not any(record in each.writes or record is each.makes for each in under_way):
+                    record.holders = tuple(term for term in record.holders if term is not self.term)
 
     def lose(self, worker: Worker) -> None:
         if worker is self.worker:

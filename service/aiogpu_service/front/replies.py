@@ -60,8 +60,14 @@ class JobStatus(Body):
     type: str | None = None
 
 
+Jobs = Annotated[tuple[Job, ...], Meta(min_length=1, max_length=1024)]
+
+
 class Batch(Body):
-    jobs: Annotated[tuple[Job, ...], Meta(min_length=1, max_length=1024)]
+    jobs: Jobs
+
+
+BATCH_OR_JOBS: Any = Batch | Jobs
 
 
 class BatchStatus(Body):

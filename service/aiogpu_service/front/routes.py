@@ -120,7 +120,7 @@ async def submit_job(exchange: Exchange) -> Response:
 @route(
     "POST /v1/jobs/batch",
     {200: replies.BatchStatus, 202: replies.BatchStatus},
-    replies.Batch,
+    replies.BATCH_OR_JOBS,
     "wait",
     "Idempotency-Key",
     hot=True,
@@ -128,7 +128,8 @@ async def submit_job(exchange: Exchange) -> Response:
 async def submit_batch(exchange: Exchange) -> Response:
     """Accepts all of the jobs, in order, or none. Each then succeeds or fails by itself."""
     await exchange.read()
-    jobs, seconds = exchange.parse(replies.Batch).jobs, exchange.wait_time(_DEFAULT_WAIT)
+    batch, seconds = exchange.parse(replies.BATCH_OR_JOBS), exchange.wait_time(_DEFAULT_WAIT)
+    jobs = batch.jobs if type(batch) is replies.Batch else batch
     tickets = await _start_once(exchange, jobs)
     deadline = monotonic() + seconds
     for ticket in reversed(tickets):

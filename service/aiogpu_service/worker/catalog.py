@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -15,6 +15,7 @@ from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.protocol.arrays import Attachment, from_numbers, plain_numbers, spell, to_layout, to_value, unpack
 from aiogpu.protocol.bodies import Array, DType, FunctionInfo, Job, KernelInfo, Shape, Source, Tensor
 from aiogpu.protocol.errors import NotFoundError
+from aiogpu.tasks.task import Task
 
 _MODES = {"read": READ, "write": WRITE, "rw": READ_WRITE}
 
@@ -29,11 +30,17 @@ def _out(shape: Shape, dtype: DType | np.dtype[Any]) -> Out:
     return Out(*to_layout(shape, spell(dtype) if isinstance(dtype, np.dtype) else dtype))
 
 
+class FailedStore(NamedTuple):
+    error: Exception
+
+
 class Catalog:
     def __init__(self, functions: Mapping[str, Function]) -> None:
         self.functions = functions
         self.kernels: dict[object, tuple[Kernel, tuple[Parameter, ...]]] = {}
         self.data: dict[str, Data] = {}
+        # The last store of each, unless it is known to have succeeded. A task shows its failure before an await does.
+        self.stores: dict[str, Task | FailedStore] = {}
 
     def define(self, source: Source, info: KernelInfo) -> None:
         self.kernels[info.id] = to_kernel(source), info.signature().parameters
@@ -55,9 +62,16 @@ class Catalog:
         return self.functions[job.function], None
 
     def find_data(self, identifier: str) -> Data:
+        if self.stores:
+            self.check_stored(identifier)
         if identifier not in self.data:
             raise DataLostError("this data no longer exists")
         return self.data[identifier]
+
+    def check_stored(self, identifier: str) -> None:
+        """After a store has failed, the data holds zeros, an old value or part of the new one."""
+        if (store := self.stores.get(identifier)) is not None and store.error is not None:
+            raise DataLostError(f"the value of this data did not reach the device: {store.error}")
 
     def written_data(self, job: Job) -> Iterator[str]:
         parameters = self.kernels[job.kernel][1] if job.kernel in self.kernels else ()

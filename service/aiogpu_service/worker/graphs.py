@@ -63,7 +63,7 @@ class Graphs:
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
         self._residents: dict[str, _Served] = {}
-        self._replayed: dict[str, Graph] = {}
+        self._replayed: dict[str, tuple[Graph, set[str]]] = {}  # with the ids of the data that it holds
 
     def suspects(self) -> list[int]:
         return [next(iter(served.steps)) for served in self._residents.values() if served.steps]
@@ -82,7 +82,8 @@ class Graphs:
         terms, worker, identifier = request.graph, self._worker, request.id or ""
         graph = self._build(terms, attachments, {})
         if not request.is_resident:
-            self._replayed[identifier] = graph
+            arrays = (each for step in terms.steps for each in step.args if type(each) is Array)
+            self._replayed[identifier] = graph, {each.data for each in arrays if each.data is not None}
             return worker.reply(Status(request.call, GraphInfo(identifier, False, 0, {})))
         handler = None if terms.handler is None else self._build(terms.handler, attachments, graph.ports)
         resident = worker.scheduler.resident(
@@ -124,9 +125,11 @@ class Graphs:
         }
 
     def replay(self, request: Replay, attachments: Sequence[Attachment]) -> None:
-        if (graph := self._replayed.get(request.graph)) is None:
+        if request.graph not in self._replayed:
             raise ArgumentError("a resident graph cannot be replayed")
-        given, catalog = request.inputs, self._worker.catalog
+        (graph, held), given, catalog = self._replayed[request.graph], request.inputs, self._worker.catalog
+        for identifier in held if catalog.stores else ():
+            catalog.check_stored(identifier)
         data = {
             name: catalog.find_data(value.data) for name, value in given.items() if type(value) is Array and value.data
         }

@@ -22,7 +22,7 @@ from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.tasks.ledger import Cancelled
 from aiogpu.tasks.recipe import Recipe
 from aiogpu.tasks.task import Task
-from aiogpu_service.worker.catalog import Catalog, to_kernel
+from aiogpu_service.worker.catalog import Catalog, FailedStore, to_kernel
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.graphs import Graphs
 from aiogpu_service.worker.lookout import Lookout
@@ -201,15 +201,27 @@ class Worker:
         return wire.Compiled(request.call, info)
 
     def _store(self, request: wire.Store, attachments: Sequence[Attachment]) -> None:
-        array, known = request.array, self.catalog.data
-        assert request.data is not None and array.shape is not None and array.dtype is not None
-        self.spoilage.pop(request.data, None)
-        if request.data not in known:
-            known[request.data] = self.scheduler.zeros(*to_layout(array.shape, array.dtype)[:2])
-        if array.bytes is None and array.attachment is None:
-            self.reply(wire.Done(request.call))
-        else:
-            self._acknowledge(request.call, known[request.data].set(unpack(array, attachments)))
+        array, identifier, known, stores = request.array, request.data, self.catalog.data, self.catalog.stores
+        assert identifier is not None and array.shape is not None and array.dtype is not None
+        self.spoilage.pop(identifier, None)
+        stores.pop(identifier, None)
+        try:
+            if identifier not in known:
+                known[identifier] = self.scheduler.zeros(*to_layout(array.shape, array.dtype)[:2])
+            if array.bytes is None and array.attachment is None:
+                return self.reply(wire.Done(request.call))
+            job = known[identifier]._set(unpack(array, attachments))
+        except Exception as error:
+            stores[identifier] = FailedStore(error)
+            return self.fail(request.call, error, may_have_run=True)
+        stores[identifier] = task = job._task
+
+        async def stored() -> None:
+            await job
+            if stores.get(identifier) is task:
+                del stores[identifier]
+
+        return self._acknowledge(request.call, stored())
 
     def _fetch(self, request: wire.Fetch, _: object) -> None:
         async def fetched(getting: Awaitable[NDArray[Any]]) -> Answer:
@@ -220,6 +232,7 @@ class Worker:
 
     def _delete(self, request: wire.Delete, _: object) -> None:
         self.catalog.data.pop(request.id, None)  # A graph may still hold it.
+        self.catalog.stores.pop(request.id, None)
         if self.catalog.kernels.pop(request.id, None):
             self._recipes.clear()
         self._acknowledge(request.call, self.graphs.delete(request.id))

@@ -35,6 +35,8 @@ def _reporting() -> Iterator[None]:
 
     try:
         yield
+    except BrokenPipeError:  # The reader has had enough, and Typer ends quietly.
+        raise
     except (Error, OSError) as error:
         complain(error)
         raise typer.Exit(MISUSED if isinstance(error, UsageError) else FAILED) from None

@@ -37,7 +37,7 @@ def complain(error: BaseException | str) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2), flush=True)  # At exit, a closed pipe would be reported as an error.
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -14,6 +14,7 @@ from benchmarks.harness import Result
 
 CASES = {**jobs.CASES, **copies.CASES, **quiet.CASES, **graphs.CASES, **flows.CASES, **remote.CASES, **scale.CASES}
 CASES |= tools.CASES
+ANYWHERE = {*scale.CASES, "growth", "help"}
 
 
 def main() -> None:
@@ -24,8 +25,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := [name for name in options.cases if name not in CASES]:
         parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
-    if not aiogpu.device_count():
-        parser.exit(1, "The benchmarks need an NVIDIA GPU.\n")
+    if not aiogpu.device_count() and not ANYWHERE.issuperset(options.cases or CASES):
+        parser.exit(1, f"All cases need an NVIDIA GPU, but for {', '.join(sorted(ANYWHERE))}.\n")
 
     card = aiogpu.Scheduler().devices[0].name
     print(f"{card}, {options.loop}\n{Result.HEADING}")

@@ -8,6 +8,7 @@ extern "C" __global__ void twice(const float* x, float* y, int n) {
     if (i < n) y[i] = 2 * x[i];
 }
 
+#ifndef __AIOGPU_CPU__
 // Reports the nanoseconds that it really took.
 extern "C" __global__ void spin(long long nanoseconds, long long* took) {
     long long start, now;
@@ -16,3 +17,4 @@ extern "C" __global__ void spin(long long nanoseconds, long long* took) {
     while (now - start < nanoseconds);
     *took = now - start;
 }
+#endif

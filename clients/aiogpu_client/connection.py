@@ -7,6 +7,7 @@ import socket
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from time import perf_counter as clock
 from typing import Any, Protocol
 
 import msgspec
@@ -23,11 +24,13 @@ from aiogpu.protocol.channel import Channel, Flusher
 from aiogpu.protocol.errors import DisconnectedError, ProtocolError, describe, rebuild
 from aiogpu.protocol.messages import Decoder, Failed, Hello, Message, Reply
 from aiogpu.protocol.tokens import read_token
-from aiogpu.workers import notify
+from aiogpu.workers import CORES, Workers, notify
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIME = 30
 _SPARE_TIME = 5
+# To be woken costs a good part of a small job. But a loop that spins needs a core to itself.
+_SPIN = 0.0005 if CORES >= 8 else 0
 # With these, the system notices within half a minute that the server's machine has gone.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
@@ -61,15 +64,26 @@ class Connection(Channel):
         self._dropped: deque[Attachment] = deque(maxlen=4)
         self._clearing: asyncio.TimerHandle | None = None
         self._has_company = False  # whether replies last came in a crowd, whose callers are about to call again
+        self._due = 0.0  # when the reply to a lone call is no longer prompt
+        self._is_prompt = False  # whether the last such reply was
         self._reason = "the connection to the server was lost"
 
     def ask(self, asker: Asker, request: Message, attachments: Sequence[Attachment]) -> None:
         request.call = call = self._calls = self._calls + 1
-        self.send(request, attachments, not self.askers and not self._has_company)
+        self.send(request, attachments, is_alone := not self.askers and not self._has_company)
         self.askers[call] = asker
+        if is_alone and _SPIN:
+            self._due = clock() + _SPIN
+            if self._is_prompt:
+                self.flusher.loop.call_soon(self._spin, call)
+
+    def _spin(self, call: int) -> None:
+        """Keeps the loop from sleeping, unless it would keep the GIL from a thread."""
+        if call in self.askers and clock() < self._due and not Workers.under_way:
+            self.flusher.loop.call_soon(self._spin, call)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
-        self._has_company = len(messages) > 1
+        self._has_company, self._is_prompt = len(messages) > 1, clock() < self._due
         for reply in messages:
             if (asker := self.askers.pop(reply.call, None)) is not None:
                 asker.hear(reply, attachments)

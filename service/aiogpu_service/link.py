@@ -1,9 +1,11 @@
 """The channel between the front and a worker on the same machine."""
 
 import asyncio
+import sys
 import weakref
 from collections import defaultdict
 from time import perf_counter as clock
+from typing import Any
 
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Channel, Flusher
@@ -11,6 +13,9 @@ from aiogpu.protocol.messages import Decoder
 from aiogpu.protocol.websocket import TEXT
 from aiogpu.workers import Workers, notify
 from aiogpu_service.arena import Arena
+
+# Options for a task, which save it a turn of the loop.
+EAGERLY: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 
 
 class Link(Channel):

@@ -1,6 +1,5 @@
 """Everything that an operator can set. Each field is also an `AIOGPU_*` variable."""
 
-import os
 import re
 from typing import Annotated, Literal
 
@@ -15,6 +14,8 @@ from pydantic import (
     field_validator,
 )
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from aiogpu.workers import CORES
 
 # It may be written as "64MiB".
 Bytes = Annotated[int, BeforeValidator(lambda size: int(TypeAdapter(ByteSize).validate_python(size))), Field(gt=0)]
@@ -34,7 +35,7 @@ class Settings(BaseSettings):
     metrics: bool = True
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
     # To be woken costs more than a small job. But a process that spins needs a core to itself.
-    spin: float = Field(0.0005 if (os.cpu_count() or 1) >= 8 else 0, ge=0, le=1)
+    spin: float = Field(0.001 if CORES >= 8 else 0, ge=0, le=1)
     start_time: PositiveFloat = 300
     drain_time: float = Field(10, ge=0)
 

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -194,3 +195,13 @@ with aiogpu_client.Client({server.url!r}, {TOKEN!r}) as client:
     environment = {**os.environ, "PATH": "", "CXX": "absent"}
     result = subprocess.run([sys.executable, "-Werror", "-c", program], env=environment, capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("[42.]\n", "")
+
+
+async def test_a_client_that_spins_for_a_reply_gives_up_in_time(server, monkeypatch):
+    monkeypatch.setattr("aiogpu_client.connection._SPIN", 0.05)
+    async with connect(server.url, TOKEN) as client:
+        for _ in range(3):
+            assert await client.submit("echo", 1, device="host") == (1,)
+        start = time.thread_time()
+        await client.submit("nap", 0.5, device="host")
+        assert time.thread_time() - start < 0.2

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -17,7 +18,7 @@ from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
 from aiogpu.protocol.messages import Failed
 from aiogpu_service.front.replies import EXTRA_HEADERS, JSON, MSGPACK, Response, as_json, with_bytes
-from aiogpu_service.front.results import Ticket, wake
+from aiogpu_service.front.results import Alarm, Ticket
 
 if TYPE_CHECKING:
     from aiogpu_service.front.rest import Rest
@@ -28,7 +29,6 @@ LONGEST_WAIT = 3600
 LONGEST_TRACE = 60
 NPY = b"\x93NUMPY"
 
-_PROMPT = 0.05  # A wait that is shorter than this does not look out for a disconnect, which would take a task.
 _READ_TIME = 60  # for each piece of a body
 _MOST_ITEMS = 1 << 18  # in a large body
 # Of msgpack, by first byte: how wide a length is, or else how many bytes follow. No extension decodes.
@@ -146,15 +146,15 @@ class Exchange:
         return ticket
 
     async def wait(self, ticket: Ticket, seconds: float) -> None:
+        """At first it does not look out for a disconnect, which takes a task."""
         if ticket.outcome is None and seconds > 0 and not self.has_left:
-            loop = self.rest.loop
-            ticket.waiters.append(waiter := loop.create_future())
-            timer = loop.call_later(min(seconds, _PROMPT), wake, waiter)
-            await waiter
-            timer.cancel()
-            ticket.waiters.remove(waiter)
-            if ticket.outcome is None and seconds > _PROMPT:
-                await self._wait_longer(ticket, seconds - _PROMPT)
+            deadline = monotonic() + seconds
+            if seconds > 2 * Alarm.PERIOD:
+                ticket.waiters.append(waiter := self.rest.alarm.waiter())
+                await waiter
+                ticket.waiters.remove(waiter)
+            if ticket.outcome is None:
+                await self._wait_longer(ticket, deadline - monotonic())
 
     async def _wait_longer(self, ticket: Ticket, seconds: float) -> None:
         ticket.waiters.append(waiter := self.rest.loop.create_future())

@@ -19,7 +19,7 @@ from aiogpu_service.front.exchange import Exchange
 from aiogpu_service.front.inference import VERSIONED
 from aiogpu_service.front.models import Models
 from aiogpu_service.front.replies import UNAUTHORIZED, Response, refusal
-from aiogpu_service.front.results import Keys, Results
+from aiogpu_service.front.results import Alarm, Keys, Results
 from aiogpu_service.front.routes import ROUTES, Route
 from aiogpu_service.front.token import Token
 
@@ -32,6 +32,7 @@ class Rest:
         self.loop = asyncio.get_running_loop()
         self.results = Results(desk.settings.result_time, desk.settings.result_bytes)
         self.keys = Keys(desk.settings.result_time)
+        self.alarm = Alarm()
         self.models = Models(desk)
         self._token = token
         self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED + page.ROUTES if route.is_hot}
@@ -40,11 +41,8 @@ class Rest:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
-        if self._token.admits(headers.get(b"authorization", b"")) or _is_open(method, path):
-            route, identifier = self._hot.get((method, path)), ""
-            if route is None and len(parts := path.split("/")) > 3:
-                identifier, parts[3] = parts[3], "{id}"
-                route = self._hot.get((method, "/".join(parts)))
+        if self.admits(headers) or _is_open(method, path):
+            route, identifier = self.hot_route(method, path)
             if route is None:
                 return await self._api(scope, receive, send)
             status, body, extra = await self.answer(route, scope, receive, headers, identifier)
@@ -53,6 +51,17 @@ class Rest:
         extra.append((b"content-length", b"%d" % len(body)))
         await send({"type": "http.response.start", "status": status, "headers": extra})
         return await send({"type": "http.response.body", "body": body})
+
+    def admits(self, headers: dict[bytes, bytes]) -> bool:
+        return self._token.admits(headers.get(b"authorization", b""))
+
+    def hot_route(self, method: str, path: str) -> tuple[Route | None, str]:
+        """Also the id in its path."""
+        route, identifier = self._hot.get((method, path)), ""
+        if route is None and len(parts := path.split("/")) > 3:
+            identifier, parts[3] = parts[3], "{id}"
+            route = self._hot.get((method, "/".join(parts)))
+        return route, identifier
 
     async def answer(
         self, route: Route, scope: Scope, receive: Receive, headers: dict[bytes, bytes], identifier: str

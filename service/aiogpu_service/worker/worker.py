@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from time import perf_counter as clock
 from typing import Any, Protocol
@@ -22,6 +21,7 @@ from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.tasks.ledger import Cancelled
 from aiogpu.tasks.recipe import Recipe
 from aiogpu.tasks.task import Task
+from aiogpu_service.link import EAGERLY
 from aiogpu_service.worker.catalog import Catalog, FailedStore, to_kernel
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.graphs import Graphs
@@ -31,7 +31,6 @@ from aiogpu_service.worker.spoilage import Spoilage
 _WATCH_INTERVAL = 0.1
 _MOST_RECIPES = 4096
 _COPY_CHUNK = 8 << 20
-_EAGERLY = {"eager_start": True} if sys.version_info >= (3, 12) else {}
 _FIRST = {"$output": 0}  # the result of a function that returns one array
 _OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", "timeout", "name")
 
@@ -246,7 +245,7 @@ class Worker:
 
     def _drive(self, request: wire.Drive, attachments: Sequence[Attachment]) -> None:
         # A short step can end at once, which saves a turn of the loop. It must not overtake an earlier call.
-        options = _EAGERLY if request.action == "step" and not self._answers else {}
+        options = EAGERLY if request.action == "step" and not self._answers else {}
         self.answer(request.call, self.graphs.drive(request, attachments), **options)
 
     def answer(self, call: int, work: Awaitable[Answer], **options: Any) -> None:

@@ -12,13 +12,15 @@ RUN --mount=type=secret,id=pip --mount=type=secret,id=ca \
     python3 -m venv /opt/aiogpu \
     && PIP_CONFIG_FILE=/run/secrets/pip PIP_CONSTRAINT=/source/constraints.txt \
         /opt/aiogpu/bin/pip install --no-cache-dir --no-deps --root /package .
-# cu13, cu12, or cpu for an image with no CUDA.
+# cu13, cu12, or cpu for an image with no CUDA. For a node of a Ray cluster, add ray: cu13,ray.
 ARG EXTRA=cu13
 RUN python3 -c 'import sys, tomllib; \
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 extras = project["optional-dependencies"]; \
-sys.argv[1] in extras or sys.exit("EXTRA must be one of " + ", ".join(extras)); \
-print(*project["dependencies"], *extras["cpu"], *extras[sys.argv[1]], sep="\n")' "$EXTRA" > requirements.txt
+names = ["cpu", *sys.argv[1].split(",")]; \
+set(names) <= set(extras) or sys.exit("EXTRA must be one or more of " + ",".join(extras)); \
+print(*project["dependencies"], *(line for name in names for line in extras[name]), sep="\n")' \
+    "$EXTRA" > requirements.txt
 
 
 FROM ${BASE}
@@ -30,6 +32,9 @@ RUN --mount=type=secret,id=ca,mode=0444 \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --create-home aiogpu \
     && install --directory --owner aiogpu --group aiogpu /var/cache/aiogpu
+
+# Without this file, a Ray head queries the clouds' metadata addresses, even with its usage statistics off.
+RUN echo '{}' > /home/aiogpu/ray_bootstrap_config.yaml
 
 ENV PATH=/opt/aiogpu/bin:$PATH \
     PYTHONUNBUFFERED=1 \

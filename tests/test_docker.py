@@ -43,8 +43,14 @@ def test_every_image_has_the_cpu_device(extra):
     }
 
 
-def test_an_unknown_extra_stops_the_build():
-    result = list_requirements("cu11")
+def test_extras_combine():
+    both, cuda, ray = (set(list_requirements(extra).stdout.splitlines()) for extra in ("cu13,ray", "cu13", "ray"))
+    assert both == cuda | ray > cuda
+
+
+@pytest.mark.parametrize("extra", ["cu11", "cu13,rays", ""])
+def test_an_unknown_extra_stops_the_build(extra):
+    result = list_requirements(extra)
     assert result.returncode
     assert "cu13" in result.stderr
 

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 
 import pytest
@@ -33,6 +34,16 @@ needs_sandbox = pytest.mark.skipif(not has_sandbox(), reason="this system has no
 def secret(tmp_path):
     (path := tmp_path / "secret.txt").write_text(SECRET + " ! ?")
     return path
+
+
+@needs_sandbox
+def test_it_still_compiles_after_something_has_been_installed(tmp_path):
+    if not os.access(packages := sysconfig.get_path("purelib"), os.W_OK):
+        pytest.skip("nothing can be installed here")
+    with Server(cache_dir=tmp_path) as server:
+        server.create("kernels", {"source": KERNEL})
+        os.utime(packages)
+        server.create("kernels", {"source": KERNEL + "// again"})
 
 
 @needs_sandbox

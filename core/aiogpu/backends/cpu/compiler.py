@@ -1,5 +1,6 @@
 """Finds the host's C++ compiler and runs it."""
 
+import functools
 import importlib.util
 import os
 import shlex
@@ -26,6 +27,11 @@ def find_compiler() -> Compiler:
             raise CompileError(f"CXX names {command[0]}, which was not found: correct it, or unset it to use ziglang")
         cxx = (os.path.abspath(program), *command[1:])
         return Compiler(cxx, cxx, labels_locals=False)
+    return _zig()
+
+
+@functools.cache  # A confined process cannot search again, once an install has changed the folder.
+def _zig() -> Compiler:
     if (ziglang := importlib.util.find_spec("ziglang")) and ziglang.origin:
         zig = str(Path(ziglang.origin).with_name("zig"))
         # To link, `zig c++` would first spend a minute building libc++.

@@ -20,7 +20,7 @@ from aiogpu.protocol import bodies
 from aiogpu.protocol.arrays import Attachment, pack, spell, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import DisconnectedError, NotFoundError, TornDownError
-from aiogpu.protocol.messages import Delete, Drive, Launch, Message, Replay
+from aiogpu.protocol.messages import Cancel, Delete, Drive, Launch, Message, Replay
 from aiogpu.tasks.options import Options
 from aiogpu.tasks.routine import Routine
 from aiogpu.tasks.task import Task
@@ -65,6 +65,8 @@ class _Description:
         compiled = dict(zip(kernels, await asyncio.shield(asyncio.gather(*map(courier.compile, kernels))), strict=True))
         self._ids = {kernel: handle.id for kernel, handle in compiled.items()}
         self._connection = connection = courier.connection or await courier.connect()
+        if connection.is_closed or any(handle.connection is not connection for handle in compiled.values()):
+            raise DisconnectedError("the connection to the server was lost before this graph was sent")
         self._attachments: list[Attachment] = []
         handler = None if self.handler is None else bodies.Steps(*self._describe(self.handler))
         graph = bodies.Graph(*self._describe(self.graph), handler=handler, **terms)
@@ -299,6 +301,10 @@ class RemoteResident:
             answer = await self._description.courier.ask(request, attachments, handle.connection)
         except (DataLostError, TornDownError):
             self._has_ended = True
+            raise
+        except asyncio.CancelledError:
+            if wait:  # The server would go on waiting, and count the call against its limit.
+                handle.connection.send(Cancel(request.call))
             raise
         if getattr(answer[0], "ready", False):
             self.iterations = answer[0].iteration

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiogpu.errors import DependencyError
@@ -117,6 +117,12 @@ def after_future(future: asyncio.Future[Any]) -> Callable[[], Awaitable[None]]:
     return outcome
 
 
-async def awaited(job: Awaitable[T]) -> T:
+def awaited(job: asyncio.Future[T]) -> Coroutine[Any, Any, T]:
     """For a call that takes its place in the order at once, and can still be given to `create_task`."""
+    # A task that is cancelled before its first step never reaches the job, whose error asyncio would then log.
+    job.add_done_callback(lambda _: job.cancelled() or job.exception())
+    return _await(job)
+
+
+async def _await(job: Awaitable[T]) -> T:
     return await job

@@ -181,7 +181,11 @@ class Worker:
         self.spoilage.clear_call(request.call)
         if (task := self.tasks.get(request.call)) is not None:
             self.dispatcher.ledger.cancel(task)
-        elif (wait := self._waits.get(request.call)) is not None and not wait.expired():
+        elif self._answers:  # A wait that came with its cancel has yet to begin.
+            self.dispatcher.loop.call_soon(self._end_wait, request.call)
+
+    def _end_wait(self, call: int) -> None:
+        if (wait := self._waits.get(call)) is not None and not wait.expired():
             wait.reschedule(0)
 
     @contextlib.asynccontextmanager

@@ -230,6 +230,9 @@ async def refuses_everything(resident, message):
 async def test_it_is_launched_from_its_start_to_its_tear_down(scheduler, engine):
     resident = scheduler.resident(doubler(), engine=engine)
     await refuses_everything(resident, "not started")
+    for ports in ("inputs", "outputs"):
+        with pytest.raises(ClosedError, match="not started"):
+            getattr(resident, ports)
     assert await resident is resident
     assert resident.is_launched
     await soon(asyncio.gather(resident.tear_down(), resident.tear_down()))

@@ -38,13 +38,14 @@ _NEVER = 2**64
 _LOOKS = (None,) * 32
 _FAULT_CHECK_INTERVAL = 0.02
 _STREAK = 0.0005  # the longest that steps run without a turn of the loop
+_NOT_STARTED = "the resident has not started: use `async with`, or await it"
 
 
 class Resident:
     """`data_ready` and `result_ready` work from any one thread, with no turn of the loop."""
 
-    inputs: Mapping[str, NDArray[Any]]
-    outputs: Mapping[str, NDArray[Any]]
+    _inputs: Mapping[str, NDArray[Any]]
+    _outputs: Mapping[str, NDArray[Any]]
     _engine: tuple[str, str]  # its name, and the reason for it
 
     def __init__(
@@ -95,6 +96,18 @@ class Resident:
     @property
     def iterations(self) -> int:
         return self._words[DONE]
+
+    @property
+    def inputs(self) -> Mapping[str, NDArray[Any]]:
+        if self._tenancy is None:
+            raise ClosedError(_NOT_STARTED)
+        return self._inputs
+
+    @property
+    def outputs(self) -> Mapping[str, NDArray[Any]]:
+        if self._tenancy is None:
+            raise ClosedError(_NOT_STARTED)
+        return self._outputs
 
     @property
     def buffers(self) -> Mapping[str, Buffer]:
@@ -161,7 +174,7 @@ class Resident:
             self._set_stepping(True)
             try:
                 for name, array in arrays.items():
-                    await copy_on_host(self._dispatcher, self.inputs[name], array)
+                    await copy_on_host(self._dispatcher, self._inputs[name], array)
                 await self._until_ended(self._raise())
                 return await self._copy_outputs()
             finally:
@@ -219,7 +232,7 @@ class Resident:
         await premises.furnish(routine)
         engine = await premises.choose_engine(terms.engine)
         self._engine = engine.name, engine.reason
-        self.inputs, self.outputs = (
+        self._inputs, self._outputs = (
             MappingProxyType({name: premises.arrays[slot] for name, slot in blueprint.ports_of(kind).items()})
             for kind in ("input", "output")
         )
@@ -248,7 +261,7 @@ class Resident:
 
     def _started(self) -> Tenancy:
         if self._tenancy is None:
-            raise ClosedError("the resident has not started: use `async with`, or await it")
+            raise ClosedError(_NOT_STARTED)
         return self._tenancy
 
     def _launched(self) -> Tenancy:
@@ -265,8 +278,8 @@ class Resident:
         return Address(tenancy.address + 8 * signals.BY_NAME[signal], lambda: words)
 
     def _check(self, inputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
-        if inputs.keys() != self.inputs.keys():
-            check_inputs(self.inputs, inputs)
+        if inputs.keys() != self._inputs.keys():
+            check_inputs(self._inputs, inputs)
         return {name: self._ports[name].check(values) for name, values in inputs.items()}
 
     def _set_stepping(self, is_stepping: bool) -> None:
@@ -283,7 +296,7 @@ class Resident:
         if self._is_stepping or (self._asked_for() and not self._has_ended(self._asked_for())):
             raise BusyError("the last iteration has not ended: wait for result_ready, or use step")
         for name, array in arrays.items():
-            self.inputs[name][...] = array
+            self._inputs[name][...] = array
         return self._raise()
 
     def _raise(self) -> int:
@@ -332,14 +345,14 @@ class Resident:
         copies = {}
         self._set_stepping(True)
         try:
-            for name, array in self.outputs.items():
+            for name, array in self._outputs.items():
                 copies[name] = copy = pinned.result(Layout(array.shape, array.dtype, array.nbytes))
                 await copy_on_host(self._dispatcher, copy, array)
         finally:
             self._set_stepping(was_stepping)
         if self._is_driven and not (is_still and asked == self._asked_for()):  # The device has moved on meanwhile.
-            ports = {self._ports[name]: array.ctypes.data for name, array in self.outputs.items()}
-            return dict(zip(self.outputs, await fetch(self._started(), ports), strict=True))
+            ports = {self._ports[name]: array.ctypes.data for name, array in self._outputs.items()}
+            return dict(zip(self._outputs, await fetch(self._started(), ports), strict=True))
         return copies
 
     async def _in_turn(self, action: Callable[[Tenancy], Awaitable[Any]]) -> Any:

@@ -1,0 +1,1 @@
+"""Drives a server of its own with mixed work and faults, checks every answer, and fails if anything grows."""

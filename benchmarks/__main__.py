@@ -9,12 +9,12 @@ from pathlib import Path
 import uvloop
 
 import aiogpu
-from benchmarks import copies, flows, graphs, jobs, quiet, remote, scale, tools, workloads
+from benchmarks import cluster, copies, flows, graphs, jobs, quiet, remote, scale, tools, workloads
 from benchmarks.harness import Result
 
 CASES = {**jobs.CASES, **copies.CASES, **quiet.CASES, **graphs.CASES, **flows.CASES, **remote.CASES, **scale.CASES}
-CASES |= tools.CASES | workloads.CASES
-ANYWHERE = {*scale.CASES, "growth", "help"}
+CASES |= tools.CASES | workloads.CASES | cluster.CASES
+ANYWHERE = {*scale.CASES, *cluster.CASES, "growth", "help"}
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -38,8 +39,13 @@ def nap(seconds, *_):
 
 
 @aiogpu.function
+def parent():
+    return os.getppid()
+
+
+@aiogpu.function
 def environment():
-    return list(os.environ)
+    return dict(os.environ)
 
 
 @aiogpu.function
@@ -49,8 +55,8 @@ def crash():
 
 @aiogpu.function
 def gate(path, *_):
-    """It says that it has started by making a file, and ends when that is gone."""
-    open(path, "w").close()
+    """It says that it has started by writing its pid to a file, and ends when that is gone."""
+    Path(path).write_text(str(os.getpid()))
     end = time.monotonic() + 30
     while os.path.exists(path) and time.monotonic() < end:
         time.sleep(0.005)

@@ -43,9 +43,9 @@ def eventually(condition, deadline=DEADLINE):
 
 
 class Server:
-    """Settings are given by name, and None unsets one."""
+    """Settings are given by name, and None unsets one. `prelude` is code for the front to run first."""
 
-    def __init__(self, *arguments, environment=(), **settings):
+    def __init__(self, *arguments, environment=(), folder=HERE, prelude=None, **settings):
         defaults = {
             "token": TOKEN,
             "port": 0,
@@ -59,12 +59,14 @@ class Server:
         if path := variables.get("PYTHONPATH"):  # It has a working directory of its own.
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
         self.token = variables["AIOGPU_TOKEN"]
+        self.environment = {name: str(value) for name, value in variables.items() if value is not None}
+        program = ["-m", "aiogpu_service"] if prelude is None else ["-c", f"{prelude}; import aiogpu_service.__main__"]
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "aiogpu_service", "serve", *arguments],
-                env={name: str(value) for name, value in variables.items() if value is not None},
-                cwd=HERE,
+                [sys.executable, *program, "serve", *arguments],
+                env=self.environment,
+                cwd=folder,
                 stdout=log,
                 stderr=log,
             )

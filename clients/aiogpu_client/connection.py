@@ -87,9 +87,10 @@ class Connection(Channel):
         for reply in messages:
             if (asker := self.askers.pop(reply.call, None)) is not None:
                 asker.hear(reply, attachments)
-            elif type(reply) is Hello and not self.greeted.done():
+            elif type(reply) is Hello:
                 self.hello, self.frame_limit = reply, int(reply.limits["max_json"])
-                self.greeted.set_result(None)
+                if not self.greeted.done():
+                    self.greeted.set_result(None)
         self._on_replies()
 
     def allocate(self, nbytes: int) -> Attachment:

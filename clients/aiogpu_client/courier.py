@@ -61,11 +61,15 @@ class Courier(Dispatcher):
         self.connection: Connection | None = None
         self.kernels: OrderedDict[str, Compiled] = OrderedDict()  # of that connection
         self.globals: defaultdict[str, History] = defaultdict(History)  # of sources that have mutable variables
-        self.hello: Hello | None = None  # the latest
+        self._latest: Connection | None = None
         self._uri = uri
         self._token = token
         self._connecting: asyncio.Task[Connection] | None = None
         self._compiling: dict[str, asyncio.Task[Compiled]] = {}
+
+    @property
+    def hello(self) -> Hello | None:
+        return None if self._latest is None else self._latest.hello
 
     def connect(self) -> asyncio.Future[Connection]:
         """Everyone who asks meanwhile shares the attempt."""
@@ -74,9 +78,8 @@ class Courier(Dispatcher):
         return asyncio.shield(self._connecting)
 
     async def _connect(self) -> Connection:
-        self.connection = await open_connection(self._uri, self._token, self._review)
-        self.hello = self.connection.hello
-        self.max_pending = int(self.hello.limits["max_pending"])  # `map` keeps within it.
+        self.connection = self._latest = await open_connection(self._uri, self._token, self._review)
+        self.max_pending = int(self.connection.hello.limits["max_pending"])  # `map` keeps within it.
         return self.connection
 
     def _review(self) -> None:
@@ -91,8 +94,8 @@ class Courier(Dispatcher):
         if device is None:
             return None
         index = integer('device, unless it is "host",', device.index if isinstance(device, DeviceInfo) else device)
-        if self.hello is not None and index >= len(self.hello.devices):
-            raise ArgumentError(f"there is no device {index}: the server has {len(self.hello.devices)}")
+        if self.connection is not None and index >= (count := len(self.connection.hello.devices)) > 0:
+            raise ArgumentError(f"there is no device {index}: the server has {count}")
         return index
 
     async def ask(self, request: Message, attachments: Any = (), connection: Connection | None = None) -> Any:

@@ -26,10 +26,11 @@ from aiogpu_client.errand import Errand
 class Slot:
     """What jobs hold of a `RemoteData`, so that it can be freed while they wait."""
 
-    __slots__ = ("failure", "handle", "history", "layout")
+    __slots__ = ("failure", "group", "handle", "history", "layout")
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self.group = 0
         self.history = History()
         self.handle: Handle | None = None
         self.failure: Exception | None = None
@@ -142,7 +143,7 @@ class _Set(Errand):
         array = (
             Array(spell(slot.layout.dtype), slot.layout.shape) if source is None else pack(source.source(), attachments)
         )
-        return Store(0, array, slot.handle and slot.handle.id)
+        return Store(0, array, slot.handle and slot.handle.id, slot.group)
 
     def is_followable(self) -> bool:
         return self.arguments[0].handle is not None
@@ -159,8 +160,9 @@ class _Set(Errand):
         self.dispatcher.ledger.end(self, None)
 
 
-def zeros(courier: Courier, layout: Layout) -> RemoteData:
+def zeros(courier: Courier, layout: Layout, group: int) -> RemoteData:
     data = RemoteData(courier, layout)
+    data._hold(courier).group = group
     # Nobody awaits it. If it fails, so does whatever uses the data.
     data._begin(_Set, "zeros", WRITE, None).add_done_callback(lambda job: job.exception())
     return data

@@ -59,7 +59,7 @@ class _Description:
         for slot, mode in self.modes.items():
             slot.history.record(task, mode)
 
-    async def send(self, is_resident: bool, **terms: Any) -> Handle:
+    async def send(self, is_resident: bool, group: int = 0, /, **terms: Any) -> Handle:
         courier, steps = self.courier, (*self.graph.steps, *(self.handler.steps if self.handler else ()))
         kernels = list({step.work: None for step in steps if isinstance(step.work, Kernel)})
         compiled = dict(zip(kernels, await asyncio.shield(asyncio.gather(*map(courier.compile, kernels))), strict=True))
@@ -70,7 +70,7 @@ class _Description:
         self._attachments: list[Attachment] = []
         handler = None if self.handler is None else bodies.Steps(*self._describe(self.handler))
         graph = bodies.Graph(*self._describe(self.graph), handler=handler, **terms)
-        reply, _ = await courier.ask(Launch(0, graph, is_resident), self._attachments, connection)
+        reply, _ = await courier.ask(Launch(0, graph, is_resident, None, group), self._attachments, connection)
         return Handle(connection, reply.graph.id)
 
     def _describe(self, graph: Graph) -> tuple[Any, Any, Any, Any]:
@@ -117,8 +117,9 @@ def _outputs(reply: Any, attachments: Sequence[Attachment]) -> dict[str, NDArray
 class _Replayable(_Description):
     """The server keeps its buffers between replays."""
 
-    def __init__(self, courier: Courier, graph: Graph) -> None:
+    def __init__(self, courier: Courier, graph: Graph, group: int) -> None:
         super().__init__(courier, graph)
+        self.group = group
         self.version = len(graph.ports), len(graph.steps)
         self.inputs = self.graph.ports_of("input")
         self.history = History()
@@ -141,7 +142,9 @@ class _ReplayErrand(Errand):
         replayable, (device, options) = self.plan, self.options
         if options.earlier and self.outwait_producers():
             return None
-        replayable.sending = sending = replayable.sending or self.dispatcher.spawn(replayable.send(False))
+        replayable.sending = sending = replayable.sending or self.dispatcher.spawn(
+            replayable.send(False, replayable.group)
+        )
         if not sending.done():
             self.await_(sending)
             return None
@@ -166,14 +169,15 @@ class _ReplayErrand(Errand):
 
 
 class Replays:
-    def __init__(self, courier: Courier) -> None:
+    def __init__(self, courier: Courier, group: int) -> None:
         self._courier = courier
+        self._group = group
         self._known: weakref.WeakKeyDictionary[Graph, _Replayable] = weakref.WeakKeyDictionary()
 
     def start(self, graph: Graph, times: Any, given: dict[str, Any]) -> Job:
         courier, replayable = self._courier, self._known.get(graph) if isinstance(graph, Graph) else None
         if replayable is None or replayable.version != (len(graph.ports), len(graph.steps)) or replayable.has_failed:
-            replayable = self._known[graph] = _Replayable(courier, graph)
+            replayable = self._known[graph] = _Replayable(courier, graph, self._group)
         chosen = {name: given.pop(name) for name in _OPTIONS if name in given and name not in replayable.inputs}
         check_inputs(replayable.inputs, given)
         inputs = [

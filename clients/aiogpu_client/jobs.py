@@ -50,11 +50,11 @@ class Recipe:
 
     is_plain, most_rows = False, 1  # The server does the batching.
 
-    def __init__(self, courier: Courier, work: Any, threads: Any, given: Mapping[str, Any]) -> None:
+    def __init__(self, courier: Courier, work: Any, threads: Any, given: Mapping[str, Any], group: int) -> None:
         if unknown := given.keys() - JobOptions.__annotations__:
             raise TypeError(f"a job takes no option {min(unknown)!r}")
         shape, device = [given.get(*each) for each in _NO_SHAPE.items()], given.get("device")
-        self.courier = courier
+        self.courier, self.group = courier, group
         self.kernel = work if isinstance(work, Kernel) else None
         self.compiled = courier.kernels.get(work.key) if self.kernel else None
         function = None if self.kernel else function_name(work)
@@ -98,7 +98,7 @@ class Recipe:
         task.plain = values
         # Unless something is ahead of it, it need not wait for the dispatcher's turn.
         if values is not None and compiled and not task.waiting and len(ledger.ready) == 1 and not ledger.doomed:
-            task.send(compiled.connection, Submit(0, bodies.Job(values, (), compiled.id, *self.tail)), ())
+            task.send(compiled.connection, Submit(0, bodies.Job(values, (), compiled.id, *self.tail), self.group), ())
             ledger.ready.pop()
         else:
             courier.wake()
@@ -106,11 +106,12 @@ class Recipe:
 
 
 class Recipes(dict[tuple[Any, ...], Recipe]):
-    def __init__(self, courier: Courier) -> None:
+    def __init__(self, courier: Courier, group: int) -> None:
         self._courier = courier
+        self._group = group
 
     def find(self, work: Any, threads: Any, given: Mapping[str, Any]) -> Recipe:
-        recipe = Recipe(self._courier, work, threads, given)
+        recipe = Recipe(self._courier, work, threads, given, self._group)
         if "after" not in given and "uses" not in given:
             if len(self) > _MOST_RECIPES:
                 self.clear()
@@ -176,7 +177,7 @@ class RemoteJob(Errand):
                 return False
             values.append(Array(spell(argument.dtype), argument.shape, argument.tobytes(), access="read"))  # type: ignore[arg-type]
         self.arguments, self.outputs, self.plain = (), [], None  # type: ignore[assignment]
-        self.send(connection, Submit(0, bodies.Job(tuple(values), (), None, *self.plan.tail)), ())
+        self.send(connection, Submit(0, bodies.Job(tuple(values), (), None, *self.plan.tail), self.plan.group), ())
         ledger.enter(self)
         ledger.ready.pop()
         return True
@@ -216,7 +217,7 @@ class RemoteJob(Errand):
         if self.plain is not None:
             if self.compiled.connection is not connection:
                 raise DisconnectedError("the connection to the server was lost before this job was sent")
-            return Submit(0, bodies.Job(self.plain, (), self.compiled.id, *recipe.tail))
+            return Submit(0, bodies.Job(self.plain, (), self.compiled.id, *recipe.tail), recipe.group)
         if recipe.options.earlier and self.outwait_producers():  # The server knows nothing of `after`.
             return None
         identifier = None
@@ -229,7 +230,8 @@ class RemoteJob(Errand):
             compiled.signature.check_count(self.given)
             identifier, parameters[: self.given] = compiled.id, compiled.signature.parameters
         values = self._encode(parameters, connection, attachments)
-        return Submit(0, bodies.Job(tuple(values[: self.given]), tuple(values[self.given :]), identifier, *recipe.tail))
+        job = bodies.Job(tuple(values[: self.given]), tuple(values[self.given :]), identifier, *recipe.tail)
+        return Submit(0, job, recipe.group)
 
     def _encode(
         self, parameters: Sequence[Parameter | None], connection: Connection, attachments: list[Attachment]

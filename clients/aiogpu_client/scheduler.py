@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import copy
+import secrets
 from asyncio import _get_running_loop
 from collections.abc import AsyncIterator, Coroutine, Generator
 from types import TracebackType
@@ -50,8 +52,11 @@ class RemoteScheduler:
 
     def _renew(self) -> None:
         self._courier = Courier(self._uri, self._token)
-        self._courier.recipes = self._recipes = Recipes(self._courier)  # type: ignore[assignment]
-        self._replays = Replays(self._courier)
+        self._join(0)
+        self._courier.recipes = self._recipes  # type: ignore[assignment]
+
+    def _join(self, group: int) -> None:
+        self._group, self._recipes, self._replays = group, Recipes(self._courier, group), Replays(self._courier, group)
 
     async def start(self) -> None:
         if self._courier.is_closed:
@@ -164,13 +169,16 @@ class RemoteScheduler:
     def flow(self, *, deferred: bool = False) -> Flow:
         """Sequential code as a task graph. It is planned here, and its tasks run on the server."""
         self._admitted()
-        return Flow(self, deferred=deferred)
+        runner = self
+        if self._greeting().is_routed:  # The server keeps a group's calls on one worker.
+            (runner := copy.copy(self))._join(1 + secrets.randbits(52))
+        return Flow(runner, deferred=deferred)
 
     def upload(self, array: Any) -> Coroutine[Any, Any, RemoteData]:
         return data.upload(self._admitted(), array)
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = "float64") -> RemoteData:
-        return data.zeros(self._admitted(), layout(shape, dtype))
+        return data.zeros(self._admitted(), layout(shape, dtype), self._group)
 
     def barrier(self) -> Job:
         """Later jobs of this client start only when all its earlier ones have ended."""

@@ -115,6 +115,7 @@ def serve(
     port: Annotated[int | None, _option("port", "By default 8000; 0 takes any that is free.")] = None,
     devices: Devices = None,
     module: Annotated[str | None, _option("app", "A module whose @aiogpu.function objects to serve.")] = None,
+    ray: Annotated[str | None, _option("ray", "Run the workers on this Ray cluster: HOST:PORT, or auto.")] = None,
 ) -> None:
     """Serve REST and WebSocket clients. The token is AIOGPU_TOKEN, or is made and written to a file."""
     from pydantic import ValidationError
@@ -122,7 +123,7 @@ def serve(
     from aiogpu_service import server
     from aiogpu_service.settings import Settings
 
-    given: dict[str, Any] = {"host": host, "port": port, "devices": devices, "app": module}
+    given: dict[str, Any] = {"host": host, "port": port, "devices": devices, "app": module, "ray": ray}
     try:
         with _reporting():
             server.run(Settings(**{name: value for name, value in given.items() if value is not None}))

@@ -10,7 +10,7 @@ import logging
 import signal
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from time import monotonic
 
 import uvicorn
@@ -21,6 +21,7 @@ from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.websocket import GOING_AWAY
 from aiogpu_service.arena import Arena
+from aiogpu_service.cluster.connection import connect
 from aiogpu_service.front import token
 from aiogpu_service.front.children import Children
 from aiogpu_service.front.desk import Desk
@@ -49,13 +50,15 @@ class _Server(uvicorn.Server):
 def run(settings: Settings) -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     _log.setLevel(settings.log_level.upper())
-    with (
-        _listen(settings.host, settings.port) as listener,
-        tempfile.TemporaryDirectory(prefix="aiogpu-", ignore_cleanup_errors=True) as folder,
-    ):
+    with _listen(settings.host, settings.port) as listener, _connection_to_ray(settings):
         address, port = listener.getsockname()[:2]
         with token.obtain(settings.token, address, port) as checker, contextlib.suppress(asyncio.CancelledError):
-            uvloop.run(_serve(settings, listener, checker, folder))
+            uvloop.run(_serve(settings, listener, checker))
+
+
+def _connection_to_ray(settings: Settings) -> contextlib.AbstractContextManager[None]:
+    """It comes before the loop, since Ray would replace the loop's handlers of signals."""
+    return contextlib.nullcontext() if settings.ray is None else connect(settings.ray, settings.devices, settings.app)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -67,28 +70,23 @@ def _listen(host: str, port: int) -> socket.socket:
         raise Error(f"cannot listen on {host} port {port}: {error}") from None
 
 
-async def _serve(settings: Settings, listener: socket.socket, checker: token.Token, folder: str) -> None:
+async def _serve(settings: Settings, listener: socket.socket, checker: token.Token) -> None:
     main, loop = asyncio.current_task(), asyncio.get_running_loop()
     assert main is not None
     for number in (signal.SIGINT, signal.SIGTERM):  # A second one cuts the draining short.
         loop.add_signal_handler(number, main.cancel)
     address, port = listener.getsockname()[:2]
-    shared = {name: getattr(settings, name) for name in Config.__struct_fields__ if name != "is_exposed"}
-    config = Config(is_exposed=not ipaddress.ip_address(address).is_loopback, **shared)
+    config = Config.of(settings, is_exposed=not ipaddress.ip_address(address).is_loopback)
     flusher, arena = Flusher(), Arena.create(settings.max_pending_bytes + settings.max_data_bytes, writable=True)
-    result_room = settings.max_pending_bytes + settings.result_bytes
-    children = Children(config, flusher, arena, result_room, folder, settings.start_time)
-    with contextlib.closing(children):
-        shares = await children.list_devices() if settings.worker_per_device else [settings.devices]
-        supervisor = Supervisor([functools.partial(children.start, each) for each in shares], settings, arena)
-        await supervisor.start()
+    async with _workers(settings, config, flusher, arena) as supervisor:
         desk, sessions = Desk(settings, supervisor, arena), set[Session]()
+        supervisor.watchers.append(functools.partial(_greet_again, sessions))
         rest = Rest(desk, checker)
         server = _Server(_configure(rest, functools.partial(Handshake, desk, checker, flusher, sessions)))
         serving = asyncio.create_task(server.serve([listener]))
         gc.freeze()
         _say_how_compiles_are_confined(settings, supervisor.hello.devices)
-        devices = ", ".join(device.name for device in supervisor.hello.devices)
+        devices = ", ".join(device.name for device in supervisor.hello.devices) or "no device yet"
         _log.info("serving %s at http://%s:%d", devices, f"[{address}]" if ":" in address else address, port)
         try:
             await _do_chores(rest, sessions, serving)
@@ -102,9 +100,35 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
             await serving
 
 
+@contextlib.asynccontextmanager
+async def _workers(settings: Settings, config: Config, flusher: Flusher, arena: Arena) -> AsyncIterator[Supervisor]:
+    if settings.ray is not None:
+        from aiogpu_service.cluster.staff import Staff
+
+        supervisor = Supervisor(settings, arena, is_routed=True)
+        async with Staff(supervisor, settings, config):
+            yield supervisor
+        return
+    with (
+        tempfile.TemporaryDirectory(prefix="aiogpu-", ignore_cleanup_errors=True) as folder,
+        contextlib.closing(Children(config, flusher, arena, folder)) as children,
+    ):
+        shares = await children.list_devices() if settings.worker_per_device else [settings.devices]
+        supervisor = Supervisor(settings, arena, is_routed=len(shares) > 1)
+        await supervisor.start([functools.partial(children.start, each) for each in shares])
+        yield supervisor
+
+
+def _greet_again(sessions: set[Session]) -> None:
+    for session in list(sessions):
+        session.greet()
+
+
 def _say_how_compiles_are_confined(settings: Settings, devices: list[DeviceInfo]) -> None:
     if not settings.sandbox:
         return _log.warning("the sandbox is off, so a client's source can read every file that this user can")
+    if settings.ray is not None:  # The means are each node's own. One that has none refuses to compile.
+        return None
     try:
         means = sandbox.find_means(runs_programs=any(device.kind == "cpu" for device in devices))
     except CompileError as error:

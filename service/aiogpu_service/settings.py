@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     devices: str | None = None
     app: str | None = None
+    ray: str | None = None
     token: SecretStr | None = None
     sandbox: bool = True
     worker_per_device: bool = False

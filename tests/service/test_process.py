@@ -10,6 +10,7 @@ from service_kit import doubling_graph, refused, spin, spinning
 
 import aiogpu_client
 from aiogpu import ArgumentError
+from aiogpu_service.settings import Settings
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.process import start_worker
 from serving import DEADLINE, Server, descendants_of, eventually, is_alive
@@ -45,7 +46,7 @@ def test_a_port_that_is_taken(server):
 @pytest.mark.skipif(ON_GPU, reason="needs a machine with no GPU")
 async def test_beyond_loopback_the_cpu_device_must_be_asked_for(monkeypatch):
     monkeypatch.delenv("AIOGPU_DEVICES")
-    config = Config(None, None, True, True, 0, 1, 1, 1, 1)
+    config = Config.of(Settings(devices=None), is_exposed=True)
     with pytest.raises(ArgumentError, match=r"--gpus.*AIOGPU_DEVICES=cpu"):
         await start_worker(config, outlet=None)
 

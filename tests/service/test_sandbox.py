@@ -12,6 +12,7 @@ from service_kit import doubling, refused
 
 from aiogpu import CompileError
 from aiogpu.backends.interface import Unit
+from aiogpu_service.settings import Settings
 from aiogpu_service.worker import compiler, sandbox
 from aiogpu_service.worker.compiler import ConfinedToolchain
 from aiogpu_service.worker.config import Config
@@ -74,7 +75,7 @@ def test_nvrtc_finds_its_own_headers_and_nothing_else(secret):
         return toolchain.compile(Unit(text + KERNEL, {}, (), ("k",)))
 
     for is_sandboxed in (True, False):
-        toolchain = ConfinedToolchain(None, "sm_90", Config(None, None, False, is_sandboxed, 0, 1, 1, 60, 4 << 30))
+        toolchain = ConfinedToolchain(None, "sm_90", Config.of(Settings(sandbox=is_sandboxed)))
         try:
             assert compile_(toolchain, "#include <cooperative_groups.h>").image
             with pytest.raises(CompileError) as caught:
@@ -121,7 +122,7 @@ confined.main(*sys.argv[1:])
 def test_root_needs_neither_landlock_nor_a_namespace(secret, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "command", lambda _, *rest: [sys.executable, "-c", ROOT_ALONE, *map(str, rest)])
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    toolchain = ConfinedToolchain(None, "sm_90", Config(None, None, False, True, 0, 1, 1, 60, 4 << 30))
+    toolchain = ConfinedToolchain(None, "sm_90", Config.of(Settings(sandbox=True)))
     try:
         headers = "#include <cooperative_groups.h>\n#include <cuda_fp16.h>\n#include <cuda/std/array>"
         assert toolchain.compile(Unit(headers + KERNEL, {}, (), ("k",))).image

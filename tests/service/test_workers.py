@@ -8,7 +8,7 @@ import pytest
 from service_kit import doubling, doubling_graph, null, refused
 
 import aiogpu_client
-from aiogpu import ArgumentError, DataLostError, DependencyError, DeviceFaultError, Graph, Kernel, out
+from aiogpu import ArgumentError, DataLostError, DependencyError, DeviceFaultError, Graph, Kernel, each, out, read, rw
 from serving import TOKEN, Server, eventually
 from support import DEVICE, inc, twice
 
@@ -43,6 +43,7 @@ async def gate(client, tmp_path):
 
     path = tmp_path / "gate"
     shut.open = lambda: path.unlink(missing_ok=True)
+    shut.keeper = path.read_text
     yield shut
     shut.open()
 
@@ -59,7 +60,6 @@ async def written_on(client, device):
 
 def test_rest_sees_every_device_and_jobs_take_turns(server):
     assert [each["index"] for each in server.get("/v1/devices").body["devices"]] == [0, 1]
-    assert len(server.children()) == 2
     job = doubling(server.kernel(twice))
     assert [server.post("/v1/jobs", job).body["device"] for _ in range(4)] in ([0, 1, 0, 1], [1, 0, 1, 0])
     assert [server.post("/v1/jobs", job | {"device": index}).body["device"] for index in (1, 1, 0)] == [1, 1, 0]
@@ -81,7 +81,11 @@ def test_the_status_and_the_metrics_show_every_worker(server):
     assert [each["device"] for each in worker["residents"]] == [1]
     names = [stream["name"] for device in worker["devices"] for stream in device["streams"]]
     assert len(set(names)) == len(names)
-    assert b'device="1"' in server.get("/metrics").body
+    assert [each["index"] for each in worker["devices"]] == [0, 1]
+    metrics = server.get("/metrics").body.decode()
+    for device in server.get("/v1/devices").body["devices"]:
+        assert 'aiogpu_device_info{{device="{index}",name="{name}",node="{node}"}}'.format(**device) in metrics
+        assert f'aiogpu_launches_total{{worker="{device["index"]}"}}' in metrics
     assert server.get("/v1/trace?seconds=0.01").status == 200
     server.delete(f"/v1/graphs/{graph}")
 
@@ -128,7 +132,7 @@ async def test_results_are_those_of_the_order_of_arrival(client, seed, n):
         else:
             await asyncio.sleep(0.005)
     await asyncio.gather(*jobs)
-    for got, expected in (*checks, *((each.get(), values) for each, values in zip(data, model, strict=True))):
+    for got, expected in (*checks, *((one.get(), values) for one, values in zip(data, model, strict=True))):
         np.testing.assert_array_equal(await got, expected)
 
 
@@ -178,6 +182,29 @@ async def test_a_graph_keeps_its_buffers_and_sees_data_written_elsewhere(client)
         await job
     with pytest.raises(ArgumentError, match="another device"):
         await client.replay(graph, device=1)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+async def test_a_flow_stays_on_one_worker_and_flows_spread(client, deferred):
+    async def processes_of_a_flow():
+        async with client.flow(deferred=deferred) as flow:
+            arrays = [flow.data(np.ones(4, "float32")) for _ in range(6)]
+            for x in arrays:
+                flow.submit(inc, x, 4, threads=4)
+            tasks = [flow.submit("nap", 0, access(x)) for x in arrays for access in (rw, read)]
+        return {await task for task in tasks}
+
+    flows = await asyncio.gather(*(processes_of_a_flow() for _ in range(6)))
+    assert [len(processes) for processes in flows] == [1] * 6
+    assert len(set.union(*flows)) == 2
+
+
+async def test_large_arrays_and_many_small_ones_go_round(client):
+    large = np.random.default_rng(0).random((4, 3 << 20), "float32")
+    n = large.shape[1]
+    np.testing.assert_array_equal(await client.map(twice, each(large), out(n, "float32"), n, threads=n), 2 * large)
+    small = large[0, :5000, None]
+    np.testing.assert_array_equal(await client.map(twice, each(small), out(1, "float32"), 1, threads=1), 2 * small)
 
 
 async def test_device_variables_have_one_home(client):

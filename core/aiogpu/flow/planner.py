@@ -8,7 +8,7 @@ from typing import Any
 
 from aiogpu.flow.heft import heft
 from aiogpu.flow.logical import Logical
-from aiogpu.flow.runner import Runner
+from aiogpu.flow.runner import Runner, devices_to_plan_for
 from aiogpu.flow.task import FlowTask, predecessors
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
@@ -25,7 +25,7 @@ _costs_by_scheduler: weakref.WeakKeyDictionary[Runner, _Costs] = weakref.WeakKey
 class Planner:
     def __init__(self, scheduler: Runner) -> None:
         self._costs = _costs_by_scheduler.setdefault(scheduler, {})
-        self._devices = range(len(scheduler.devices))
+        self._devices = devices_to_plan_for(scheduler)
         self._homes: dict[Logical, int] = {}  # where earlier plans left the data that they wrote
 
     def plan(self, tasks: list[FlowTask]) -> list[tuple[FlowTask, int | None]]:

@@ -53,6 +53,11 @@ class Local(Protocol):
     async def _hand_over(self, jobs: Iterable[Any], stream: Any) -> bool: ...
 
 
+def devices_to_plan_for(scheduler: Runner) -> range:
+    """A server of several workers keeps a flow on one, and itself chooses which."""
+    return range(1 if getattr(scheduler, "_group", 0) else len(scheduler.devices))
+
+
 def least_memory(scheduler: Runner) -> int:
     """In bytes, of any device."""
     if isinstance(scheduler, Local):

@@ -40,6 +40,7 @@ class Compile(Message):
 
 class Submit(Message):
     job: Job
+    group: Count = 0  # Unless it is 0, calls that have the same one stay on one worker.
 
 
 class Cancel(Message):
@@ -51,6 +52,7 @@ class Store(Message):
 
     array: Array
     data: Name | None = None
+    group: Count = 0
 
 
 class Fetch(Message):
@@ -80,6 +82,7 @@ class Launch(Message):
     graph: Graph
     is_resident: bool = True
     id: Name | None = None  # The front chooses it.
+    group: Count = 0
 
 
 class Replay(Message):
@@ -110,12 +113,13 @@ class Define(Message):
 
 
 class Hello(Message):
-    """The first message of a server, and of a worker."""
+    """The first message of a server, and of a worker. A server repeats it when its devices change."""
 
     devices: list[DeviceInfo]
     functions: list[str]
     limits: dict[str, float] = msgspec.field(default_factory=dict)
     declared: dict[str, FunctionInfo] = msgspec.field(default_factory=dict)
+    is_routed: bool = False  # whether it may have several workers
 
 
 class Done(Message):

@@ -24,8 +24,9 @@ def devices(names: str | None, url: str | None, as_json: bool) -> None:
         ]
     if as_json:
         return print_json({"devices": listed})
-    rows = ((each["index"], each["name"], each["kind"], in_bytes(each["memory_total"])) for each in listed)
-    return print_table(["Device", "Name", "Kind", "Memory"], rows)
+    keys = ["name", "kind"] if url is None else ["name", "kind", "node"]
+    rows = ((each["index"], *map(each.get, keys), in_bytes(each["memory_total"])) for each in listed)
+    return print_table(["Device", *map(str.title, keys), "Memory"], rows)
 
 
 def status(url: str | None, as_json: bool) -> None:
@@ -39,9 +40,9 @@ def status(url: str | None, as_json: bool) -> None:
     if (worker := report["worker"]) is None:
         return print("\nNo worker is answering.")
     tables = {
-        ("Device", "Name", "Used", "Reserved", "Limit"): [
-            (index, device["name"], *map(in_bytes, device["memory"].values()))
-            for index, device in enumerate(worker["devices"])
+        ("Device", "Name", "Node", "Used", "Reserved", "Limit"): [
+            (device["index"], device["name"], device["node"], *map(in_bytes, device["memory"].values()))
+            for device in worker["devices"]
         ],
         ("Stream", "State", "Queued", "Busy"): [
             (stream["name"], stream["state"], stream["queued"], f"{stream['busy_time']:.3f} s")

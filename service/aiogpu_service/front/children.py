@@ -77,14 +77,12 @@ class Child(Link):
 class Children:
     """Starts workers, and sees that none is left behind."""
 
-    def __init__(
-        self, config: Config, flusher: Flusher, arena: Arena, result_room: int, folder: str, start_time: float
-    ) -> None:
+    def __init__(self, config: Config, flusher: Flusher, arena: Arena, folder: str) -> None:
         self._config = config
         self._flusher = flusher
         self._arena = arena
-        self._result_room = result_room
-        self._start_time = start_time
+        self._result_room = config.max_pending_bytes + config.result_bytes
+        self._start_time = config.start_time
         self._environment = {name: value for name, value in os.environ.items() if name.upper() != "AIOGPU_TOKEN"}
         self._environment["TMPDIR"] = folder  # A worker that is killed cannot clean up.
         self._reapers: dict[subprocess.Popen[bytes], threading.Thread] = {}
@@ -103,7 +101,7 @@ class Children:
         count = 0 if result.returncode else int(result.stdout.split()[-1])
         return [f"cuda:{ordinal}" for ordinal in range(count)] or [None]
 
-    async def start(self, devices: str | None) -> Worker:
+    async def start(self, devices: str | None) -> Child:
         config = msgspec.structs.replace(self._config, devices=devices)
         child = Child(self._flusher, self._arena, results := Arena.create(self._result_room, writable=False))
         ours, theirs = socket.socketpair()

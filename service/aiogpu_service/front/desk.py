@@ -18,6 +18,7 @@ from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError
 from aiogpu_service.arena import Arena
 from aiogpu_service.front.ids import new_id
 from aiogpu_service.front.meter import Meter
+from aiogpu_service.front.placement import NO_WORKER
 from aiogpu_service.front.records import Call, Caller, DataRecord, GraphRecord, KernelRecord, Record
 from aiogpu_service.front.sources import check_source
 from aiogpu_service.front.supervisor import Supervisor
@@ -88,6 +89,8 @@ class Desk:
         supervisor, settings = self.supervisor, self.settings
         if self.is_closing:
             raise ClosedError("the server is shutting down")
+        if not supervisor.posts:
+            raise ClosedError(NO_WORKER)
         if supervisor.pending + calls > settings.max_pending:
             raise OverloadedError(f"{supervisor.pending:,} calls are pending; the limit is {settings.max_pending:,}")
         if supervisor.pending_bytes + self.arriving + nbytes > settings.max_pending_bytes:

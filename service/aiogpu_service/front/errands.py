@@ -1,6 +1,7 @@
-"""Calls that the router makes for itself."""
+"""Calls that the router makes for itself. Each is for one worker, and no other can answer it."""
 
 import copy
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
 _DEVICE_NUMBER = re.compile(r"(?:^|(?<=->)|(?<=^device ))[0-9]+")  # in "0->1" and "device 0 compute 1"
 
 
-class _Errand:
+class Errand:
     identity = None
 
     def own(self, identifier: str) -> None:
         """It makes nothing."""
 
 
-class Copying(_Errand):
+class Copying(Errand):
     """Gives the front the value of data that a job wrote. From there it reaches any worker."""
 
     def __init__(self, record: DataRecord, arena: Arena, on_end: Callable[[Exception | None], None]) -> None:
@@ -52,28 +53,37 @@ class Copying(_Errand):
         return self._on_end(None)
 
 
-class Survey(_Errand):
-    """Answers `Stats` with the sum of all workers."""
+class Survey(Errand):
+    """Answers `Stats` with the sum of all workers. Cancelled, it makes do with those that have answered."""
 
     def __init__(self, supervisor: "Supervisor", asked: Call) -> None:
         self._supervisor = supervisor
         self._asked = asked
-        self._parts: dict[int, dict[str, Any]] = {}  # by the first device
+        self._open: set[Call] = set()
+        self._parts: list[tuple[int, dict[str, Any]]] = []  # each with its first device
 
     def start(self) -> None:
-        request = self._asked.request
-        for post in self._supervisor.posts:
-            self._supervisor.submit(Call(self, copy.copy(request), (), 0), post)
+        posts = [post for post in self._supervisor.posts if post.worker is not None] or self._supervisor.posts
+        calls = {Call(self, copy.copy(self._asked.request), (), 0): post for post in posts}
+        self._open, self._asked.finish = set(calls), self._sum_up
+        for call, post in calls.items():
+            self._supervisor.submit(call, post)
 
     def reply(self, call: Call, reply: Any, attachments: Sequence[Attachment]) -> None:
-        assert call.post is not None
-        self._parts[call.post.first_device] = {} if type(reply) is wire.Failed else reply.result
-        if len(self._parts) == len(self._supervisor.posts) and self._asked.request is not None:
-            total: dict[str, Any] = {}
-            for first, part in sorted(self._parts.items()):
-                total = _add(total, _renumber(part, first))
-            total.get("spans", []).sort(key=lambda span: span[2])
-            self._supervisor.settle(self._asked, wire.Done(0, result=total), ())
+        if call in self._open:
+            self._open.remove(call)
+            if call.post is not None and type(reply) is wire.Done:
+                self._parts.append((call.post.first_device, reply.result))
+            if not self._open:
+                self._supervisor.settle(self._asked, reply, ())
+
+    def _sum_up(self, _: Call, reply: Any) -> Any:
+        while self._open:
+            self._supervisor.cancel(self._open.pop())
+        parts = [_renumber(part, first) for first, part in sorted(self._parts, key=lambda each: each[0])]
+        total: dict[str, Any] = functools.reduce(_add, parts, {})
+        total.get("spans", []).sort(key=lambda span: span[2])
+        return wire.Done(0, result=total) if parts else reply
 
 
 def _renumber(part: dict[str, Any], first: int) -> dict[str, Any]:
@@ -83,12 +93,14 @@ def _renumber(part: dict[str, Any], first: int) -> dict[str, Any]:
         return _DEVICE_NUMBER.sub(lambda number: str(int(number[0]) + first), name)
 
     for device in part.get("devices", ()):
+        if "index" in device:
+            device["index"] += first
         for stream in device.get("streams", ()):
             stream["name"] = shifted(stream["name"])
     for span in part.get("spans", ()):
         span[0] = shifted(span[0])
-    for resident in part.get("residents", ()):
-        resident["device"] += first
+    for each in (*part.get("residents", ()), *part.get("workers", ())):
+        each["device"] += first
     return part | {"bytes_moved": {shifted(link): count for link, count in part.get("bytes_moved", {}).items()}}
 
 

@@ -1,7 +1,6 @@
 """The routes of the Open Inference Protocol, and those that put a graph under it."""
 
 import asyncio
-import importlib.metadata
 import re
 from typing import Any
 
@@ -12,6 +11,7 @@ from aiogpu.kernels.values import show
 from aiogpu.protocol.arrays import INLINE, Attachment, unpack
 from aiogpu.protocol.bodies import Graph
 from aiogpu.protocol.errors import TooLargeError
+from aiogpu_service import installed_version
 from aiogpu_service.front import tensors
 from aiogpu_service.front.exchange import Exchange
 from aiogpu_service.front.models import GraphModel, Model, Outputs
@@ -56,8 +56,7 @@ async def delete_model(exchange: Exchange) -> Response:
 @route("GET /v2", {200: tensors.ServerMetadata})
 async def server_metadata(exchange: Exchange) -> Response:
     """The server's name, version and extensions."""
-    installed = next(iter(importlib.metadata.distributions(name="aiogpu")), None)
-    return exchange.reply(200, tensors.ServerMetadata("aiogpu", installed.version if installed else "unknown"))
+    return exchange.reply(200, tensors.ServerMetadata("aiogpu", installed_version()))
 
 
 @route("GET /v2/health/live", {200: ServerHealth})

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -44,10 +50,13 @@ class _Snapshot(Collector):
 
 
 def _of_worker(worker: dict[str, Any]) -> Iterator[Metric]:
-    devices = {str(index): device for index, device in enumerate(worker["devices"])}
+    devices = {str(device["index"]): device for device in worker["devices"]}
+    described = {index: {"name": device["name"], "node": device["node"]} for index, device in devices.items()}
+    yield _family(InfoMetricFamily, "device", "What and where it is.", "device", described)
     links = {link: 0 for index in devices for link in (f"host->{index}", f"{index}->host")} | worker["bytes_moved"]
     yield _family(CounterMetricFamily, "moved_bytes", "Bytes that were copied.", "link", links)
-    yield CounterMetricFamily("aiogpu_launches", "Launches; one may hold many jobs.", worker["launches"])
+    launches = {str(each["device"]): each["launches"] for each in worker["workers"]}
+    yield _family(CounterMetricFamily, "launches", "Launches; one may hold many jobs.", "worker", launches)
     yield GaugeMetricFamily("aiogpu_residents", "Graphs that are resident.", len(worker["residents"]))
     busy = {index: device["busy_streams"] for index, device in devices.items()}
     yield _family(GaugeMetricFamily, "busy_streams", "Streams that have work.", "device", busy)

@@ -120,7 +120,12 @@ def _tensors(ports: Mapping[str, Port]) -> dict[str, Tensor]:
 
 class Models(dict[str, Model]):
     def __init__(self, desk: Desk) -> None:
-        for name, function in desk.supervisor.hello.declared.items():
+        self._supervisor = desk.supervisor
+        self._supervisor.watchers.append(self._add_functions)  # A cluster may have no worker yet.
+        self._add_functions()
+
+    def _add_functions(self) -> None:
+        for name, function in self._supervisor.hello.declared.items():
             if function.inputs:
                 self[name] = FunctionModel(name, "aiogpu_function", function.inputs, function.outputs)
 

@@ -39,12 +39,12 @@ class Post:
     def __init__(self, supervisor: "Supervisor", launch: Launcher, settings: Settings) -> None:
         self.worker: Worker | None = None
         self.term = Term(self._forget_soon)  # that worker's, or else the next one's
-        self.restarts = 0
         self.first_device = 0  # its index among those of all workers
         self.residents: set[str] = set()
         self.flying: dict[int, Call] = {}
         self._loop = asyncio.get_running_loop()
         self._launch = launch
+        self._supervisor = supervisor
         self._settle, self._fail = supervisor.settle, supervisor.fail
         self._wants_spare = settings.spare
         self._patience = settings.max_run_time + _GRACE  # with a worker that says nothing at all
@@ -60,20 +60,20 @@ class Post:
     async def start(self) -> None:
         self._employ(await self._launch())
 
-    def close(self, error: Error) -> None:
+    def vacate(self) -> list[Call]:
+        """Ends it for good, and returns the calls that it has not answered."""
         for task in (self._spare, self._replacing):
             if task is not None:
                 task.cancel()
         if self.worker is not None:
             self.worker.kill()
-        self.worker, self._is_clear = None, False
-        self._fail_waiting(error)
+        self.worker, self._is_clear, self.term.is_over = None, False, True
+        return self._take_calls()
 
-    def _fail_waiting(self, error: Error) -> None:
+    def _take_calls(self) -> list[Call]:
         calls = [*self.flying.values(), *self._bench.clear(), *self._queue]
         self.flying, self._queue = {}, deque()
-        for call in calls:
-            self._fail(call, error)
+        return calls
 
     @property
     def load(self) -> int:
@@ -134,14 +134,14 @@ class Post:
         assert worker is not None
         try:
             for record in call.needs:
-                if self.term not in record.holders:
+                if self.term not in record.holders or record.since > request.call:
                     self._remind(worker, record, call)
             worker.send(request, call.attachments, not self.flying)
         except Error as error:
             self._fail(call, error)
             return False
         self.flying[request.call] = call
-        if call.makes is not None:
+        if call.makes is not None and call.makes.since < request.call:  # Run again, a store may be out of date.
             call.makes.arrive(self.term)
             if type(request) is Launch and request.is_resident:
                 self.residents.add(call.makes.id)
@@ -192,7 +192,7 @@ class Post:
         self.worker, self._on_trial, self._is_clear, self.flying, self.residents = None, None, False, {}, set()
         self._silent_since = None
         self.term.is_over, self.term = True, Term(self._forget_soon)
-        self.restarts += 1
+        self._supervisor.restarts += 1
         named = set(fault.suspects)
         suspects = [call for call in calls if call.request.call in named]
         if len(suspects) == 1 and (fault.type == "JobTimeoutError" or graphs <= _graph_of(suspects[0])):
@@ -224,7 +224,8 @@ class Post:
             except Exception as error:
                 _log.error("a new worker did not start: %s", error)
                 if attempt >= _MOST_ATTEMPTS:
-                    self._fail_waiting(ClosedError(f"the server has no worker, since none starts: {error}"))
+                    for call in self._take_calls():
+                        self._fail(call, ClosedError(f"the server has no worker, since none starts: {error}"))
                 await asyncio.sleep(_RETRY_TIME)
             else:
                 if not worker.is_closed:

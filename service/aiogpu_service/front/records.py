@@ -53,7 +53,7 @@ class Record:
         return not self.holders or self.holders[-1].is_over  # With no reminder, only one worker has it.
 
     def lost(self) -> DataLostError:
-        return DataLostError(f"this {self.noun} was lost when the worker was replaced after a fault")
+        return DataLostError(f"this {self.noun} was lost with its worker, after a fault or the loss of a node")
 
     def arrive(self, term: Term) -> None:
         self.holders, self.keepers = (
@@ -121,6 +121,7 @@ class Call:
         "is_cancelled",
         "is_suspect",
         "makes",
+        "moves",
         "needs",
         "post",
         "request",
@@ -140,7 +141,7 @@ class Call:
         self.makes: Record | None = None  # what it brings to the worker
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
         self.post: Post | None = None  # once it has been routed
-        self.interruptions = 0
+        self.interruptions = self.moves = 0  # by faults, and by the loss of its post
         self.is_suspect = self.is_cancelled = False
 
     @property

@@ -1,27 +1,28 @@
-"""Chooses among several workers, and keeps the order of calls across them.
+"""Keeps the order of calls across several workers.
 
 A worker keeps the order of the calls that it is given. So a call follows the unanswered calls that it conflicts with,
 if they are all with one worker that it can go to. Otherwise it is held here until they are answered.
 """
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Hashable, Iterator
+from collections import deque
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from aiogpu import ArgumentError, Error
+from aiogpu import ArgumentError, ClosedError, DataLostError, Error
 from aiogpu.protocol import messages as wire
+from aiogpu.protocol.errors import CancelledError
 from aiogpu_service.arena import Arena
-from aiogpu_service.front.errands import Copying, Survey
+from aiogpu_service.front.errands import Copying, Errand, Survey
+from aiogpu_service.front.placement import NO_WORKER, VARIABLES, Placement
 from aiogpu_service.front.post import Post
-from aiogpu_service.front.records import Call, DataRecord, GraphRecord, KernelRecord, Record
+from aiogpu_service.front.records import Call, DataRecord, KernelRecord, Record
 
 if TYPE_CHECKING:
     from aiogpu_service.front.supervisor import Supervisor
 
-_SLACK = 4  # calls that a worker may have beyond the least busy one, before its data is copied to that
-# Every job reads the first, and a barrier writes it. A kernel that has `__device__` variables writes the second.
-_ORDER, _VARIABLES = "order", "variables"
+_ORDER = "order"  # Every job reads it, and a barrier writes it.
+_MOST_MOVES = 2  # Else a job that takes a node down would take them all.
 
 
 class _Traffic:
@@ -31,8 +32,8 @@ class _Traffic:
 
     def __init__(self) -> None:
         self.users = 0
-        self.readers: Counter[Post] = Counter()  # that have been routed
-        self.writers: Counter[Post] = Counter()
+        self.readers: dict[Post, int] = {}  # that have been routed
+        self.writers: dict[Post, int] = {}
         self.held_writer: _Entry | None = None  # the last that has not
         self.held_readers: set[_Entry] = set()  # since then
         self.waiting: list[_Entry] = []  # for a worker to be through with it, or for its copy
@@ -40,10 +41,11 @@ class _Traffic:
 
 
 class _Entry:
-    __slots__ = ("ahead", "behind", "call", "uses")
+    __slots__ = ("ahead", "behind", "call", "pin", "uses")
 
-    def __init__(self, call: Call, uses: dict[Hashable, bool]) -> None:
+    def __init__(self, call: Call, uses: dict[Hashable, bool], pin: Post | None) -> None:
         self.call = call
+        self.pin = pin  # the post of the device that it names
         self.uses = uses  # whether it writes each
         self.ahead = 0  # held calls that it must not overtake
         self.behind: list[_Entry] = []
@@ -54,13 +56,12 @@ class Router:
         self._supervisor = supervisor
         self._posts = supervisor.posts
         self._arena = arena
-        self._most_copied = most_copied
+        self._placement = Placement(self._posts, most_copied)
         self._loop = asyncio.get_running_loop()
         self._traffic: dict[Hashable, _Traffic] = {}
         self._held: dict[Call, _Entry] = {}
         self._routed: dict[Call, _Entry] = {}
         self._due: deque[_Entry] = deque()
-        self._turn = 0
 
     def close(self) -> list[Call]:
         held, self._held = self._held, {}
@@ -68,13 +69,47 @@ class Router:
 
     def submit(self, call: Call) -> None:
         request = call.request
+        if not self._posts:
+            if type(request) is wire.Delete:  # What it names has gone with the workers.
+                return self._supervisor.settle(call, wire.Done(0), ())
+            return self._supervisor.fail(call, ClosedError(NO_WORKER))
         if type(request) is wire.Stats:
             return Survey(self._supervisor, call).start()
         if type(request) in (wire.Drive, wire.Delete, wire.Compile):  # These are not ordered with jobs.
             resident = request.graph if type(request) is wire.Drive else getattr(request, "id", "")
             home = next((post for post in self._posts if resident in post.residents), None)
-            return (home or self._least_busy(self._posts)).submit(call)
-        self._held[call] = entry = self._enter(call, _uses(call))
+            return (home or self._placement.least_busy()).submit(call)
+        try:
+            pin = self._placement.pin(request)
+        except ArgumentError as error:
+            return self._supervisor.fail(call, error)
+        return self._hold(call, pin)
+
+    def take_back(self, calls: list[Call]) -> None:
+        """Their post has gone. They and the calls that are held here line up again, in the order of their arrival."""
+        entries, self._held = self._held, {}
+        for entry in entries.values():
+            for key in entry.uses:
+                traffic = self._traffic[key]
+                traffic.held_writer, traffic.held_readers, traffic.waiting = None, set(), []
+            self._leave(entry)
+        for call in calls:
+            if (released := self._release(call)) is not None:
+                entries[call] = released
+            call.post, call.moves = None, call.moves + 1
+        self._due.clear()
+        for call in sorted({*calls, *entries}, key=lambda each: each.request.call if each.request else 0):
+            if call.request is None:
+                continue
+            if (error := _reason_to_drop(call)) is not None:
+                self._supervisor.fail(call, error)
+            elif call in entries:
+                self._hold(call, entries[call].pin)
+            else:
+                self.submit(call)
+
+    def _hold(self, call: Call, pin: Post | None) -> None:
+        self._held[call] = entry = self._enter(call, _uses(call), pin)
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
             for earlier in (traffic.held_writer, *(traffic.held_readers if writes else ())):
@@ -97,7 +132,10 @@ class Router:
             reply.device += post.first_device
         elif type(reply) is wire.Status and "device" in reply.graph.stats:
             reply.graph.stats["device"] += post.first_device
-        if (entry := self._routed.pop(call, None)) is not None:
+        self._release(call)
+
+    def _release(self, call: Call) -> _Entry | None:
+        if (entry := self._routed.pop(call, None)) is not None and (post := call.post) is not None:
             for key, writes in entry.uses.items():
                 traffic = self._traffic[key]
                 counts = traffic.writers if writes else traffic.readers
@@ -106,13 +144,14 @@ class Router:
                     del counts[post]
                     self._wake(traffic)
             self._leave(entry)
+        return entry
 
-    def _enter(self, call: Call, uses: dict[Hashable, bool]) -> _Entry:
+    def _enter(self, call: Call, uses: dict[Hashable, bool], pin: Post | None = None) -> _Entry:
         for key in uses:
             if (traffic := self._traffic.get(key)) is None:
                 traffic = self._traffic[key] = _Traffic()
             traffic.users += 1
-        return _Entry(call, uses)
+        return _Entry(call, uses, pin)
 
     def _leave(self, entry: _Entry) -> None:
         for key in entry.uses:
@@ -142,8 +181,9 @@ class Router:
             if call.request is not None:
                 if (error := call.broken_dependency()) is not None:
                     raise error
-                post = self._choose(entry)
-                if (obstacle := self._obstacle(entry, post)) is not None:
+                conflicts = self._conflicts(entry)
+                post = self._choose(entry, conflicts)
+                if (obstacle := self._obstacle(call, post, conflicts)) is not None:
                     return obstacle.waiting.append(entry)
         except Error as error:
             self._supervisor.fail(call, error)
@@ -159,8 +199,6 @@ class Router:
         entry.behind.clear()
         if post is None or call.request is None:
             return self._leave(entry)
-        if type(getattr(part := _placed(call.request), "device", None)) is int:
-            part.device -= post.first_device
         self._count(entry, post)
         return post.submit(call)
 
@@ -168,61 +206,42 @@ class Router:
         self._routed[entry.call] = entry
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
-            (traffic.writers if writes else traffic.readers)[post] += 1
+            counts = traffic.writers if writes else traffic.readers
+            counts[post] = counts.get(post, 0) + 1
             if writes and isinstance(key, Record):  # The other copies are about to be stale.
                 key.holders = (post.term,) if post.term in key.holders else ()
 
-    def _conflicts(self, entry: _Entry) -> Iterator[tuple[Hashable, Post]]:
+    def _conflicts(self, entry: _Entry) -> list[tuple[Hashable, Post]]:
+        conflicts = []
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
-            yield from ((key, post) for post in (*traffic.writers, *(traffic.readers if writes else ())))
+            if writes or traffic.writers:
+                conflicts += [(key, post) for post in (*traffic.writers, *(traffic.readers if writes else ()))]
+        return conflicts
 
-    def _holders(self, record: Record) -> list[Post]:
-        return [post for post in self._posts if post.term in record.holders]
+    def _choose(self, entry: _Entry, conflicts: list[tuple[Hashable, Post]]) -> Post:
+        if not self._posts:
+            raise ClosedError(NO_WORKER)
+        if entry.pin in self._posts:
+            return entry.pin
+        if entry.pin is not None:
+            self._placement.unpin(entry.call.request)
+        conflicting = next((post for key, post in conflicts if key is not _ORDER), None) if conflicts else None
+        return self._placement.choose(entry.call.request, entry.uses, conflicting)
 
-    def _choose(self, entry: _Entry) -> Post:
-        request, count = entry.call.request, len(self._supervisor.hello.devices)
-        if type(device := getattr(_placed(request), "device", None)) is int:
-            if device >= count:
-                raise ArgumentError(f"there is no device {device}: the server has {count}")
-            return next(post for post in reversed(self._posts) if post.first_device <= device)
-        for key in entry.uses:
-            if type(key) is GraphRecord and (holders := self._holders(key)):
-                return holders[0]
-        if _VARIABLES in entry.uses:  # as in a scheduler
-            return self._posts[0]
-        for key, post in self._conflicts(entry):
-            if key is not _ORDER:
-                return post
-        # It goes to the most bytes. Data that a job only reads is copied to spare a worker that is backed up.
-        held, most = Counter[Post](), min(map(_busyness, self._posts)) + _SLACK
-        for key, writes in entry.uses.items():
-            if type(key) is DataRecord:
-                stays = writes or type(request) is wire.Fetch or key.layout.nbytes > self._most_copied
-                held.update({post: key.layout.nbytes + 1 for post in self._holders(key) if stays or post.load <= most})
-        best = max(held.values(), default=0)
-        return self._least_busy([post for post in self._posts if held[post] == best])
-
-    def _least_busy(self, posts: list[Post]) -> Post:
-        """Equals take turns."""
-        post = min(posts, key=lambda each: (_busyness(each), (self._posts.index(each) - self._turn) % len(self._posts)))
-        if len(posts) > 1:
-            self._turn = self._posts.index(post) + 1
-        return post
-
-    def _obstacle(self, entry: _Entry, post: Post) -> _Traffic | None:
+    def _obstacle(self, call: Call, post: Post, conflicts: list[tuple[Hashable, Post]]) -> _Traffic | None:
         """What it must wait for before it goes there."""
-        for key, other in self._conflicts(entry):
+        for key, other in conflicts:
             if other is not post or key is _ORDER:
                 return self._traffic[key]
-        call, obstacle = entry.call, None
+        obstacle = None
         for record in call.needs:
             traffic = self._traffic.get(record)
             if traffic is None or record.reminder or traffic.writers or record.is_lost or post.term in record.holders:
                 continue
             if not isinstance(record, DataRecord):
                 raise ArgumentError("this graph's buffers are on another device")
-            if holders := self._holders(record):
+            if holders := self._placement.holders(record):
                 obstacle = traffic
                 if not traffic.is_copying:
                     self._copy(record, holders[0], call)
@@ -247,16 +266,15 @@ def _uses(call: Call) -> dict[Hashable, bool]:
         if not isinstance(record, KernelRecord):
             uses[record] = False
         elif record.info.stateful:
-            uses[_VARIABLES] = True
+            uses[VARIABLES] = True
     return uses | dict.fromkeys(filter(None, (*call.writes, call.makes)), True)
 
 
-def _placed(request: Any) -> Any:
-    """The part of a request that may name a device."""
-    if type(request) is wire.Submit:
-        return request.job
-    return request.graph if type(request) is wire.Launch else request
-
-
-def _busyness(post: Post) -> float:
-    return float("inf") if post.worker is None else post.load
+def _reason_to_drop(call: Call) -> Error | None:
+    if isinstance(call.caller, Errand):
+        return DataLostError("the worker that was asked has gone")
+    if call.is_cancelled:
+        return CancelledError("the job was cancelled")
+    if call.moves > _MOST_MOVES:
+        return ClosedError(f"this call was with {call.moves} workers in turn whose nodes were lost")
+    return None

@@ -65,7 +65,7 @@ async def readiness(exchange: Exchange) -> Response:
 async def list_devices(exchange: Exchange) -> Response:
     """The devices, the operator's functions and the limits."""
     hello = exchange.desk.supervisor.hello
-    return exchange.reply(200, replies.Devices(hello.devices, hello.functions, exchange.desk.settings.limits()))
+    return exchange.reply(200, replies.Devices(hello.devices, hello.functions, hello.limits))
 
 
 @route("POST /v1/barrier", {204: None})

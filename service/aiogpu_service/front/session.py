@@ -40,8 +40,10 @@ class Session(Channel):
         super().connection_made(transport)
         transport.set_write_buffer_limits(self._desk.settings.max_pending_bytes // 16)
         self._sessions.add(self)
-        hello = self._desk.supervisor.hello
-        self.send(wire.Hello(0, hello.devices, hello.functions, self._desk.settings.limits(), hello.declared), (), True)
+        self.greet()
+
+    def greet(self) -> None:
+        self.send(self._desk.supervisor.hello, (), True)
 
     def allocate(self, nbytes: int) -> Attachment | None:
         desk = self._desk

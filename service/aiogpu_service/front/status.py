@@ -56,7 +56,7 @@ async def _status(exchange: Exchange, request: Stats) -> Status:
     running = sum(len(post.flying) for post in supervisor.posts)
     return Status(
         ready=desk.is_ready,
-        restarts=sum(post.restarts for post in supervisor.posts),
+        restarts=supervisor.restarts,
         queued=supervisor.pending - running,
         running=running,
         jobs=meter.jobs(),

@@ -1,11 +1,11 @@
 """The list of workers, and the life of a call: it is numbered, goes to a worker's post, and is settled once."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from aiogpu import ClosedError, Error
+from aiogpu import Error
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.errors import CancelledError, describe
@@ -18,32 +18,57 @@ from aiogpu_service.settings import Settings
 
 
 class Supervisor:
-    hello: Hello  # with the devices of all workers
-
-    def __init__(self, launchers: Sequence[Launcher], settings: Settings, arena: Arena) -> None:
-        self.pending = self.pending_bytes = 0
+    def __init__(self, settings: Settings, arena: Arena, *, is_routed: bool) -> None:
+        self.pending = self.pending_bytes = self.restarts = 0
         self.latest = 0  # the number of the last call
-        self.posts = [Post(self, launch, settings) for launch in launchers]
+        self.posts: list[Post] = []
+        self.hello = Hello(0, [], [], settings.limits(), is_routed=is_routed)  # with the devices of all workers
+        self.watchers: list[Callable[[], None]] = []  # of `hello`
+        self._settings = settings
         # One worker keeps the order of calls by itself.
-        self._router = Router(self, arena, settings.max_output) if len(self.posts) > 1 else None
-        self._route = (self._router or self.posts[0]).submit
+        self._router = Router(self, arena, settings.max_output) if is_routed else None
 
-    async def start(self) -> None:
-        for outcome in await asyncio.gather(*(post.start() for post in self.posts), return_exceptions=True):
+    async def start(self, launchers: Sequence[Launcher]) -> None:
+        """All of these workers, or none."""
+        posts = [Post(self, launch, self._settings) for launch in launchers]
+        for outcome in await asyncio.gather(*(post.start() for post in posts), return_exceptions=True):
             if outcome is not None:
-                self.close(ClosedError("a worker did not start"))
+                for post in posts:
+                    post.vacate()
                 raise outcome
+        for post in posts:
+            self.admit(post)
+
+    def admit(self, post: Post) -> None:
+        self.posts.append(post)
+        self._route = (self._router or post).submit
+        self.hello = replace(self.hello, functions=post.hello.functions, declared=post.hello.declared)
+        self._number_devices()
+
+    def dismiss(self, post: Post) -> None:
+        """Its calls go to the others. The last post takes its place, so that the rest keep their devices' numbers."""
+        calls = post.vacate()
+        if self._router is not None and post in self.posts:
+            self.posts[self.posts.index(post)] = self.posts[-1]
+            self.posts.pop()
+            self._number_devices()
+            self._router.take_back(calls)
+
+    def _number_devices(self) -> None:
         devices: list[DeviceInfo] = []
         for post in self.posts:
             post.first_device = len(devices)
             devices += [replace(each, index=post.first_device + each.index) for each in post.hello.devices]
-        self.hello = replace(self.posts[0].hello, devices=devices)
+        self.hello = replace(self.hello, devices=devices)
+        for watcher in self.watchers:
+            watcher()
 
     def close(self, error: Error) -> None:
         for call in self._router.close() if self._router else ():
             self.fail(call, error)
         for post in self.posts:
-            post.close(error)
+            for call in post.vacate():
+                self.fail(call, error)
 
     @property
     def has_worker(self) -> bool:

@@ -1,15 +1,28 @@
-"""The settings that reach a worker. The token is not among them."""
+"""The settings that reach a worker, and whoever starts it. The token is not among them."""
+
+from typing import TYPE_CHECKING, Self
 
 import msgspec
+
+if TYPE_CHECKING:
+    from aiogpu_service.settings import Settings
 
 
 class Config(msgspec.Struct, frozen=True):
     devices: str | None
     app: str | None
-    is_exposed: bool
     sandbox: bool
     spin: float
+    start_time: float
     max_output: int
+    max_pending_bytes: int
     max_run_time: float
     max_compile_time: float
     max_compile_memory: int
+    result_bytes: int
+    is_exposed: bool = False
+    node: str | None = None  # by default, the host's name
+
+    @classmethod
+    def of(cls, settings: "Settings", *, is_exposed: bool = False) -> Self:
+        return msgspec.convert({**dict(settings), "is_exposed": is_exposed}, cls)

@@ -27,10 +27,12 @@ class Lookout:
         report = scheduler.stats()
         if request.in_full:
             for entry, device in zip(report["devices"], scheduler.devices, strict=True):
+                entry |= {"index": device.index, "node": self._worker.node}
                 entry["streams"] = [
                     {"name": each.name, "state": each.state, "queued": len(each.flights), "busy_time": each.elapsed}
                     for each in (*device.compute_streams, *device.transfer_streams, device.errand_stream)
                 ]
+            report["workers"] = [{"device": 0, "launches": report["launches"]}]  # A front joins those of several.
             report |= {"residents": self._worker.graphs.residents(), "spans": self._spans(request.past, request.most)}
         if request.watch:
             self._watch(request.watch)

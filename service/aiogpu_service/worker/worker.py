@@ -100,6 +100,7 @@ class Worker:
         self.scheduler = scheduler
         self.config = config
         self.outlet = outlet
+        self.node = config.node or socket.gethostname()
         self.catalog = Catalog(functions)
         self.graphs = Graphs(self)
         self.spoilage = Spoilage()
@@ -127,7 +128,7 @@ class Worker:
 
     def hello(self) -> wire.Hello:
         devices = [
-            DeviceInfo(each.index, each.name, socket.gethostname(), each.backend.kind, each.memory_total)
+            DeviceInfo(each.index, each.name, self.node, each.backend.kind, each.memory_total)
             for each in self.scheduler.devices
         ]
         return wire.Hello(0, devices, sorted(self.catalog.functions), declared=self.catalog.declared())

@@ -125,7 +125,10 @@ function drawLanes(devices, spans) {
 
   const swatch = ([name, background]) => make("span", [make("i", [], { style: { background } }), name]);
   const ticks = [1, 0.75, 0.5, 0.25].map((share) => `${seconds(share * width)} ago`);
-  $("#lanes").replaceChildren(...devices.flatMap((device) => device.streams.map(lane)));
+  const nodes = Map.groupBy(devices, ({ node }) => node);
+  const heading = (node) => (nodes.size > 1 ? [make("h3", [node])] : []);
+  const section = ([node, own]) => [...heading(node), ...own.flatMap((device) => device.streams.map(lane))];
+  $("#lanes").replaceChildren(...[...nodes].flatMap(section));
   $("#times").replaceChildren(...[...ticks, "now"].map((text) => make("span", [text])));
   $("#legend").replaceChildren(...[...legend].sort().slice(0, 16).map(swatch));
 }
@@ -138,7 +141,7 @@ function drawMemory({ devices, pinned }) {
     const axis = make("p", figures.map((text) => make("span", [text])), { className: "axis" });
     return make("div", [name, track, axis], { className: "pool" });
   }
-  const pools = devices.map((device, index) => pool(`Device ${index}: ${device.name}`, device.memory));
+  const pools = devices.map(({ index, name, node, memory }) => pool(`Device ${index}: ${name} on ${node}`, memory));
   $("#memory").replaceChildren(...pools, pool("Pinned on the host", pinned));
 }
 

@@ -1,0 +1,81 @@
+"""Makes this process a driver of a Ray cluster."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from typing import Any
+
+from aiogpu import ArgumentError, Error
+
+_KNOCK_TIME, _JOIN_TIME = 3, 10
+_HIDDEN = [".?*"]  # With ".*", Ray would leave out the folder itself.
+
+_log = logging.getLogger("aiogpu")
+
+
+@contextlib.contextmanager
+def connect(address: str, devices: str | None, app: str | None) -> Iterator[None]:
+    if devices is not None and devices.strip().lower() != "cpu":
+        raise ArgumentError(f"with --ray, Ray deals out the GPUs, so --devices can only be cpu, got {devices!r}")
+    if address != "auto":
+        _knock(address)
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        raise Error(f"--ray needs the extra `ray`, as in pip install '.[ray]': {error}") from None
+    try:
+        with _deadline(address):
+            ray.init(address, logging_level=logging.ERROR)
+        if app is not None and (environment := _environment_for(app)):  # An upload may take long.
+            ray.shutdown()
+            ray.init(address, logging_level=logging.ERROR, runtime_env=environment)
+    except Exception as error:
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise Error(f"cannot join the Ray cluster at {address}: {reason}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ArgumentError(f"--ray takes auto, or the HOST:PORT that `ray start --head` prints, got {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_TIME).close()
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot reach the Ray cluster at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def _deadline(address: str) -> Iterator[None]:
+    """Ray would go on trying for many minutes, in native code that nothing interrupts."""
+
+    def give_up() -> None:
+        questions = "is that its head, and has `ray start` made this machine one of its nodes?"
+        print(f"aiogpu: cannot join the Ray cluster at {address} within {_JOIN_TIME} s: {questions}", file=sys.stderr)
+        os._exit(1)
+
+    (timer := threading.Timer(_JOIN_TIME, give_up)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _environment_for(app: str) -> dict[str, Any]:
+    """What Ray must send to the nodes. The app is found but not imported, since the front never touches CUDA."""
+    name = app.partition(".")[0]
+    if PathFinder.find_spec(name, [os.getcwd()]) is not None:
+        _log.info("sending %s to the nodes, less its hidden files", os.getcwd())
+        return {"working_dir": os.getcwd(), "excludes": _HIDDEN}
+    if not name or (spec := importlib.util.find_spec(name)) is None:
+        return {}  # The nodes may have it.
+    return {"py_modules": list(spec.submodule_search_locations or [str(spec.origin)]), "excludes": _HIDDEN}

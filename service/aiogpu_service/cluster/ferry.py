@@ -1,0 +1,113 @@
+"""The front's end of an actor. A call of Ray's costs as much as thirty small jobs, so each carries all that is due."""
+
+import asyncio
+import concurrent.futures
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from aiogpu import Error
+from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.channel import encode
+from aiogpu.protocol.errors import rebuild
+from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
+from aiogpu.workers import notify
+from aiogpu_service import installed_version
+from aiogpu_service.cluster.loads import MOST_CROSSINGS, Load, Parcel, Sequencer
+from aiogpu_service.front.children import Listener
+
+_MOST_INLINE = 256  # parcels that the loop itself hands to Ray
+
+_decode = Decoder(Reply | Fault).decode
+
+
+class RemoteWorker:
+    hello: Hello
+
+    def __init__(self, ferry: "Ferry", number: int) -> None:
+        self.listener: Listener | None = None
+        self.is_closed = False
+        self._post = ferry.post
+        self._number = number
+
+    def send(self, message: Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None:
+        self._post((self._number, encode(message), attachments))
+
+    def kill(self) -> None:
+        self.listener, self.is_closed = None, True
+        self._post((self._number, None, ()))
+
+
+class Ferry:
+    """One crossing is always under way: for replies to come back by, and so that Ray reports the actor's death."""
+
+    def __init__(self, keeper: Any) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[str] = self._loop.create_future()  # with the reason
+        self._keeper = keeper
+        self._numbers = itertools.count()
+        self._workers: dict[int, RemoteWorker] = {}
+        self._loads = Sequencer()
+        self._crossings = 0
+
+    async def open(self) -> None:
+        """It waits for as long as another of Ray's users has the GPU."""
+        if (version := await self._keeper.version.remote()) != installed_version():
+            raise Error(f"it has aiogpu {version}, and the front has {installed_version()}")
+        self._depart()
+
+    async def start_worker(self) -> RemoteWorker:
+        number = next(self._numbers)
+        self._workers = {key: each for key, each in self._workers.items() if not each.is_closed}
+        self._workers[number] = worker = RemoteWorker(self, number)
+        try:
+            (first,) = _decode(await self._keeper.start.remote(number))
+            if type(first) is not Hello:
+                raise rebuild(first.type, first.error)
+        except BaseException:
+            worker.kill()
+            raise
+        worker.hello = first
+        return worker
+
+    def post(self, parcel: Parcel) -> None:
+        if not self._loads.outbox:
+            self._loop.call_soon(self._depart)
+        self._loads.outbox.append(parcel)
+
+    def _depart(self) -> None:
+        if self._crossings < (MOST_CROSSINGS if self._loads.outbox else 1) and not self.ended.done():
+            self._crossings += 1
+            load = self._loads.depart()
+            if len(load[1]) > _MOST_INLINE or any(attachments for _, _, attachments in load[1]):
+                self._loop.run_in_executor(None, self._cross, load)  # Ray copies it to the object store.
+            else:
+                self._cross(load)
+
+    def _cross(self, load: Load) -> None:
+        try:
+            crossing = self._keeper.cross.remote(load).future()
+        except Exception as error:
+            return notify(self._loop, self._end, error)
+        return crossing.add_done_callback(lambda _: notify(self._loop, self._arrive, crossing))  # type: ignore[no-any-return]
+
+    def _arrive(self, crossing: concurrent.futures.Future[Load]) -> None:
+        self._crossings -= 1
+        if (error := crossing.exception()) is not None:
+            return self._end(error)
+        for number, frame, attachments in self._loads.arrive(crossing.result()):
+            if (worker := self._workers.get(number)) is None:
+                continue
+            worker.is_closed |= frame is None
+            if worker.listener is not None:
+                worker.listener.lose(worker) if frame is None else worker.listener.receive(_decode(frame), attachments)
+        return self._depart()
+
+    def _end(self, error: BaseException) -> None:
+        if not self.ended.done():
+            self.ended.set_result(explain(error))
+
+
+def explain(error: BaseException) -> str:
+    """Ray's messages run to many lines, of which the last has the cause."""
+    return (str(error).strip() or repr(error)).splitlines()[-1].strip()

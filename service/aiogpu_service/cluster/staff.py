@@ -1,0 +1,111 @@
+"""Keeps a worker on each GPU of the cluster, as nodes come and go."""
+
+import asyncio
+import logging
+from typing import Any, Self
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from aiogpu import Error
+from aiogpu_service.cluster.ferry import Ferry, explain
+from aiogpu_service.cluster.keeper import Keeper
+from aiogpu_service.cluster.loads import MOST_CROSSINGS
+from aiogpu_service.front.post import Post
+from aiogpu_service.front.supervisor import Supervisor
+from aiogpu_service.settings import Settings
+from aiogpu_service.worker.config import Config
+
+_CENSUS_INTERVAL = 1.0
+_FIRST_WAIT, _REST_WAIT = 30, 5  # at the start, for one worker and then for the others
+_LONGEST_PAUSE = 60  # before a worker that did not start is tried again
+
+_Seat = tuple[str, int]  # a node's id, and which of its GPUs
+
+_log = logging.getLogger("aiogpu")
+# It has threads for the crossings, and to start a worker and its spare.
+_Keeper: Any = ray.remote(num_cpus=0, max_concurrency=MOST_CROSSINGS + 2, enable_task_events=False)(Keeper)
+
+
+class Staff:
+    def __init__(self, supervisor: Supervisor, settings: Settings, config: Config) -> None:
+        self._supervisor = supervisor
+        self._settings = settings.model_copy(update={"spin": 0})  # A front that spins keeps the GIL from Ray.
+        self._config = config
+        self._gpus = int(config.devices is None)  # for each worker
+        self._seats: dict[_Seat, asyncio.Task[None]] = {}
+
+    async def __aenter__(self) -> Self:
+        """Fails if the nodes that are there now all fail to start a worker."""
+        is_any_free = not self._gpus or (await asyncio.to_thread(ray.available_resources)).get("GPU", 0) >= 1
+        tries = self._follow(await asyncio.to_thread(ray.nodes))
+        if tries and is_any_free:
+            await asyncio.wait(tries, timeout=_FIRST_WAIT, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tries, timeout=_REST_WAIT)
+            if all(each.done() and each.result() for each in tries):
+                raise Error(f"no node of the cluster can start a worker: {tries[0].result()}")
+        else:
+            _log.warning("the cluster has no free GPU yet; to serve the CPU device of each node, add --devices cpu")
+        self._census = asyncio.create_task(self._take_census())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in (tasks := [self._census, *self._seats.values()]):
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    async def _take_census(self) -> None:
+        while True:
+            await asyncio.sleep(_CENSUS_INTERVAL)
+            try:
+                self._follow(await asyncio.to_thread(ray.nodes))
+            except Exception as error:
+                _log.warning("Ray did not list its nodes: %s", explain(error))
+
+    def _follow(self, nodes: list[dict[str, Any]]) -> list[asyncio.Future[str | None]]:
+        """Returns the first try at each new seat, which ends with the reason if it fails."""
+        seats = [
+            (node["NodeID"], number)
+            for node in nodes
+            if node["Alive"]
+            for number in range(int(node["Resources"].get("GPU", 0)) if self._gpus else 1)
+        ]
+        for seat in self._seats.keys() - seats:
+            self._seats.pop(seat).cancel()
+        tries = {seat: asyncio.Future[str | None]() for seat in seats if seat not in self._seats}
+        for seat, first_try in tries.items():
+            self._seats[seat] = asyncio.create_task(self._keep_filled(seat[0], first_try))
+        return list(tries.values())
+
+    async def _keep_filled(self, node: str, first_try: asyncio.Future[str | None]) -> None:
+        pause = _CENSUS_INTERVAL
+        while True:
+            try:
+                await self._serve(node, first_try)
+                pause = _CENSUS_INTERVAL
+            except Exception as error:
+                _log.error("a worker did not start on node %s: %s", node[:8], explain(error))
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                if not first_try.done():
+                    first_try.set_result(explain(error))
+            await asyncio.sleep(pause)
+
+    async def _serve(self, node: str, first_try: asyncio.Future[str | None]) -> None:
+        """For the life of one actor."""
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        placed = _Keeper.options(num_gpus=self._gpus, scheduling_strategy=there)
+        keeper = await asyncio.to_thread(placed.remote, self._config)
+        ferry = Ferry(keeper)
+        post = Post(self._supervisor, ferry.start_worker, self._settings)
+        try:
+            await ferry.open()
+            await post.start()
+            self._supervisor.admit(post)
+            _log.info("a worker has joined, on node %s", post.hello.devices[0].node)
+            if not first_try.done():
+                first_try.set_result(None)
+            _log.warning("a worker has left, on node %s: %s", post.hello.devices[0].node, await ferry.ended)
+        finally:
+            ferry.ended.cancel()
+            self._supervisor.dismiss(post)
+            await asyncio.to_thread(ray.kill, keeper)

@@ -1,0 +1,31 @@
+import sys
+from pathlib import Path
+
+import pytest
+from cluster_kit import WITH_A_DEVICE, nodes_of, serve, start_nodes
+
+import aiogpu_client
+from serving import TOKEN, eventually
+
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("client", "service")]
+
+
+@pytest.fixture(scope="module")
+def server():
+    """Over two nodes."""
+    with start_nodes(**WITH_A_DEVICE) as nodes:
+        nodes.add(**WITH_A_DEVICE)
+        with serve(nodes) as server:
+            eventually(lambda: len(nodes_of(server)) == 2)
+            yield server
+
+
+@pytest.fixture
+async def scheduler(server):
+    async with aiogpu_client.connect(server.url, TOKEN) as scheduler:
+        yield scheduler
+
+
+@pytest.fixture(params=["fused", "while"])
+def engine(request):
+    return request.param

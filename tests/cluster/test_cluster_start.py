@@ -1,0 +1,118 @@
+"""How a server joins a cluster, what it takes there, and how it leaves."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+from cluster_kit import await_nodes, nodes_of, serve, start_nodes
+
+from serving import DEADLINE, Server, eventually, is_alive
+from support import ON_GPU
+
+APP = """
+from pathlib import Path
+
+import aiogpu
+import sibling
+
+
+@aiogpu.function
+def look():
+    folder = Path(__file__).parent
+    return sibling.GREETING + (folder / "weights.txt").read_text(), str(folder), (folder / ".secret").exists()
+"""
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with start_nodes(num_gpus=1 if ON_GPU else 2) as nodes:
+        yield nodes
+
+
+def call(server, function, **options):
+    return server.post("/v1/jobs", {"function": function, **options}).body["result"]
+
+
+def complaint(server):
+    try:
+        assert server.process.wait(DEADLINE) == 1
+    finally:
+        log = server.close()
+    assert "Traceback" not in log
+    return log.splitlines()[-1]
+
+
+def test_each_gpu_is_reserved_and_freed_with_the_server(nodes):
+    count = 1 if ON_GPU else 2
+    with serve(nodes) as first:
+        eventually(lambda: len(nodes_of(first)) == count)
+        environments = [call(first, "environment", device=device) for device in range(count)]
+        assert len({each["CUDA_VISIBLE_DEVICES"] for each in environments}) == count
+        assert not any("AIOGPU_TOKEN" in each for each in environments)
+        processes = [call(first, name, args=[0] * (name == "nap"), device=0) for name in ("nap", "parent")]
+        with serve(nodes) as second:
+            assert second.get("/readyz").status == 503
+            first.process.kill()
+            eventually(lambda: len(nodes_of(second)) == count)
+            eventually(lambda: not any(map(is_alive, processes)))
+            worker = call(second, "nap", args=[0])
+        assert second.process.returncode == 0
+    eventually(lambda: not is_alive(worker))
+
+
+def test_the_cpu_device_of_each_node_runs_an_app_that_ray_has_sent(nodes, tmp_path):
+    for name, text in {"app.py": APP, "sibling.py": "GREETING = 'a'", "weights.txt": "b", ".secret": "c"}.items():
+        (tmp_path / name).write_text(text)
+    with serve(nodes, "--devices", "cpu", app="app", folder=tmp_path) as server:
+        (head,) = nodes_of(server)
+        await_nodes(server, head, other := nodes.add())
+        for device in (0, 1):
+            text, folder, has_secret = call(server, "look", device=device)
+            assert (text, folder != str(tmp_path), has_secret) == ("ab", True, False)
+        command = [sys.executable, "-m", "aiogpu_service", "status", "--url", server.url]
+        environment = server.environment | {"COLUMNS": "200"}
+        shown = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+        assert head in shown
+        assert other[:8] in shown
+        nodes.kill(other)
+        await_nodes(server, head)
+
+
+def test_an_app_that_does_not_import_ends_the_server(nodes):
+    assert "no_such_app did not import" in complaint(serve(nodes, app="no_such_app"))
+
+
+@pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:10001", "127.0.0.1:99999", ":1"])
+def test_an_address_of_the_wrong_form(address):
+    assert "HOST:PORT" in complaint(Server("--ray", address, devices=None))
+
+
+@pytest.mark.parametrize("is_listening", [False, True])
+def test_an_address_where_there_is_no_ray(nodes, is_listening):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        if is_listening:
+            ours.listen()
+        address = f"127.0.0.1:{ours.getsockname()[1]}"
+        server = Server("--ray", address, devices=None, environment=nodes.environment)
+        assert f"the Ray cluster at {address}" in complaint(server)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("import ray; ray.__version__ = '2.0.1'", "Ray: 2.0.1"),
+        ("import aiogpu_service; aiogpu_service.installed_version = lambda: '0.0.1'", "the front has 0.0.1"),
+        ("import sys; sys.modules['ray'] = None", "needs the extra `ray`"),
+        ("import os; os.environ['RAY_AUTH_TOKEN'] = 'wrong'", "token"),
+        ("import os; os.environ['AIOGPU_DEVICES'] = 'cuda:0'", "can only be cpu"),
+    ],
+)
+def test_a_front_that_does_not_match_the_cluster(nodes, change, words):
+    assert words in complaint(serve(nodes, prelude=change))
+
+
+def test_without_the_flag_ray_is_never_imported():
+    with Server(prelude="import sys; sys.modules['ray'] = None") as server:
+        assert server.get("/readyz").status == 200

@@ -1,5 +1,7 @@
 """How a server joins a cluster, what it takes there, and how it leaves."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +23,15 @@ import sibling
 def look():
     folder = Path(__file__).parent
     return sibling.GREETING + (folder / "weights.txt").read_text(), str(folder), (folder / ".secret").exists()
+"""
+FRAGILE_APP = """
+import os
+
+import aiogpu
+
+if os.path.exists({broken!r}):
+    raise ModuleNotFoundError("this node is broken")
+pid = aiogpu.function(name="pid")(lambda: os.getpid())
 """
 
 
@@ -77,6 +88,22 @@ def test_the_cpu_device_of_each_node_runs_an_app_that_ray_has_sent(nodes, tmp_pa
         assert other[:8] in shown
         nodes.kill(other)
         await_nodes(server, head)
+
+
+def test_calls_leave_a_node_whose_worker_no_longer_starts(nodes, tmp_path):
+    broken = tmp_path / "broken"
+    (tmp_path / "app.py").write_text(FRAGILE_APP.format(broken=str(broken)))
+    with serve(nodes, "--devices", "cpu", app="app", folder=tmp_path) as server:
+        (head,) = nodes_of(server)
+        await_nodes(server, head, other := nodes.add())
+        worker = call(server, "pid", device=1)
+        broken.touch()
+        os.kill(worker, signal.SIGKILL)
+        assert call(server, "pid", device=1) == call(server, "pid", device=0)
+        assert nodes_of(server) == [head]
+        broken.unlink()
+        await_nodes(server, head, other)
+        nodes.kill(other)
 
 
 def test_an_app_that_does_not_import_ends_the_server(nodes):

@@ -13,7 +13,7 @@ from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
 from aiogpu.workers import notify
 from aiogpu_service import installed_version
-from aiogpu_service.cluster.loads import MOST_CROSSINGS, Load, Parcel, Sequencer
+from aiogpu_service.cluster.loads import LINGER, MOST_CROSSINGS, Load, Parcel, Sequencer
 from aiogpu_service.front.children import Listener
 
 _MOST_INLINE = 256  # parcels that the loop itself hands to Ray
@@ -88,22 +88,26 @@ class Ferry:
         try:
             crossing = self._keeper.cross.remote(load).future()
         except Exception as error:
-            return notify(self._loop, self._end, error)
+            return notify(self._loop, self.end, error)
         return crossing.add_done_callback(lambda _: notify(self._loop, self._arrive, crossing))  # type: ignore[no-any-return]
 
     def _arrive(self, crossing: concurrent.futures.Future[Load]) -> None:
         self._crossings -= 1
         if (error := crossing.exception()) is not None:
-            return self._end(error)
+            return self.end(error)
         for number, frame, attachments in self._loads.arrive(crossing.result()):
             if (worker := self._workers.get(number)) is None:
                 continue
             worker.is_closed |= frame is None
             if worker.listener is not None:
                 worker.listener.lose(worker) if frame is None else worker.listener.receive(_decode(frame), attachments)
-        return self._depart()
+        if self._loads.outbox:
+            self._depart()
+        elif not self._crossings:  # Those who have just been answered may call again.
+            self._loop.call_later(LINGER, self._depart)
+        return None
 
-    def _end(self, error: BaseException) -> None:
+    def end(self, error: BaseException) -> None:
         if not self.ended.done():
             self.ended.set_result(explain(error))
 

@@ -24,7 +24,7 @@ from aiogpu.protocol.errors import describe
 from aiogpu.protocol.messages import Failed, Hello
 from aiogpu_service import installed_version
 from aiogpu_service.arena import Arena
-from aiogpu_service.cluster.loads import EMPTY, MOST_WAITING, Load, Parcel, Sequencer
+from aiogpu_service.cluster.loads import LINGER, MOST_CROSSINGS, Load, Parcel, Sequencer
 from aiogpu_service.front.children import Child, Children
 from aiogpu_service.worker.config import Config
 
@@ -71,6 +71,9 @@ class _Relay:
         self._workers: dict[int, Child] = {}
         self._loads = Sequencer()
         self._waiting: deque[SimpleQueue[Load]] = deque()
+        self._wanted: deque[int] = deque()  # the sizes of their loads
+        self._replies = 0  # in the outbox
+        self._timer: asyncio.TimerHandle | None = None
         self._tidy()
 
     @classmethod
@@ -86,7 +89,8 @@ class _Relay:
 
     def unload(self, load: Load, way_back: SimpleQueue[Load]) -> None:
         self._waiting.append(way_back)
-        self._send_back()
+        if load[1]:
+            self._wanted.append(len(load[1]))
         for number, request, attachments in self._loads.arrive(load):
             if (worker := self._workers.get(number)) is None:
                 continue
@@ -94,17 +98,27 @@ class _Relay:
                 self._workers.pop(number).kill()
             else:
                 worker.send(msgspec.Raw(request), attachments and [*map(self._share, attachments)])  # type: ignore[arg-type]
-        if len(self._waiting) > MOST_WAITING:
-            self._waiting.popleft().put(EMPTY)
+        self._plan()
 
-    def post(self, parcel: Parcel) -> None:
-        if not self._loads.outbox:
-            self._loop.call_soon(self._send_back)
+    def post(self, parcel: Parcel, replies: int) -> None:
         self._loads.outbox.append(parcel)
+        self._replies += replies
+        self._plan()
+
+    def _plan(self) -> None:
+        """Replies go back once they are as many as the oldest load brought. The front must always be able to send."""
+        if self._waiting and self._replies >= (self._wanted[0] if self._wanted else 1):
+            self._send_back()
+        elif self._timer is None and len(self._waiting) >= (1 if self._loads.outbox else MOST_CROSSINGS):
+            self._timer = self._loop.call_later(LINGER, self._send_back)
 
     def _send_back(self) -> None:
-        if self._loads.outbox and self._waiting:
-            self._waiting.popleft().put(self._loads.depart())
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._wanted:
+            self._wanted.popleft()
+        self._timer, self._replies = None, 0
+        self._waiting.popleft().put(self._loads.depart())
 
     def _share(self, attachment: Attachment) -> Attachment:
         try:
@@ -123,7 +137,7 @@ class _Listener:
         self._number = number
 
     def receive(self, replies: list[Any], attachments: Sequence[Attachment]) -> None:
-        self._post((self._number, encode(replies), attachments))
+        self._post((self._number, encode(replies), attachments), len(replies))
 
     def lose(self, worker: object) -> None:
-        self._post((self._number, None, ()))
+        self._post((self._number, None, ()), 1)

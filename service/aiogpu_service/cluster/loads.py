@@ -4,14 +4,12 @@ from collections.abc import Iterator, Sequence
 
 from aiogpu.protocol.arrays import Attachment
 
-MOST_CROSSINGS = 6  # under way at once, each on a thread of the actor
-MOST_WAITING = 3  # of them, that the actor keeps for replies to come
+MOST_CROSSINGS = 2  # under way at once, each on a thread of the actor
+LINGER = 0.001  # for which one waits to be fuller. That is about what it costs.
 
 # A worker's number, with a request for it or a frame from it. With None in that place, the worker has ended.
 Parcel = tuple[int, bytes | None, Sequence[Attachment]]
 Load = tuple[int, list[Parcel]]  # Those that have parcels are numbered from 1.
-
-EMPTY: Load = 0, []
 
 
 class Sequencer:
@@ -24,7 +22,7 @@ class Sequencer:
 
     def depart(self) -> Load:
         if not self.outbox:
-            return EMPTY
+            return 0, []
         parcels, self.outbox, self._sent = self.outbox, [], self._sent + 1
         return self._sent, parcels
 

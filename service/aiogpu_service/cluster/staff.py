@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aiogpu import Error
-from aiogpu_service.cluster.ferry import Ferry, explain
+from aiogpu_service.cluster.ferry import Ferry, RemoteWorker, explain
 from aiogpu_service.cluster.keeper import Keeper
 from aiogpu_service.cluster.loads import MOST_CROSSINGS
 from aiogpu_service.front.post import Post
@@ -96,7 +96,16 @@ class Staff:
         placed = _Keeper.options(num_gpus=self._gpus, scheduling_strategy=there)
         keeper = await asyncio.to_thread(placed.remote, self._config)
         ferry = Ferry(keeper)
-        post = Post(self._supervisor, ferry.start_worker, self._settings)
+
+        async def launch() -> RemoteWorker:
+            try:
+                return await ferry.start_worker()
+            except Error as error:
+                if post.worker is None:  # Its calls had better go elsewhere than wait for another try.
+                    ferry.end(error)
+                raise
+
+        post = Post(self._supervisor, launch, self._settings)
         try:
             await ferry.open()
             await post.start()

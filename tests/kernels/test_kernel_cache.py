@@ -117,6 +117,14 @@ def test_memory_serves_when_the_disk_cannot(folder):
     assert store.compile(unit(), compiler) == store.compile(unit(), compiler)
 
 
+def test_the_folder_is_not_walked_at_every_compile(folder, monkeypatch):
+    walks, compiler, store = [], Counting(), Cache()
+    monkeypatch.setattr(cache, "_trim", walks.append)
+    for index in range(10):
+        store.compile(unit(str(index)), compiler)
+    assert walks == [folder]
+
+
 def test_memory_and_disk_are_bounded(folder, monkeypatch):
     monkeypatch.setattr(cache, "MEMORY_LIMIT", 3000)
     monkeypatch.setattr(cache, "DISK_LIMIT", 3000)

@@ -30,6 +30,7 @@ class Cache:
     def __init__(self) -> None:
         self._entries: OrderedDict[str, bytes] = OrderedDict()
         self._size = 0
+        self._until_trim = 0  # bytes
         self._lock = threading.Lock()
         self._turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 
@@ -56,7 +57,7 @@ class Cache:
             if _key(unit, toolchain) == key:  # or else a header was edited meanwhile
                 encoded = msgspec.msgpack.encode(_Entry(binary))
                 self._keep(key, encoded)
-                _write(key, encoded)
+                self._save(key, encoded)
             return binary
 
     def _recall(self, key: str) -> _Entry | None:
@@ -66,6 +67,15 @@ class Cache:
                 self._keep(key, encoded)
                 return entry
         return None
+
+    def _save(self, key: str, encoded: bytes) -> None:
+        """To trim looks at every file, which in a full folder takes longer than a compile."""
+        with contextlib.suppress(OSError):
+            _write(key, encoded)
+            self._until_trim -= len(encoded)
+            if self._until_trim < 0:
+                self._until_trim = DISK_LIMIT // 64
+                _trim(_folder())
 
     def _keep(self, key: str, encoded: bytes) -> None:
         with self._lock:
@@ -124,14 +134,12 @@ def _read(key: str) -> bytes | None:
 
 
 def _write(key: str, encoded: bytes) -> None:
-    with contextlib.suppress(OSError):
-        folder = _folder()
-        # A draft that a crash leaves behind has the suffix too, so it is trimmed in its turn.
-        descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
-        with open(descriptor, "wb") as file:
-            file.write(_checksum(encoded) + encoded)
-        os.replace(draft, folder / (key + _SUFFIX))
-        _trim(folder)
+    folder = _folder()
+    # A draft that a crash leaves behind has the suffix too, so it is trimmed in its turn.
+    descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
+    with open(descriptor, "wb") as file:
+        file.write(_checksum(encoded) + encoded)
+    os.replace(draft, folder / (key + _SUFFIX))
 
 
 def _trim(folder: Path) -> None:

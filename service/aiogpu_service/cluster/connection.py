@@ -73,9 +73,10 @@ def _deadline(address: str) -> Iterator[None]:
 def _environment_for(app: str) -> dict[str, Any]:
     """What Ray must send to the nodes. The app is found but not imported, since the front never touches CUDA."""
     name = app.partition(".")[0]
-    if PathFinder.find_spec(name, [os.getcwd()]) is not None:
+    here, spec = PathFinder.find_spec(name, [os.getcwd()]), importlib.util.find_spec(name) if name else None
+    if here is not None and (here.origin or not (spec and spec.origin)):  # A mere folder yields to a module.
         _log.info("sending %s to the nodes, less its hidden files", os.getcwd())
         return {"working_dir": os.getcwd(), "excludes": _HIDDEN}
-    if not name or (spec := importlib.util.find_spec(name)) is None:
+    if spec is None:
         return {}  # The nodes may have it.
     return {"py_modules": list(spec.submodule_search_locations or [str(spec.origin)]), "excludes": _HIDDEN}

@@ -18,6 +18,7 @@ from aiogpu_service.worker.config import Config
 
 _CENSUS_INTERVAL = 1.0
 _FIRST_WAIT, _REST_WAIT = 30, 5  # at the start, for one worker and then for the others
+_GRACE = 5  # for an actor to say that its worker did not start in time
 _LONGEST_PAUSE = 60  # before a worker that did not start is tried again
 
 _Seat = tuple[str, int]  # a node's id, and which of its GPUs
@@ -99,7 +100,7 @@ class Staff:
 
         async def launch() -> RemoteWorker:
             try:
-                return await ferry.start_worker()
+                return await _start_worker(ferry, self._settings.start_time + _GRACE)
             except Error as error:
                 if post.worker is None:  # Its calls had better go elsewhere than wait for another try.
                     ferry.end(error)
@@ -110,11 +111,19 @@ class Staff:
             await ferry.open()
             await post.start()
             self._supervisor.admit(post)
-            _log.info("a worker has joined, on node %s", post.hello.devices[0].node)
+            _log.info("a worker has joined, on node %s", post.node)
             if not first_try.done():
                 first_try.set_result(None)
-            _log.warning("a worker has left, on node %s: %s", post.hello.devices[0].node, await ferry.ended)
+            _log.warning("a worker has left, on node %s: %s", post.node, await ferry.ended)
         finally:
             ferry.ended.cancel()
             self._supervisor.dismiss(post)
             await asyncio.to_thread(ray.kill, keeper)
+
+
+async def _start_worker(ferry: Ferry, patience: float) -> RemoteWorker:
+    """Ray does not report an actor that is stuck on a node that lives."""
+    try:
+        return await asyncio.wait_for(ferry.start_worker(), patience)
+    except TimeoutError:
+        raise Error("its actor has stopped answering") from None

@@ -195,6 +195,9 @@ class Desk:
                 self.delete(record.id)
             elif reply.may_have_run and record.since < request.call:  # Its worker refuses it until the next store.
                 record.reminder, record.since = None, request.call
+            elif not reply.may_have_run:  # Those behind it would take the old value for the new.
+                record.stored = 0 if record.stored == request.call else record.stored
+                record.spoil(range(request.call + 1, self.supervisor.latest + 1))
             return reply
         if record.since < request.call:
             record.reminder, record.since = (wire.Store(0, request.array, record.id), call.attachments), request.call

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiogpu import Error
+from aiogpu import ClosedError, Error
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.errors import rebuild
@@ -74,7 +74,9 @@ class Survey(Errand):
             self._open.remove(call)
             if call.post is not None and type(reply) is wire.Done:
                 self._parts.append((call.post.first_device, reply.result))
-            if not self._open:
+            if not self._open and call.losses:
+                self._supervisor.fail(self._asked, ClosedError("the workers that were asked have gone"))
+            elif not self._open:
                 self._supervisor.settle(self._asked, reply, ())
 
     def _sum_up(self, _: Call, reply: Any) -> Any:

@@ -76,6 +76,10 @@ class Post:
         return calls
 
     @property
+    def node(self) -> str:
+        return self.hello.devices[0].node
+
+    @property
     def load(self) -> int:
         return len(self.flying) + len(self._queue)
 
@@ -145,14 +149,16 @@ class Post:
             call.makes.arrive(self.term)
             if type(request) is Launch and request.is_resident:
                 self.residents.add(call.makes.id)
+        elif call.makes is not None and self.term not in call.makes.keepers:
+            call.makes.keepers += (self.term,)
         self._vigil.keep()
         return True
 
     def _remind(self, worker: Worker, record: Record, call: Call) -> None:
         if record.reminder is None or record.since > call.request.call:
             for written in call.writes:  # Later calls count on what this one would have written.
-                if written.since < call.request.call:
-                    written.reminder, written.holders = None, ()
+                if written.since < call.request.call:  # An earlier store, still under way, must not revive it.
+                    written.reminder, written.holders, written.since = None, (), call.request.call
             raise record.lost()
         worker.send(*record.reminder)
         record.arrive(self.term)

@@ -13,7 +13,7 @@ from aiogpu.protocol.messages import Define, Message
 if TYPE_CHECKING:
     from aiogpu_service.front.post import Post
 
-_NO_CALLS = range(0)
+_MOST_SPOILT = 16
 
 Reminder = tuple[Message, Sequence[Attachment]]
 
@@ -40,7 +40,7 @@ class Record:
         self.since = 0  # the last call that changed it
         self.makers = 0  # calls under way that will bring it to a worker
         self.stored = 0  # the last call that is to replace its whole value
-        self.spoilt = _NO_CALLS  # those that were queued behind one that failed to write it
+        self.spoilt: tuple[range, ...] = ()  # those that were queued behind one that failed to write it
 
     def __del__(self) -> None:
         for term in self.keepers:
@@ -54,6 +54,23 @@ class Record:
 
     def lost(self) -> DataLostError:
         return DataLostError(f"this {self.noun} was lost with its worker, after a fault or the loss of a node")
+
+    def spoil(self, calls: range) -> None:
+        """Those of an earlier failure may still be waiting."""
+        if calls and self.last_spoilt(calls.start) < calls[-1]:
+            spans = sorted((*self.spoilt, calls), key=lambda each: each.stop)
+            if len(spans) > _MOST_SPOILT:  # Better that a call fails for nothing than runs on an old value.
+                spans[:2] = [range(min(spans[0].start, spans[1].start), spans[1].stop)]
+            self.spoilt = tuple(spans)
+
+    def last_spoilt(self, number: int) -> int:
+        """Of the calls that must fail together with that one. 0 if it need not."""
+        for span in reversed(self.spoilt):
+            if span.stop <= number:
+                break
+            if span.start <= number and not span.start <= self.stored < number:
+                return span.stop - 1
+        return 0
 
     def arrive(self, term: Term) -> None:
         self.holders, self.keepers = (
@@ -120,8 +137,8 @@ class Call:
         "interruptions",
         "is_cancelled",
         "is_suspect",
+        "losses",
         "makes",
-        "moves",
         "needs",
         "post",
         "request",
@@ -141,7 +158,8 @@ class Call:
         self.makes: Record | None = None  # what it brings to the worker
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
         self.post: Post | None = None  # once it has been routed
-        self.interruptions = self.moves = 0  # by faults, and by the loss of its post
+        self.interruptions = 0  # by faults
+        self.losses: tuple[Sequence[Post], ...] = ()  # for each node that was lost under it, the posts there
         self.is_suspect = self.is_cancelled = False
 
     @property
@@ -150,16 +168,14 @@ class Call:
 
     def spoil(self, latest: int) -> None:
         """It has failed, and so must the calls up to `latest` that need what it would have written."""
-        first = self.request.call + 1
         for record in self.writes:
-            record.spoilt = range(min(first, record.spoilt.start) if record.spoilt.stop >= first else first, latest + 1)
+            record.spoil(range(self.request.call + 1, latest + 1))
 
     def broken_dependency(self) -> DependencyError | None:
         """For a call that has waited in the front. A worker sees to those that it has."""
-        number = self.request.call
         for record in self.needs:
-            if number in record.spoilt and not record.spoilt.start <= record.stored < number and not record.is_lost:
-                self.spoil(record.spoilt.stop - 1)  # and no later ones, or a steady stream would fail for ever
+            if record.spoilt and (last := record.last_spoilt(self.request.call)) and not record.is_lost:
+                self.spoil(last)  # and no later ones, or a steady stream would fail for ever
                 self.writes = ()
                 return DependencyError(f"it needs {record.noun} from an earlier job that failed or was cancelled")
         return None

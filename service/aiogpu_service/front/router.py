@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from aiogpu_service.front.supervisor import Supervisor
 
 _ORDER = "order"  # Every job reads it, and a barrier writes it.
-_MOST_MOVES = 2  # Else a job that takes a node down would take them all.
+_MOST_LOSSES = 2  # Else a job that takes a node down would take them all.
 
 
 class _Traffic:
@@ -85,7 +85,7 @@ class Router:
             return self._supervisor.fail(call, error)
         return self._hold(call, pin)
 
-    def take_back(self, calls: list[Call]) -> None:
+    def take_back(self, calls: list[Call], same_node: list[Post]) -> None:
         """Their post has gone. They and the calls that are held here line up again, in the order of their arrival."""
         entries, self._held = self._held, {}
         for entry in entries.values():
@@ -96,7 +96,9 @@ class Router:
         for call in calls:
             if (released := self._release(call)) is not None:
                 entries[call] = released
-            call.post, call.moves = None, call.moves + 1
+            if not any(call.post in posts for posts in call.losses):  # A node's posts are dismissed one by one.
+                call.losses += (same_node,)
+            call.post = None
         self._due.clear()
         for call in sorted({*calls, *entries}, key=lambda each: each.request.call if each.request else 0):
             if call.request is None:
@@ -275,6 +277,6 @@ def _reason_to_drop(call: Call) -> Error | None:
         return DataLostError("the worker that was asked has gone")
     if call.is_cancelled:
         return CancelledError("the job was cancelled")
-    if call.moves > _MOST_MOVES:
-        return ClosedError(f"this call was with {call.moves} workers in turn whose nodes were lost")
+    if len(call.losses) > _MOST_LOSSES:
+        return ClosedError(f"this call was with {len(call.losses)} workers in turn whose nodes were lost")
     return None

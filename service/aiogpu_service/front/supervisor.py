@@ -52,7 +52,7 @@ class Supervisor:
             self.posts[self.posts.index(post)] = self.posts[-1]
             self.posts.pop()
             self._number_devices()
-            self._router.take_back(calls)
+            self._router.take_back(calls, [each for each in self.posts if each.node == post.node])
 
     def _number_devices(self) -> None:
         devices: list[DeviceInfo] = []

@@ -49,6 +49,7 @@ class Ferry:
         self._workers: dict[int, RemoteWorker] = {}
         self._loads = Sequencer()
         self._crossings = 0
+        self.ended.add_done_callback(lambda _: self._loads.outbox.clear())  # It holds the front's shared memory.
 
     async def open(self) -> None:
         """It waits for as long as another of Ray's users has the GPU."""
@@ -73,7 +74,8 @@ class Ferry:
     def post(self, parcel: Parcel) -> None:
         if not self._loads.outbox:
             self._loop.call_soon(self._depart)
-        self._loads.outbox.append(parcel)
+        if not self.ended.done():
+            self._loads.outbox.append(parcel)
 
     def _depart(self) -> None:
         if self._crossings < (MOST_CROSSINGS if self._loads.outbox else 1) and not self.ended.done():

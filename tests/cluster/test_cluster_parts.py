@@ -1,6 +1,7 @@
 """What needs no running cluster."""
 
 import asyncio
+import random
 import weakref
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import pytest
 from aiogpu import Error
 from aiogpu_service.cluster.connection import _environment_for
 from aiogpu_service.cluster.ferry import Ferry
+from aiogpu_service.cluster.loads import Sequencer
 
 
 def test_a_folder_with_the_name_of_the_app_does_not_hide_it(tmp_path, monkeypatch):
@@ -19,6 +21,25 @@ def test_a_folder_with_the_name_of_the_app_does_not_hide_it(tmp_path, monkeypatc
     (app := tmp_path / "some_models.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     assert _environment_for("some_models")["py_modules"] == [str(app)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_parcels_keep_their_order_however_loads_arrive(seed):
+    draw, sender, receiver, sent, loads = random.Random(seed), Sequencer(), Sequencer(), [], []
+    for number in range(300):
+        attachments = [np.uint8([number % 256, n]) for n in range(draw.choice([0] * 9 + [2]))]
+        sent.append((number, draw.randbytes(draw.choice([0, 9, 5000, 40_000, 120_000])), attachments))
+        sender.outbox.append(sent[-1])
+        loads += [sender.depart() for _ in range(draw.choice([0, 0, 0, 1, 2]))]
+    while sender.outbox:
+        loads.append(sender.depart())
+    draw.shuffle(loads)
+    np.testing.assert_equal([parcel for load in loads for parcel in receiver.arrive(load)], sent)
+
+
+def test_small_jobs_travel_many_to_a_call_and_not_by_the_object_store():
+    (sender := Sequencer()).outbox += [(0, bytes(4200), ())] * 32
+    assert [len(sender.depart()) // 4200 for _ in range(3)] == [23, 9, 0]
 
 
 async def test_a_ferry_that_has_ended_holds_no_array():

@@ -13,10 +13,8 @@ from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
 from aiogpu.workers import notify
 from aiogpu_service import installed_version
-from aiogpu_service.cluster.loads import LINGER, MOST_CROSSINGS, Load, Parcel, Sequencer
+from aiogpu_service.cluster.loads import DIRECT, LINGER, MOST_CROSSINGS, Load, Parcel, Sequencer
 from aiogpu_service.front.children import Listener
-
-_MOST_INLINE = 256  # parcels that the loop itself hands to Ray
 
 _decode = Decoder(Reply | Fault).decode
 
@@ -35,7 +33,7 @@ class RemoteWorker:
 
     def kill(self) -> None:
         self.listener, self.is_closed = None, True
-        self._post((self._number, None, ()))
+        self._post((self._number, b"", ()))
 
 
 class Ferry:
@@ -78,13 +76,12 @@ class Ferry:
             self._loads.outbox.append(parcel)
 
     def _depart(self) -> None:
-        if self._crossings < (MOST_CROSSINGS if self._loads.outbox else 1) and not self.ended.done():
+        while self._crossings < (MOST_CROSSINGS if self._loads.outbox else 1) and not self.ended.done():
             self._crossings += 1
-            load = self._loads.depart()
-            if len(load[1]) > _MOST_INLINE or any(attachments for _, _, attachments in load[1]):
-                self._loop.run_in_executor(None, self._cross, load)  # Ray copies it to the object store.
-            else:
+            if isinstance(load := self._loads.depart(), bytes) and len(load) <= DIRECT:
                 self._cross(load)
+            else:  # Ray copies it to the object store, and may wait for room there.
+                self._loop.run_in_executor(None, self._cross, load)
 
     def _cross(self, load: Load) -> None:
         try:
@@ -100,9 +97,9 @@ class Ferry:
         for number, frame, attachments in self._loads.arrive(crossing.result()):
             if (worker := self._workers.get(number)) is None:
                 continue
-            worker.is_closed |= frame is None
+            worker.is_closed |= not frame
             if worker.listener is not None:
-                worker.listener.lose(worker) if frame is None else worker.listener.receive(_decode(frame), attachments)
+                worker.listener.receive(_decode(frame), attachments) if frame else worker.listener.lose(worker)
         if self._loads.outbox:
             self._depart()
         elif not self._crossings:  # Those who have just been answered may call again.

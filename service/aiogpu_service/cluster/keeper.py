@@ -4,6 +4,7 @@ So a fault costs neither the GPU nor the time that Ray takes to start a process,
 """
 
 import asyncio
+import math
 import os
 import socket
 import tempfile
@@ -72,7 +73,7 @@ class _Relay:
         self._loads = Sequencer()
         self._waiting: deque[SimpleQueue[Load]] = deque()
         self._wanted: deque[int] = deque()  # the sizes of their loads
-        self._replies = 0  # in the outbox
+        self._replies = 0.0  # in the outbox
         self._timer: asyncio.TimerHandle | None = None
         self._tidy()
 
@@ -89,12 +90,12 @@ class _Relay:
 
     def unload(self, load: Load, way_back: SimpleQueue[Load]) -> None:
         self._waiting.append(way_back)
-        if load[1]:
-            self._wanted.append(len(load[1]))
-        for number, request, attachments in self._loads.arrive(load):
+        if parcels := self._loads.arrive(load):
+            self._wanted.append(len(parcels))
+        for number, request, attachments in parcels:
             if (worker := self._workers.get(number)) is None:
                 continue
-            if request is None:
+            if not request:
                 self._workers.pop(number).kill()
             else:
                 worker.send(msgspec.Raw(request), attachments and [*map(self._share, attachments)])  # type: ignore[arg-type]
@@ -117,8 +118,9 @@ class _Relay:
             self._timer.cancel()
         if self._wanted:
             self._wanted.popleft()
-        self._timer, self._replies = None, 0
         self._waiting.popleft().put(self._loads.depart())
+        self._timer, self._replies = None, math.inf if self._loads.outbox else 0  # What is left is overdue.
+        self._plan()
 
     def _share(self, attachment: Attachment) -> Attachment:
         try:
@@ -140,4 +142,4 @@ class _Listener:
         self._post((self._number, encode(replies), attachments), len(replies))
 
     def lose(self, worker: object) -> None:
-        self._post((self._number, None, ()), 1)
+        self._post((self._number, b"", ()), 1)

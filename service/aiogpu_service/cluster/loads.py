@@ -1,15 +1,25 @@
 """What crosses between the front and an actor. Ray may run calls, and report their ends, in any order."""
 
-from collections.abc import Iterator, Sequence
+import bisect
+import itertools
+from collections.abc import Sequence
+
+import msgspec
 
 from aiogpu.protocol.arrays import Attachment
+from aiogpu.protocol.channel import encode
 
-MOST_CROSSINGS = 2  # under way at once, each on a thread of the actor
+MOST_CROSSINGS = 3  # under way at once, each on a thread of the actor
 LINGER = 0.001  # for which one waits to be fuller. That is about what it costs.
+# Ray sends over 100 KiB through its object store, which costs as much as three calls.
+DIRECT = 96 << 10
+_PARCEL_HEADER = 16
 
-# A worker's number, with a request for it or a frame from it. With None in that place, the worker has ended.
-Parcel = tuple[int, bytes | None, Sequence[Attachment]]
-Load = tuple[int, list[Parcel]]  # Those that have parcels are numbered from 1.
+# A worker's number, with a request for it or a frame from it. With no bytes, the worker has ended.
+Parcel = tuple[int, bytes, Sequence[Attachment]]
+Load = bytes | tuple[bytes, list[Attachment]]  # Bare bytes are spared Ray's pickling.
+
+_decode = msgspec.msgpack.Decoder(tuple[int, list[tuple[int, bytes, int]]]).decode
 
 
 class Sequencer:
@@ -21,14 +31,27 @@ class Sequencer:
         self._early: dict[int, list[Parcel]] = {}
 
     def depart(self) -> Load:
+        """It may leave some of the outbox for the next."""
         if not self.outbox:
-            return 0, []
-        parcels, self.outbox, self._sent = self.outbox, [], self._sent + 1
-        return self._sent, parcels
+            return b""
+        ends = list(itertools.accumulate(len(parcel[1]) + _PARCEL_HEADER for parcel in self.outbox))
+        count = (ends[-1] <= 2 * DIRECT and bisect.bisect(ends, DIRECT)) or len(ends)
+        parcels, self.outbox, self._sent = self.outbox[:count], self.outbox[count:], self._sent + 1
+        manifest = encode((self._sent, [(worker, content, len(attached)) for worker, content, attached in parcels]))
+        attachments = [each for parcel in parcels for each in parcel[2]]
+        return (manifest, attachments) if attachments else manifest
 
-    def arrive(self, load: Load) -> Iterator[Parcel]:
-        if number := load[0]:
-            self._early[number] = load[1]
+    def arrive(self, load: Load) -> list[Parcel]:
+        """Those whose turn has come."""
+        manifest, attachments = (load, []) if isinstance(load, bytes) else load
+        if manifest:
+            (number, listed), rest = _decode(manifest), iter(attachments)
+            self._early[number] = [
+                (worker, content, [*itertools.islice(rest, count)] if count else ())
+                for worker, content, count in listed
+            ]
+        parcels: list[Parcel] = []
         while self._taken + 1 in self._early:
             self._taken += 1
-            yield from self._early.pop(self._taken)
+            parcels += self._early.pop(self._taken)
+        return parcels

@@ -311,7 +311,7 @@ class RemoteResident:
                 handle.connection.send(Cancel(request.call))
             raise
         if getattr(answer[0], "ready", False):
-            self.iterations = answer[0].iteration
+            self.iterations = max(self.iterations, answer[0].iteration)  # Large replies may overtake each other.
         return answer
 
 

@@ -114,6 +114,23 @@ async def test_a_resident_by_hand(scheduler):
         await resident.step(x=[0, 0])
 
 
+async def test_a_late_reply_does_not_turn_the_iterations_back(scheduler, monkeypatch):
+    ask, has_overtaken = scheduler._courier.ask, asyncio.Event()
+
+    async def in_reverse(*request):
+        reply, attachments = await ask(*request)
+        if reply.iteration == 1:
+            await has_overtaken.wait()
+        has_overtaken.set()
+        return reply, attachments
+
+    async with scheduler.resident(doubling_graph()) as resident:
+        with monkeypatch.context() as patch:
+            patch.setattr(scheduler._courier, "ask", in_reverse)
+            await asyncio.gather(resident.step(x=[1, 2]), resident.step(x=[3, 4]))
+        assert resident.iterations == 2
+
+
 async def test_when_the_server_goes_every_await_ends_and_a_later_call_connects_again(tmp_path):
     x, gate = np.ones(1, "float32"), tmp_path / "gate"
     with Server(app="served_app", environment={"TMPDIR": tmp_path}) as first:

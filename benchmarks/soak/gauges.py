@@ -11,6 +11,9 @@ Sample = dict[tuple[str, str], float]  # by holder and measure
 
 # A median may rise by so much, beyond its noise. Heaps and pools, of threads too, follow the busiest moment so far.
 SLACK = {"RSS MiB": 8, "shared MiB": 16, "threads": 8, "descriptors": 4, "used MiB": 1, "reserved MiB": 16}
+# Heaps and the pages of pools fill for about three minutes, which only the warm-up of a full soak covers.
+_FILLING = 24  # MiB of RSS
+_FULL_SOAK = 1800  # seconds
 WORKER = ("worker", "pinned", "device")  # These start afresh at a fault.
 
 
@@ -50,11 +53,11 @@ class Trend(NamedTuple):
         return self.late - self.early > self.allowed
 
 
-def trends(warm: Sequence[Sample], of_one_worker: Sequence[Sample]) -> list[Trend]:
-    found = []
+def trends(warm: Sequence[Sample], of_one_worker: Sequence[Sample], seconds: float = _FULL_SOAK) -> list[Trend]:
+    found, slack = [], {**SLACK, "RSS MiB": SLACK["RSS MiB"] + _FILLING * max(1 - seconds / _FULL_SOAK, 0)}
     for holder, measure in warm[0]:
         values = [sample[holder, measure] for sample in (of_one_worker if holder in WORKER else warm)]
         third = max(len(values) // 3, 1)
         (low, early, high), late = np.percentile(values[:third], [25, 50, 75]), float(np.median(values[-third:]))
-        found.append(Trend(holder, measure, early, late, max(values), SLACK[measure] + high - low))
+        found.append(Trend(holder, measure, early, late, max(values), slack[measure] + high - low))
     return found

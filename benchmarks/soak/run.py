@@ -133,7 +133,8 @@ class Soak:
         if len(samples) < rounds:
             return
         print(f"\n{'':22}{'early':>9}{'late':>9}{'peak':>9}{'may rise':>10}")
-        for trend in gauges.trends(samples[int(_WARM_UP * rounds) :], samples[int((1 + _WARM_UP) / 2 * rounds) :]):
+        warm, of_one_worker = samples[int(_WARM_UP * rounds) :], samples[int((1 + _WARM_UP) / 2 * rounds) :]
+        for trend in gauges.trends(warm, of_one_worker, seconds):
             holder, measure, early, late, peak, allowed = trend
             print(f"{holder:8}{measure:14}{early:9.1f}{late:9.1f}{peak:9.1f}{allowed:10.1f}")
             if trend.has_grown and seconds >= _SHORTEST_TREND:

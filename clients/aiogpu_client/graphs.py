@@ -14,6 +14,7 @@ from aiogpu.arguments import Access, integer
 from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.graph import SIGNALS, Step, check_inputs
 from aiogpu.kernels.values import gather, show
+from aiogpu.memory.foreign import is_array
 from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.protocol import bodies
@@ -107,7 +108,7 @@ class _Description:
             return Array(data=self.slots[argument].id_on(self._connection))
         if isinstance(argument, np.void | complex | np.complexfloating):
             return pack(gather(argument), self._attachments)
-        return pack(on_host(argument), self._attachments) if hasattr(argument, "__dlpack__") else to_plain(argument)
+        return pack(on_host(argument), self._attachments) if is_array(argument) else to_plain(argument)
 
 
 def _outputs(reply: Any, attachments: Sequence[Attachment]) -> dict[str, NDArray[Any]]:

@@ -16,7 +16,7 @@ from aiogpu.kernels.geometry import Request, Size
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.memory.data import Data
-from aiogpu.memory.foreign import adopt
+from aiogpu.memory.foreign import adopt, is_array
 from aiogpu.memory.pages import Pages, is_result
 
 MOST_STEPS = 100_000
@@ -40,7 +40,7 @@ class Port:
         """An array must have its shape and dtype. Numbers and lists are converted as a kernel's arguments are."""
         if not isinstance(values, np.ndarray):
             try:
-                values = np.from_dlpack(values) if hasattr(values, "__dlpack__") else self._convert(values)
+                values = np.from_dlpack(values) if is_array(values) else self._convert(values)
             except (Unfit, BufferError, RuntimeError) as got:
                 raise self.refusal(got if isinstance(got, Unfit) else f"{show(values)} ({got})") from None
         if values.shape != self.shape or values.dtype != self.dtype:
@@ -160,6 +160,6 @@ def _constant(argument: Any) -> Any:
         raise ArgumentError("a step takes no out() or each(); give it an output of the graph")
     if isinstance(argument, np.ndarray) and Pages.under(argument) is not None and not is_result(argument):
         return argument  # A pinned array is used where it is.
-    if hasattr(argument, "__dlpack__") and not isinstance(argument, Data) and argument.__dlpack_device__()[0] == 1:
+    if is_array(argument) and not isinstance(argument, Data) and argument.__dlpack_device__()[0] == 1:
         return np.array(argument if isinstance(argument, np.ndarray) else adopt(argument))
     return copy.deepcopy(argument) if isinstance(argument, np.void | list) else argument

@@ -22,6 +22,11 @@ class GpuArray(NamedTuple):
     streams: dict[int, object]  # whose work may still be making it, as `current_streams` gives them
 
 
+def is_array(thing: object) -> bool:
+    """Of any library. From NumPy 2.6 on, scalars speak DLPack too."""
+    return hasattr(type(thing), "__dlpack__") and not isinstance(thing, np.generic)
+
+
 def is_tensor(thing: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(thing, torch.Tensor)
@@ -35,7 +40,7 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
     try:
         if is_tensor(thing):
             return _from_torch(thing)
-        if hasattr(type(thing), "__dlpack__") or hasattr(thing, "__cuda_array_interface__"):
+        if is_array(thing) or hasattr(thing, "__cuda_array_interface__"):
             return _from_protocol(thing)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{show(type(thing))} cannot be used as an array: {error}") from error

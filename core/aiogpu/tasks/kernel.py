@@ -15,6 +15,7 @@ from aiogpu.kernels.library import Launcher
 from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.signature import Address, Parameter
 from aiogpu.memory.data import Data
+from aiogpu.memory.foreign import is_array
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result, Signal
 from aiogpu.memory.scratch import ALIGNMENT, SMALL
 from aiogpu.ordering import READ, READ_WRITE, WRITE
@@ -90,7 +91,7 @@ class KernelTask(Call):
 
     def _convert(self, parameter: Parameter, argument: Any) -> bool:
         """Whether the job is still plain with this argument."""
-        if not parameter.is_pointer and not _is_array(argument):
+        if not parameter.is_pointer and not is_array(argument):
             with contextlib.suppress(ArgumentError):
                 self._replace(parameter, parameter.convert(argument))
                 return True
@@ -105,7 +106,7 @@ class KernelTask(Call):
             argument = arguments[parameter.position]
             if type(argument) is not int or not parameter.low <= argument <= parameter.high:
                 # An array of shape () can feed a scalar, but an earlier job may have yet to write it.
-                if not parameter.is_pointer and _is_array(argument):
+                if not parameter.is_pointer and is_array(argument):
                     return self._take_on_trust()
                 unsettled.append((parameter, argument))
         self.arguments, self.unchecked = [*arguments], None
@@ -291,10 +292,6 @@ class KernelTask(Call):
     def forget_cost(self) -> None:
         assert self.device is not None
         self.plan.launchers[self.device.index].cost.forget()  # type: ignore[union-attr]
-
-
-def _is_array(argument: object) -> bool:
-    return hasattr(type(argument), "__dlpack__")
 
 
 def _is_flag(argument: object) -> bool:

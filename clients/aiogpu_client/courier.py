@@ -17,7 +17,7 @@ from aiogpu.kernels.signature import Signature
 from aiogpu.ordering import History
 from aiogpu.protocol.arrays import spell
 from aiogpu.protocol.bodies import Array, DeviceInfo, KernelInfo, Source
-from aiogpu.protocol.errors import rebuild
+from aiogpu.protocol.errors import DisconnectedError, rebuild
 from aiogpu.protocol.messages import Compile, Delete, Failed, Hello, Message
 from aiogpu.workers import notify
 from aiogpu_client.connection import Connection, open_connection
@@ -78,7 +78,7 @@ class Courier(Dispatcher):
         return asyncio.shield(self._connecting)
 
     async def _connect(self) -> Connection:
-        self.connection = self._latest = await open_connection(self._uri, self._token, self._review)
+        self.connection = self._latest = _live(await open_connection(self._uri, self._token, self._review))
         self.max_pending = int(self.connection.hello.limits["max_pending"])  # `map` keeps within it.
         return self.connection
 
@@ -101,7 +101,7 @@ class Courier(Dispatcher):
     async def ask(self, request: Message, attachments: Any = (), connection: Connection | None = None) -> Any:
         """Outside the order of jobs. Returns the reply and its attachments."""
         question = _Question()
-        (connection or self.connection or await self.connect()).ask(question, request, attachments)
+        _live(connection or self.connection or await self.connect()).ask(question, request, attachments)
         return await question
 
     def compile(self, kernel: Kernel) -> asyncio.Future[Compiled]:
@@ -122,6 +122,13 @@ class Courier(Dispatcher):
                 self.kernels.popitem(last=False)
                 self.recipes.clear()
         return compiled
+
+
+def _live(connection: Connection) -> Connection:
+    """It may have dropped in the turns since it opened, and would then never answer."""
+    if connection.is_closed:
+        raise DisconnectedError("the connection to the server was lost before this call was sent")
+    return connection
 
 
 def _source(kernel: Kernel) -> Source:

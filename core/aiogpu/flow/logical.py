@@ -130,7 +130,7 @@ class Logical:
             steps.append(value.set(self._value))
         options: dict[str, Any] = {"device": device}
         steps.append(value.get() if device is None else scheduler.submit(_copy, read(value), **options))
-        return _last(steps)
+        return steps[0] if len(steps) == 1 else _last(steps)
 
     async def _copy_after(self, gate: asyncio.Future[None], device: Any) -> Any:
         await asyncio.shield(gate)
@@ -197,7 +197,7 @@ def _assign(target: Any, source: Any) -> None:
 
 
 async def _last(steps: list[Awaitable[Any]]) -> Any:
-    return await steps[0] if len(steps) == 1 else (await asyncio.gather(*steps))[-1]
+    return (await asyncio.gather(*steps))[-1]
 
 
 class Reduce(NamedTuple):

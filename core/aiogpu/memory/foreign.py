@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
+from aiogpu.libraries import imported
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
 
@@ -28,13 +29,13 @@ def is_array(thing: object) -> bool:
 
 
 def is_tensor(thing: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return torch is not None and isinstance(thing, torch.Tensor)
 
 
 def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
     """None if it is no array."""
-    cupy = sys.modules.get("cupy")
+    cupy = imported("cupy")
     if cupy is not None and isinstance(thing, cupy.ndarray):
         return _from_cupy(thing)
     try:
@@ -56,9 +57,9 @@ def to_host(array: Any) -> NDArray[Any]:
 
 def current_streams(ordinal: int) -> dict[int, object]:
     """Those of the array libraries that are in use, by handle. A handle is valid only while its stream is kept."""
-    cupy, torch, streams = sys.modules.get("cupy"), sys.modules.get("torch"), {}
-    if hasattr(cupy, "ndarray") and hasattr(cupy, "cuda"):  # Another thread may be halfway through the import.
-        stream = cupy.cuda.get_current_stream(ordinal)  # type: ignore[union-attr]
+    cupy, torch, streams = imported("cupy"), imported("torch"), {}
+    if cupy is not None:
+        stream = cupy.cuda.get_current_stream(ordinal)
         streams[stream.ptr] = stream
     if torch is not None and torch.cuda.is_initialized():
         stream = torch.cuda.current_stream(ordinal)

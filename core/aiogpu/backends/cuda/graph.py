@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import re
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.cuda.queue import CudaQueue
 from aiogpu.backends.interface import Geometry
 from aiogpu.errors import ArgumentError, DeviceFaultError
+from aiogpu.libraries import imported
 
 _CAPTURE_ATTEMPTS = 20
 _INVALIDATED = re.compile("capture_?invalidated", re.IGNORECASE)
@@ -126,7 +126,7 @@ class CudaGraphBuilder:
 
 def _torch_allocations(queue: CudaQueue) -> int:
     """A count that rises when PyTorch allocates in this stream, and perhaps when it does in another."""
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if torch is None or not torch.cuda.is_initialized():
         return 0
     if not any(segment["stream"] == queue.handle for segment in torch.cuda.memory_snapshot()):

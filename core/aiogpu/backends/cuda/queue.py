@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from cuda.bindings import driver as cu
 from aiogpu.backends.cuda.driver import Context, call, context_of, is_done
 from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.interface import Geometry
+from aiogpu.libraries import imported
 
 _PARAMETER_SPACE = 32 << 10
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
@@ -139,11 +139,13 @@ class CudaQueue:
     def current(self) -> Iterator[None]:
         import cupy
 
-        ordinal, torch = self._context.ordinal, sys.modules.get("torch")
+        ordinal, torch = self._context.ordinal, imported("torch")
         with contextlib.ExitStack() as stack:
             stack.enter_context(cupy.cuda.Device(ordinal))
             stack.enter_context(cupy.cuda.Stream.from_external(self))
-            if torch is not None and torch.cuda.is_available():
+            if torch is None:
+                stack.callback(_outwait_late_torch, ordinal)
+            elif torch.cuda.is_available():
                 stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self.handle, ordinal)))
             yield
 
@@ -151,3 +153,9 @@ class CudaQueue:
         """The stream is kept for the next queue: CuPy and PyTorch cache memory by stream, and would strand it."""
         self._siblings.discard(self)
         self._context.spare_streams.append(self.stream)
+
+
+def _outwait_late_torch(ordinal: int) -> None:
+    """If a job has itself imported PyTorch, that knew nothing of the job's stream, and worked in its default one."""
+    if (torch := imported("torch")) is not None and torch.cuda.is_initialized():
+        torch.cuda.current_stream(ordinal).synchronize()

@@ -1,5 +1,6 @@
 """The operator's functions, for `aiogpu serve --app`."""
 
+import gc
 import itertools
 import os
 import time
@@ -36,6 +37,12 @@ def echo(*values):
 def nap(seconds, *_):
     time.sleep(seconds)
     return os.getpid()
+
+
+@aiogpu.function
+def collect_cycles(is_wanted):
+    gc.collect()
+    gc.enable() if is_wanted else gc.disable()
 
 
 @aiogpu.function

@@ -31,6 +31,22 @@ async def test_a_cancelled_wait_for_a_resident_ends_in_the_server(server, schedu
         assert (await resident.step())["y"] == 1
 
 
+async def test_a_wait_that_ran_out_does_not_keep_the_memory_of_its_resident(server, scheduler):
+    def pinned():
+        return server.get("/v1/status").body["worker"]["pinned"]["used"]
+
+    graph = Graph()
+    graph.add(inc, graph.output("y", 1 << 20, "float32"), 1, threads=1)
+    await scheduler.submit("collect_cycles", False, device="host")
+    try:
+        async with scheduler.resident(graph) as resident:
+            assert not await resident.result_ready(wait=0.001)
+            during = pinned()
+        eventually(lambda: pinned() <= during - (4 << 20), deadline=10)
+    finally:
+        await scheduler.submit("collect_cycles", True, device="host")
+
+
 async def test_a_get_that_is_cancelled_before_its_first_step_logs_nothing(scheduler, caplog):
     data = await scheduler.upload(np.zeros(1, "float32"))
     failing = scheduler.submit("fail", data)

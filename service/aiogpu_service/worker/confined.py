@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import threading
+import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -90,7 +91,9 @@ def main(descriptor: str, target: str, folder: str, is_sandboxed: str, seconds: 
     connection = Connection(int(descriptor))
     try:
         toolchain, readable, writable = _host() if target == "cpu" else _nvrtc(target)
-        if compiler := os.fork():  # The child has one thread, whatever a library has started.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads, which are idle
+            compiler = os.fork()  # The child has one thread, whatever a library has started.
+        if compiler:
             _watch(connection, compiler, folder)
         if int(is_sandboxed):
             sandbox.confine(readable, writable, runs_programs=target == "cpu")

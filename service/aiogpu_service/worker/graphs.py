@@ -25,6 +25,7 @@ from aiogpu.protocol.arrays import Attachment, spell, to_layout, to_value
 from aiogpu.protocol.bodies import Array, GraphInfo
 from aiogpu.protocol.errors import NotFoundError, TornDownError
 from aiogpu.protocol.messages import Done, Drive, Iteration, Launch, Message, Replay, Status
+from aiogpu.workers import release_frames
 
 if TYPE_CHECKING:
     from aiogpu_service.worker.worker import Answer, Worker
@@ -205,9 +206,11 @@ class Graphs:
         if request.iteration == 0:
             raise ArgumentError("iterations count from 1")
         if resident.iterations < number and not served.has_reached(number) and request.wait:
-            with contextlib.suppress(TimeoutError):
+            try:
                 async with self._worker.patience(request.call, request.wait):
                     await self._worker.dispatcher.poller.until(lambda: served.has_reached(number))
+            except TimeoutError as error:  # Its frames are a cycle, and an idle worker collects none.
+                release_frames(error)
         if request.action == "result_ready":
             return Iteration(
                 request.call, number if request.iteration else min(number, served.latest), resident.iterations >= number

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from backend_rig import Rig, address, geometry, pointers
 
-from aiogpu.backends.cpu import CpuBackend, HostToolchain
+from aiogpu.backends.cpu import CpuBackend, HostToolchain, compiler
 from aiogpu.backends.interface import Unit
 from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.kernels.kernel import Kernel
@@ -143,5 +143,6 @@ def test_cxx_chooses_the_compiler(monkeypatch):
 def test_a_missing_compiler_names_the_fix(monkeypatch, cxx, fix):
     monkeypatch.setenv("CXX", cxx)
     monkeypatch.setitem(sys.modules, "ziglang", None)
+    compiler._zig.cache_clear()
     with pytest.raises(CompileError, match=fix):
         HostToolchain().compile(EMPTY)

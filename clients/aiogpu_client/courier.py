@@ -118,7 +118,7 @@ class Courier(Dispatcher):
             compiled = Compiled(connection, reply.kernel)
             if connection is self.connection:
                 self.kernels[kernel.key] = compiled
-            if len(self.kernels) > _MOST_KERNELS:
+            if len(self.kernels) > min(_MOST_KERNELS, max(connection.hello.limits["max_kernels"] // 4, 1)):
                 self.kernels.popitem(last=False)
                 self.recipes.clear()
         return compiled

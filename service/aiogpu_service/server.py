@@ -7,6 +7,7 @@ import gc
 import ipaddress
 import itertools
 import logging
+import resource
 import signal
 import socket
 import tempfile
@@ -50,6 +51,8 @@ class _Server(uvicorn.Server):
 def run(settings: Settings) -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     _log.setLevel(settings.log_level.upper())
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The usual 1,024 are fewer than its sockets.
     with _listen(settings.host, settings.port) as listener, _connection_to_ray(settings):
         address, port = listener.getsockname()[:2]
         with token.obtain(settings.token, address, port) as checker, contextlib.suppress(asyncio.CancelledError):

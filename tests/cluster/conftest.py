@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from cluster_kit import WITH_A_DEVICE, nodes_of, serve, start_nodes
 
-import aiogpu_client
-from serving import TOKEN, eventually
+from client.conftest import engine, scheduler  # noqa: F401
+from serving import eventually
 
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("client", "service")]
 
@@ -18,14 +18,3 @@ def server():
         with serve(nodes) as server:
             eventually(lambda: len(nodes_of(server)) == 2)
             yield server
-
-
-@pytest.fixture
-async def scheduler(server):
-    async with aiogpu_client.connect(server.url, TOKEN) as scheduler:
-        yield scheduler
-
-
-@pytest.fixture(params=["fused", "while"])
-def engine(request):
-    return request.param

@@ -33,7 +33,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._limit = limit
         # Masks keep a web page's script from forging traffic for a proxy. Our client runs none, so its key is zero.
         self._mask_bit, self._key = (_MASKED, _NO_MASK) if is_client else (0, b"")
-        self._buffer = memoryview(bytearray(_BUFFER))
+        self._buffer = np.empty(_BUFFER, np.uint8).data  # Only the pages in use take memory.
         self._end = 0
         self._opcode = 0  # of the message that is being gathered
         self._parts: list[memoryview] = []

@@ -92,6 +92,8 @@ class Desk:
         if not supervisor.posts:
             raise ClosedError(NO_WORKER)
         if supervisor.pending + calls > settings.max_pending:
+            if calls > settings.max_pending:
+                raise TooLargeError(f"a batch of {calls:,} jobs is over the server's limit of {settings.max_pending:,}")
             raise OverloadedError(f"{supervisor.pending:,} calls are pending; the limit is {settings.max_pending:,}")
         if supervisor.pending_bytes + self.arriving + nbytes > settings.max_pending_bytes:
             _at_most(nbytes, settings.max_pending_bytes, "a request with its results")

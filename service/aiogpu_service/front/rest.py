@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 
 from starlette.types import Receive, Scope, Send
@@ -37,6 +38,7 @@ class Rest:
         self._token = token
         self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED + page.ROUTES if route.is_hot}
         self._inline: dict[bytes, asyncio.Task[str]] = {}  # kernels that came inside jobs, least recently used first
+        self._held: Counter[bytes] = Counter()  # those that a request needs, while it compiles its others
         self._api = build_api(self.answer)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,15 +77,21 @@ class Rest:
 
     async def compile_inline(self, exchange: Exchange, jobs: Iterable[Job]) -> None:
         """Puts ids in the place of sources."""
-        for job in jobs:
-            if type(job.kernel) is Source:
-                job.kernel = await self._compiled(exchange, job.kernel)
+        keys: Counter[bytes] = Counter()
+        try:
+            for job in jobs:
+                if type(job.kernel) is Source:
+                    key = hashlib.sha256(encode(job.kernel)).digest()
+                    keys[key] += 1
+                    self._held[key] += 1
+                    job.kernel = await self._compiled(exchange, job.kernel, key)
+        finally:
+            self._held -= keys
 
-    async def _compiled(self, exchange: Exchange, source: Source) -> str:
+    async def _compiled(self, exchange: Exchange, source: Source, key: bytes) -> str:
         async def compile_() -> str:
             return str((await exchange.ask(Compile(0, source))).outcome.kernel.id)
 
-        key = hashlib.sha256(encode(source)).digest()
         if (compiling := self._inline.pop(key, None)) is None:
             self._make_room()
             compiling = asyncio.create_task(compile_())
@@ -95,9 +103,9 @@ class Rest:
             raise
 
     def _make_room(self) -> None:
-        if len(self._inline) >= max(self.desk.settings.max_kernels // 4, 1):
-            oldest = self._inline.pop(next(iter(self._inline)))
-            oldest.add_done_callback(self._evict)
+        excess = len(self._inline) + 1 - max(self.desk.settings.max_kernels // 4, 1)
+        for key in [key for key in self._inline if key not in self._held][: max(excess, 0)]:
+            self._inline.pop(key).add_done_callback(self._evict)
 
     def _evict(self, compiling: asyncio.Task[str]) -> None:
         if not compiling.cancelled() and compiling.exception() is None:

@@ -82,7 +82,7 @@ class Results:
     def __init__(self, seconds: float, budget: int) -> None:
         self.tickets: dict[str, Ticket] = {}
         self._seconds = seconds
-        self._room = budget
+        self._room = self._budget = budget
         self._ended: deque[tuple[float, int, str]] = deque()
 
     def find(self, identifier: str) -> Ticket:
@@ -99,10 +99,13 @@ class Results:
                 nbytes += 8 * len(repr(outcome.result))
         else:
             nbytes += len(outcome.error)
+        if nbytes - _OVERHEAD > self._budget:  # It could not stay, so it must not push the others out.
+            self.tickets.pop(ticket.id, None)
+            return
         self.tickets[ticket.id] = ticket
         self._ended.append((monotonic() + self._seconds, nbytes, ticket.id))
         self._room -= nbytes
-        while self._room < 0:
+        while self._room < 0 and len(self._ended) > 1:
             self._drop()
 
     def tidy(self) -> None:

@@ -12,7 +12,6 @@ from unittest import mock
 import numpy as np
 
 import aiogpu
-import aiogpu_client
 from aiogpu import Kernel, Scheduler, out
 from benchmarks.harness import Result, Sampler, expect, rate, side_by_side
 from benchmarks.kernels import SOURCE, twice
@@ -37,7 +36,7 @@ async def _service(nodes: RayNodes, *options: str) -> AsyncIterator[tuple[Any, i
     try:
         async with (
             _servers().service("--ray", nodes.address, *options) as service,
-            aiogpu_client.connect(service.url, _servers().TOKEN) as client,
+            service.connect() as client,
         ):
             yield client, front.pid
     finally:

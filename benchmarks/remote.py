@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import aiogpu_client
 from aiogpu import Graph, Scheduler, out
 from benchmarks.harness import Result, Sampler, expect, latency, rate, side_by_side
 from benchmarks.kernels import SOURCE, twice
@@ -29,7 +28,7 @@ def _servers() -> Any:
 
 @contextlib.asynccontextmanager
 async def _over_websocket() -> AsyncIterator["Doubler"]:
-    async with _servers().service() as service, aiogpu_client.connect(service.url, _servers().TOKEN) as scheduler:
+    async with _servers().service() as service, service.connect() as scheduler:
         yield lambda x: scheduler.submit(twice, x, out(x.size, "float32"), x.size, threads=x.size)
 
 
@@ -109,7 +108,7 @@ async def resident(_: Scheduler) -> AsyncIterator[Result]:
     graph = Graph()
     graph.add(twice, graph.input("x", SIZE, "float32"), graph.output("y", SIZE, "float32"), SIZE, threads=SIZE)
     async with _servers().service() as service:
-        async with aiogpu_client.connect(service.url, _servers().TOKEN) as scheduler, scheduler.resident(graph) as held:
+        async with service.connect() as scheduler, scheduler.resident(graph) as held:
 
             async def over_websocket(x: Any) -> Any:
                 return (await held.step(x=x))["y"]

@@ -20,6 +20,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+import aiogpu_client
+
 TOKEN = secrets.token_urlsafe()
 
 Doubler = Callable[[NDArray[np.float32]], Awaitable[NDArray[np.float32]]]
@@ -98,6 +100,9 @@ class Service:
     def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
         self.url = url
         self._http = http
+
+    def connect(self) -> aiogpu_client.RemoteScheduler:
+        return aiogpu_client.connect(self.url, TOKEN)
 
     async def post(self, path: str, body: object, method: str = "POST") -> Any:
         async with self._http.request(method, path, data=msgspec.msgpack.encode(body)) as response:

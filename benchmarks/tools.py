@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import aiogpu_client
 from aiogpu import Scheduler
 from benchmarks import model
 from benchmarks.harness import Result, latency, rate, side_by_side
@@ -58,7 +57,7 @@ async def batched(_: Scheduler) -> AsyncIterator[Result]:
     expected = model.load("cpu")(torch.from_numpy(inputs)).numpy()
     async with (
         _servers().service("--app", "benchmarks.model") as service,
-        aiogpu_client.connect(service.url, _servers().TOKEN) as scheduler,
+        service.connect() as scheduler,
         _servers().rival("model", 1, model.FEATURES) as one,
         _servers().rival("model", 2, model.FEATURES) as two,
     ):

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-import aiogpu_client
 from aiogpu import Scheduler
 from benchmarks.harness import Result, Sampler, side_by_side
 from benchmarks.remote import _servers
@@ -36,7 +35,7 @@ def _start_side_by_side() -> None:
 
 @contextlib.asynccontextmanager
 async def _ours(*options: str) -> AsyncIterator[Any]:
-    async with _servers().service(*options) as service, aiogpu_client.connect(service.url, _servers().TOKEN) as client:
+    async with _servers().service(*options) as service, service.connect() as client:
         yield client
 
 

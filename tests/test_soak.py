@@ -17,7 +17,6 @@ from serving import TOKEN, has_sandbox
 from support import DEVICE
 
 ROOT = Path(__file__).parents[1]
-sys.path.append(str(ROOT))
 pytest.importorskip("aiohttp")
 
 from benchmarks.soak import gauges, over_websocket, run, users  # noqa: E402

@@ -16,7 +16,7 @@ from aiogpu.ordering import READ, WRITE, History
 from aiogpu.protocol.arrays import Attachment, pack, spell, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.messages import Fetch, Message, Store
-from aiogpu.tasks.routine import awaited
+from aiogpu.tasks.routine import awaited, hush
 from aiogpu.tasks.task import Task
 from aiogpu_client.connection import Connection
 from aiogpu_client.courier import Courier, Handle
@@ -164,7 +164,7 @@ def zeros(courier: Courier, layout: Layout, group: int) -> RemoteData:
     data = RemoteData(courier, layout)
     data._hold(courier).group = group
     # Nobody awaits it. If it fails, so does whatever uses the data.
-    data._begin(_Set, "zeros", WRITE, None).add_done_callback(lambda job: job.exception())
+    hush(data._begin(_Set, "zeros", WRITE, None))
     return data
 
 

@@ -38,10 +38,10 @@ _LONGEST_WAIT = 3600
 class _Description:
     """A graph and its handler as they now are, to be sent once their kernels and data are on the server."""
 
-    def __init__(self, courier: Courier, graph: Graph, handler: Graph | None = None) -> None:
+    def __init__(self, courier: Courier, graph: Graph, handler: Graph | None = None, group: int = 0) -> None:
         if not isinstance(graph, Graph) or not isinstance(handler, Graph | None):
             raise ArgumentError(f"expected a Graph, got {show(handler if isinstance(graph, Graph) else graph)}")
-        self.courier = courier
+        self.courier, self._group = courier, group
         self.graph, self.handler = graph.copy(), handler and handler.copy()
         self.slots = {data: data._hold(courier) for data, _ in self._uses()}
         self.modes = dict.fromkeys(self.slots.values(), 0)
@@ -60,7 +60,7 @@ class _Description:
         for slot, mode in self.modes.items():
             slot.history.record(task, mode)
 
-    async def send(self, is_resident: bool, group: int = 0, /, **terms: Any) -> Handle:
+    async def send(self, is_resident: bool, **terms: Any) -> Handle:
         courier, steps = self.courier, (*self.graph.steps, *(self.handler.steps if self.handler else ()))
         kernels = list({step.work: None for step in steps if isinstance(step.work, Kernel)})
         compiled = dict(zip(kernels, await asyncio.shield(asyncio.gather(*map(courier.compile, kernels))), strict=True))
@@ -71,7 +71,7 @@ class _Description:
         self._attachments: list[Attachment] = []
         handler = None if self.handler is None else bodies.Steps(*self._describe(self.handler))
         graph = bodies.Graph(*self._describe(self.graph), handler=handler, **terms)
-        reply, _ = await courier.ask(Launch(0, graph, is_resident, None, group), self._attachments, connection)
+        reply, _ = await courier.ask(Launch(0, graph, is_resident, None, self._group), self._attachments, connection)
         return Handle(connection, reply.graph.id)
 
     def _describe(self, graph: Graph) -> tuple[Any, Any, Any, Any]:
@@ -119,8 +119,7 @@ class _Replayable(_Description):
     """The server keeps its buffers between replays."""
 
     def __init__(self, courier: Courier, graph: Graph, group: int) -> None:
-        super().__init__(courier, graph)
-        self.group = group
+        super().__init__(courier, graph, group=group)
         self.version = len(graph.ports), len(graph.steps)
         self.inputs = self.graph.ports_of("input")
         self.history = History()
@@ -143,9 +142,7 @@ class _ReplayErrand(Errand):
         replayable, (device, options) = self.plan, self.options
         if options.earlier and self.outwait_producers():
             return None
-        replayable.sending = sending = replayable.sending or self.dispatcher.spawn(
-            replayable.send(False, replayable.group)
-        )
+        replayable.sending = sending = replayable.sending or self.dispatcher.spawn(replayable.send(False))
         if not sending.done():
             self.await_(sending)
             return None

@@ -38,7 +38,6 @@ _NEVER = 2**64
 _LOOKS = (None,) * 32
 _FAULT_CHECK_INTERVAL = 0.02
 _STREAK = 0.0005  # the longest that steps run without a turn of the loop
-_NOT_STARTED = "the resident has not started: use `async with`, or await it"
 
 
 class Resident:
@@ -99,14 +98,12 @@ class Resident:
 
     @property
     def inputs(self) -> Mapping[str, NDArray[Any]]:
-        if self._tenancy is None:
-            raise ClosedError(_NOT_STARTED)
+        self._started()
         return self._inputs
 
     @property
     def outputs(self) -> Mapping[str, NDArray[Any]]:
-        if self._tenancy is None:
-            raise ClosedError(_NOT_STARTED)
+        self._started()
         return self._outputs
 
     @property
@@ -261,7 +258,7 @@ class Resident:
 
     def _started(self) -> Tenancy:
         if self._tenancy is None:
-            raise ClosedError(_NOT_STARTED)
+            raise ClosedError("the resident has not started: use `async with`, or await it")
         return self._tenancy
 
     def _launched(self) -> Tenancy:

@@ -117,10 +117,14 @@ def after_future(future: asyncio.Future[Any]) -> Callable[[], Awaitable[None]]:
     return outcome
 
 
+def hush(job: asyncio.Future[Any]) -> None:
+    """Keeps asyncio from logging its error if nobody awaits it."""
+    job.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
 def awaited(job: asyncio.Future[T]) -> Coroutine[Any, Any, T]:
     """For a call that takes its place in the order at once, and can still be given to `create_task`."""
-    # A task that is cancelled before its first step never reaches the job, whose error asyncio would then log.
-    job.add_done_callback(lambda _: job.cancelled() or job.exception())
+    hush(job)  # A task that is cancelled before its first step never reaches it.
     return _await(job)
 
 

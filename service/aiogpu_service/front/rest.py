@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 
 from starlette.types import Receive, Scope, Send
 
@@ -104,7 +105,7 @@ class Rest:
 
     def _make_room(self) -> None:
         excess = len(self._inline) + 1 - max(self.desk.settings.max_kernels // 4, 1)
-        for key in [key for key in self._inline if key not in self._held][: max(excess, 0)]:
+        for key in list(islice((key for key in self._inline if key not in self._held), max(excess, 0))):
             self._inline.pop(key).add_done_callback(self._evict)
 
     def _evict(self, compiling: asyncio.Task[str]) -> None:

@@ -41,7 +41,6 @@ class Supervisor:
 
     def admit(self, post: Post) -> None:
         self.posts.append(post)
-        self._route = (self._router or post).submit
         self.hello = replace(self.hello, functions=post.hello.functions, declared=post.hello.declared)
         self._number_devices()
 
@@ -82,7 +81,7 @@ class Supervisor:
         call.request.call = self.latest = self.latest + 1
         self.pending += 1
         self.pending_bytes += call.cost
-        self._route(call) if post is None else post.submit(call)
+        (post or self._router or self.posts[0]).submit(call)
 
     def cancel(self, call: Call) -> None:
         if call.request is not None and not call.is_cancelled:

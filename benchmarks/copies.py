@@ -8,22 +8,14 @@ import numpy as np
 
 from aiogpu import Scheduler, out
 from benchmarks.harness import Result, expect, rate, side_by_side
-from benchmarks.kernels import in_cupy, twice
+from benchmarks.kernels import twice, twice_in_cupy
 
 N = 64 << 20
 GIGABYTES = 4 * N / 1e9
 
 
 async def bulk(scheduler: Scheduler) -> AsyncIterator[Result]:
-    import cupy
-
-    kernel, x = in_cupy("twice"), np.random.default_rng(0).random(N, "float32")
-
-    def blocking() -> Any:
-        source = cupy.asarray(x)
-        target = cupy.empty_like(source)
-        kernel((N // 256,), (256,), (source, target, np.int32(N)))
-        return target.get()
+    x = np.random.default_rng(0).random(N, "float32")
 
     def check_and_refresh(y: Any) -> None:
         expect(y, 2 * x)
@@ -31,7 +23,7 @@ async def bulk(scheduler: Scheduler) -> AsyncIterator[Result]:
 
     rates = await side_by_side(
         rate(lambda: scheduler.submit(twice, x, out(N, "float32"), N, threads=N), 2 * GIGABYTES, check_and_refresh),
-        rate(blocking, 2 * GIGABYTES, check_and_refresh),
+        rate(lambda: twice_in_cupy(x), 2 * GIGABYTES, check_and_refresh),
     )
     yield Result("256 MiB pageable in and out, against CuPy", "GB/s", *rates, at_least=4)
 

@@ -10,6 +10,8 @@ import numpy as np
 
 Sampler = Callable[[], Awaitable[float]]
 
+_BUDGET, _SLOW = 60_000, 2_000_000  # microseconds
+
 
 @dataclasses.dataclass
 class Result:
@@ -53,6 +55,14 @@ async def side_by_side(*sides: Sampler, rounds: int = 7) -> list[float]:
     """The median of each. They take turns, so that a noisy moment falls on all, and the first round only warms up."""
     samples = [[await side() for side in sides] for _ in range(rounds + 1)]
     return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+
+
+async def briefly(*sides: Sampler, calls: int = 1) -> list[float]:
+    """As `side_by_side`, for samplers of the microseconds of one of `calls`, with as many rounds as fit a budget."""
+    times = await side_by_side(*sides, rounds=1)
+    if sum(times) > _SLOW:
+        return times
+    return await side_by_side(*sides, rounds=min(max(int(_BUDGET / sum(times) / calls), 3), 50))
 
 
 def latency(call: Callable[[], Any], count: int, check: Callable[[Any], None] | None = None) -> Sampler:

@@ -8,7 +8,7 @@ import numpy as np
 
 from aiogpu import Scheduler, each, out
 from benchmarks.harness import Result, expect, latency, rate, side_by_side
-from benchmarks.kernels import in_cupy, inc, twice
+from benchmarks.kernels import in_cupy, inc, twice, twice_in_cupy
 
 ROUNDS = 7
 SIZE = 256
@@ -47,15 +47,12 @@ async def one_await(scheduler: Scheduler) -> AsyncIterator[Result]:
 async def in_out(scheduler: Scheduler) -> AsyncIterator[Result]:
     import cupy
 
-    kernel, stream, n = in_cupy("twice"), cupy.cuda.Stream(non_blocking=True), 1024
+    stream, n = cupy.cuda.Stream(non_blocking=True), 1024
     x = np.random.default_rng(0).random(n, "float32")
 
     def blocking() -> Any:
         with stream:
-            source = cupy.asarray(x)
-            target = cupy.empty_like(source)
-            kernel((n // 256,), (256,), (source, target, np.int32(n)))
-            return target.get()
+            return twice_in_cupy(x)
 
     def check_and_refresh(y: Any) -> None:
         expect(y, 2 * x)

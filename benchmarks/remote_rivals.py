@@ -1,6 +1,6 @@
 """The same work behind other servers: `python -m benchmarks.remote_rivals mosec|fastapi|model WORKERS PORT`."""
 
-import functools
+import json
 import logging
 import sys
 from typing import Any
@@ -9,18 +9,11 @@ import mosec
 import numpy as np
 
 from benchmarks import model
-from benchmarks.kernels import in_cupy
-
-_kernel = functools.cache(in_cupy)
+from benchmarks.kernels import call_in_cupy, twice_in_cupy
 
 
 def twice(body: bytes) -> bytes:
-    import cupy
-
-    source = cupy.asarray(np.frombuffer(body, np.float32))
-    target = cupy.empty_like(source)
-    _kernel("twice")((-(-source.size // 256),), (256,), (source, target, np.int32(source.size)))
-    return target.get().tobytes()
+    return twice_in_cupy(np.frombuffer(body, np.float32)).tobytes()
 
 
 class Twice(mosec.Worker):
@@ -63,7 +56,7 @@ def serve_mosec(port: int, workers: int, worker: type[mosec.Worker] = Twice, **b
 
 def serve_fastapi(port: int, _: int) -> None:
     import uvicorn
-    from fastapi import Body, FastAPI, Response
+    from fastapi import Body, FastAPI, Request, Response
 
     app = FastAPI()
 
@@ -71,7 +64,18 @@ def serve_fastapi(port: int, _: int) -> None:
     def inference(body: bytes = Body(media_type="application/octet-stream")) -> Response:
         return Response(twice(body))
 
-    uvicorn.run(app, host="127.0.0.1", port=port, log_level="error")
+    @app.post("/call/{name}/{count:int}/{times:int}")
+    async def call(request: Request) -> Response:
+        """`count` arrays, each weighted by its place if there are several. It blocks the loop, to be at its fastest."""
+        name, count, times = request.path_params.values()
+        arrays = np.frombuffer(await request.body(), np.float32).reshape(count, -1)
+        return Response(call_in_cupy(name, arrays, range(count) if count > 1 else (), times).data.cast("B"))
+
+    @app.post("/json")
+    async def in_json(request: Request) -> Response:
+        return Response(json.dumps(twice_in_cupy(np.float32(await request.json())).tolist()))
+
+    uvicorn.run(app, host="127.0.0.1", port=port, log_level="error", timeout_keep_alive=600)
 
 
 if __name__ == "__main__":

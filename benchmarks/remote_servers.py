@@ -11,7 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -99,26 +99,27 @@ async def rival(name: str, workers: int = 1, size: int = 1) -> AsyncIterator[Dou
 class Service:
     def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
         self.url = url
-        self._http = http
+        self.http = http
 
     def connect(self) -> aiogpu_client.RemoteScheduler:
         return aiogpu_client.connect(self.url, TOKEN)
 
     async def post(self, path: str, body: object, method: str = "POST") -> Any:
-        async with self._http.request(method, path, data=msgspec.msgpack.encode(body)) as response:
+        async with self.http.request(method, path, data=msgspec.msgpack.encode(body)) as response:
             if response.status >= 400:
                 raise RuntimeError(f"{path} answered {response.status}: {await response.read()!r}")
             return msgspec.msgpack.decode(await response.read() or b"\xc0")
 
-    def infer(self, model: str, shape: tuple[int, ...]) -> Doubler:
-        """With one binary tensor each way, as tritonclient sends it."""
+    def infer(self, model: str, shape: tuple[int, ...], names: Sequence[str] = "x") -> Callable[..., Awaitable[Any]]:
+        """With binary tensors each way, as tritonclient sends them."""
         size = {"binary_data_size": 4 * math.prod(shape)}
-        tensor = {"name": "x", "shape": shape, "datatype": "FP32", "parameters": size}
-        request, path = {"inputs": [tensor], "parameters": {"binary_data_output": True}}, f"/v2/models/{model}/infer"
+        tensors = [{"name": name, "shape": shape, "datatype": "FP32", "parameters": size} for name in names]
+        request, path = {"inputs": tensors, "parameters": {"binary_data_output": True}}, f"/v2/models/{model}/infer"
 
-        async def call(x: NDArray[np.float32]) -> NDArray[np.float32]:
+        async def call(*arrays: NDArray[np.float32]) -> NDArray[np.float32]:
             header = msgspec.json.encode(request)
-            async with self._http.post(path, data=header + x.data, headers={_LENGTH: str(len(header))}) as response:
+            data = b"".join((header, *map(np.ascontiguousarray, arrays)))
+            async with self.http.post(path, data=data, headers={_LENGTH: str(len(header))}) as response:
                 body = await response.read()
                 if response.status != 200:
                     raise RuntimeError(f"{path} answered {response.status}: {body!r}")

@@ -5,10 +5,10 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 python=$root/.venv/bin/python
 
 fitting_extra() {
-    # CUDA 13 needs driver 580 and has dropped the GPUs before Turing. CUDA 12 needs driver 525.
+    # CUDA 13 needs driver 580 and has dropped the GPUs before Turing. With CUDA 12, aiogpu needs driver 550.
     { nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null || true; } | awk -F '[., ]+' '
         /^[0-9]+\./ { driver = $1; if (10 * $(NF - 1) + $NF < 75) before_turing = 1 }
-        END { print (driver >= 580 && !before_turing ? "cu13" : driver >= 525 ? "cu12" : "cpu") }'
+        END { print (driver >= 580 && !before_turing ? "cu13" : driver >= 550 ? "cu12" : "cpu") }'
 }
 extra=${AIOGPU_EXTRA:-$(fitting_extra)}
 

@@ -23,11 +23,12 @@ __global__ void scale(__nv_bfloat16* x, __nv_bfloat16 by, int n) {{
 class Exporter:
     """An array of a library that aiogpu knows only through DLPack."""
 
-    def __init__(self, array):
+    def __init__(self, array, **options):
         self._array = array
+        self._options = options
 
     def __dlpack__(self, **options):
-        return self._array.__dlpack__(**options)
+        return self._array.__dlpack__(**options | self._options)
 
     def __dlpack_device__(self):
         return self._array.__dlpack_device__()
@@ -132,6 +133,14 @@ async def test_any_dlpack_array_is_an_argument(scheduler, library, n):
     expected = ramp(2 * n) + 2 - ramp(2 * n) % 2
     assert x.tolist() == expected.tolist()
     same(await data.get(), expected)
+
+
+@both_sizes
+async def test_a_write_to_an_export_that_is_a_copy_is_not_lost_in_silence(scheduler, n):
+    copied = Exporter(ramp(n), copy=True)
+    same(await scheduler.submit(twice, copied, out(n, "float32"), n, threads=n), 2 * ramp(n))
+    with pytest.raises(ArgumentError, match="cannot be written back"):
+        await scheduler.submit(inc, copied, n, threads=n)
 
 
 async def test_an_export_that_fails_names_its_cause(scheduler):

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import ctypes
 import importlib
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -213,6 +215,35 @@ async def test_the_cuda_array_interface(scheduler, cupy):
     assert x.tolist() == [2, 2, 4, 4, 5, 5, 7, 7]
 
 
+def read_only_interface(array):
+    interface = Interface(array)
+    interface.__cuda_array_interface__["data"] = (array.data.ptr, True)
+    return interface
+
+
+class ReadOnlyExporter:
+    def __init__(self, array):
+        self._array = array
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        capsule = self._array.__dlpack__(**options)
+        tensor = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p)(
+            ("PyCapsule_GetPointer", ctypes.pythonapi)
+        )(capsule, b"dltensor_versioned")
+        tensor[3] |= 1
+        return capsule
+
+
+@pytest.mark.usefixtures("compiled")
+@pytest.mark.parametrize("read_only", [read_only_interface, ReadOnlyExporter])
+async def test_a_read_only_gpu_array_is_read_and_never_written(scheduler, cupy, read_only):
+    x = cupy.asarray(ramp(4))
+    with pytest.raises(ArgumentError, match="read-only"):
+        await scheduler.submit(inc, read_only(x), 4, threads=4)
+    same(await doubled(scheduler, read_only(x)), 2 * ramp(4))
+
+
 async def test_the_stream_of_the_cuda_array_interface_is_awaited_without_blocking(scheduler, cupy, busy):
     x, stream = cupy.asarray(ramp(4)), cupy.cuda.Stream(non_blocking=True)
     with busy(stream.ptr, x):
@@ -291,3 +322,24 @@ async def test_an_export_orders_the_stream_of_the_consumer_without_blocking(sche
         assert not job.done()
     await scheduler.wait(stream)
     assert copy.tolist() == [1, 1, 2, 3]
+
+
+async def test_an_export_to_the_host_waits_whichever_stream_is_current(scheduler, cupy):
+    data, started, gate = await scheduler.upload(ramp(4)), scheduler.flag(), scheduler.flag()
+    job = scheduler.submit(latch, started, gate, data, threads=1)
+    await started.wait()
+    threading.Timer(0.1, setattr, (gate, "value", 1)).start()
+    with cupy.cuda.Stream(non_blocking=True):
+        assert np.from_dlpack(data, device="cpu").tolist() == [1, 1, 2, 3]
+    await job
+
+
+async def test_a_flow_holds_the_per_thread_stream_of_its_caller(scheduler, cupy):
+    await scheduler.compile(latch)
+    started, gate, stream = scheduler.flag(), scheduler.flag(), cupy.cuda.Stream.ptds
+    try:
+        async with scheduler.flow(stream=stream) as flow:
+            flow.submit(latch, started, gate, None, threads=1)
+        assert not stream.done
+    finally:
+        gate.value = 1

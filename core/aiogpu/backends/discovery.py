@@ -13,6 +13,7 @@ from aiogpu.backends.interface import Backend
 from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.values import show
 
+OLDEST_DRIVER = 12040  # the first with `cuFuncLoad`, `cuFuncGetParamInfo` and WHILE nodes
 _NAME = re.compile(r"cpu|cuda(?::[0-9]{1,4})?")
 
 _log = logging.getLogger("aiogpu")
@@ -70,6 +71,8 @@ def driver_version() -> int | None:
 def _cuda() -> ModuleType | None:
     if (version := driver_version()) is None:
         return None
+    if version < OLDEST_DRIVER:
+        raise Error("this machine's NVIDIA driver is too old: install driver 550 or later, or set AIOGPU_DEVICES=cpu")
     major = min(version // 1000, 13)
     fix = f"install aiogpu[cu{major}] (in its checkout, `pip install '.[cu{major}]'`), or set AIOGPU_DEVICES=cpu"
     try:

@@ -1,5 +1,6 @@
 """Arrays of other libraries, as NumPy arrays or as descriptions of GPU memory."""
 
+import ctypes
 import sys
 from typing import Any, NamedTuple
 
@@ -11,6 +12,16 @@ from aiogpu.kernels.values import show
 from aiogpu.libraries import imported
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
+_VERSIONED = b"dltensor_versioned"
+_FLAGS_OFFSET = 24  # in a `DLManagedTensorVersioned`
+_READ_ONLY_OR_COPIED = 3
+
+_capsule_is = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class GpuArray(NamedTuple):
@@ -21,6 +32,7 @@ class GpuArray(NamedTuple):
     strides: tuple[int, ...] | None  # None if it is C-contiguous
     ordinal: int
     streams: dict[int, object]  # whose work may still be making it, as `current_streams` gives them
+    is_writable: bool = True
 
 
 def is_array(thing: object) -> bool:
@@ -41,9 +53,11 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
     try:
         if is_tensor(thing):
             return _from_torch(thing)
-        if is_array(thing) or hasattr(thing, "__cuda_array_interface__"):
-            return _from_protocol(thing)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if is_array(thing):
+            return _from_dlpack(thing)
+        if (interface := getattr(thing, "__cuda_array_interface__", None)) is not None:
+            return _from_interface(interface, thing)
+    except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{show(type(thing))} cannot be used as an array: {error}") from error
     return None
 
@@ -91,19 +105,44 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
     )
 
 
-def _from_protocol(thing: Any) -> NDArray[Any] | GpuArray:
-    speaks_dlpack = hasattr(thing, "__dlpack__")
-    if speaks_dlpack and thing.__dlpack_device__()[0] not in _DLPACK_GPU:
-        return np.from_dlpack(thing)
+def _from_dlpack(thing: Any) -> NDArray[Any] | GpuArray:
+    export = _Export(thing)
+    if thing.__dlpack_device__()[0] not in _DLPACK_GPU:
+        array = np.from_dlpack(export)
+        if not export.is_writable:
+            array.flags.writeable = False
+        return array
     import cupy
 
-    if speaks_dlpack:
-        return _from_cupy(cupy.from_dlpack(thing))  # The exporter orders CuPy's current stream after its own work.
-    # CuPy would block on the interface's stream, so it is not told of one.
-    interface = dict(thing.__cuda_array_interface__)
-    stream = interface.pop("stream", None)
-    array = _from_cupy(cupy.asarray(_Interface(interface, thing)))
-    return array if stream is None else array._replace(streams={stream: thing})
+    imported_array = cupy.from_dlpack(export)  # The exporter orders CuPy's current stream after its own work.
+    return _from_cupy(imported_array)._replace(is_writable=export.is_writable)
+
+
+def _from_interface(interface: dict[str, Any], owner: object) -> GpuArray:
+    import cupy
+
+    (address, is_read_only), stream = interface["data"], interface.get("stream")
+    # CuPy would copy an array that is not on its current device, and block on a stream if it were told of one.
+    with cupy.cuda.Device(cupy.cuda.runtime.pointerGetAttributes(address).device if address else None):
+        array = _from_cupy(cupy.asarray(_Interface({**interface, "stream": None}, owner)))
+    return array._replace(streams=array.streams if stream is None else {stream: owner}, is_writable=not is_read_only)
+
+
+class _Export:
+    """Notes whether a write would be allowed and would reach the exporter's array, which consumers do not tell."""
+
+    is_writable = True
+
+    def __init__(self, exporter: Any) -> None:
+        self._exporter = exporter
+        self.__dlpack_device__ = exporter.__dlpack_device__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._exporter.__dlpack__(**options)
+        if _capsule_is(capsule, _VERSIONED):
+            flags = ctypes.c_uint64.from_address(_capsule_address(capsule, _VERSIONED) + _FLAGS_OFFSET)
+            self.is_writable = not flags.value & _READ_ONLY_OR_COPIED
+        return capsule
 
 
 class _Interface:

@@ -52,7 +52,8 @@ def export(data: "Data", stream: int | None, options: dict[str, Any]) -> Any:
     if flights:
         flights[-1].keeps = (flights[-1].keeps, keeps)
     array = device.backend.array(block.address, data.shape, data.dtype, None, _lend(data, device, block))
-    if device.backend.kind == "cpu":
+    # For a consumer on the host, CuPy makes a copy in whichever stream is current.
+    if device.backend.kind == "cpu" or options.get("dl_device") == (_DLPACK_CPU, 0):
         for marker in markers:
             marker.wait()
         return array.__dlpack__(**options)

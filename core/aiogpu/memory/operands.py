@@ -241,6 +241,8 @@ class DeviceArray(Operand):
     is_copied = False
 
     def __init__(self, array: GpuArray, mode: int) -> None:
+        if mode != READ and not array.is_writable:  # Unlike on the host, a write could not be noticed afterwards.
+            raise ArgumentError("a job may write a GPU array that is read-only; wrap it in read(), or pass a copy")
         self.array = array
         self.mode = mode
         self.address, self.shape, self.dtype = array.address, array.shape, array.dtype
@@ -256,9 +258,10 @@ class DeviceArray(Operand):
 
     def borrow(self, task: "Task") -> None:
         self.order(task, self.mode)
-        others = (each for each in task.operands or () if type(each) is DeviceArray and each is not self)
-        if all(other.array.streams.keys() != self.array.streams.keys() for other in others):
-            foreign.follow_streams(task, task.dispatcher.device_on(self.array.ordinal), self.array.streams)
+        ordinal, streams = self.array.ordinal, self.array.streams
+        others = (each.array for each in task.operands or () if type(each) is DeviceArray and each is not self)
+        if all(other.ordinal != ordinal or other.streams.keys() != streams.keys() for other in others):
+            foreign.follow_streams(task, task.dispatcher.device_on(ordinal), streams)
 
     def pack(self) -> None:
         """Has it copied, because a kernel cannot take it as it lies."""

@@ -66,8 +66,8 @@ def after_marker(
     return None if probe.ask() else probe.wait
 
 
-def after_stream(device: "Device", handle: int, owner: object) -> Waiting | None:
-    cuda, ordinal = importlib.import_module("aiogpu.backends.cuda"), device.backend.ordinal
+def after_stream(device: "Device", handle: int, ordinal: int, owner: object) -> Waiting | None:
+    cuda = _cuda()
 
     def mark(_owner: object = owner) -> Any:
         return cuda.mark_foreign(handle, ordinal)
@@ -78,7 +78,7 @@ def after_stream(device: "Device", handle: int, owner: object) -> Waiting | None
 def follow_streams(task: "Task", device: "Device", streams: Mapping[int, object]) -> None:
     """It waits on the host, since in a stream of ours it would hold up other jobs for who knows how long."""
     for handle, owner in streams.items():
-        if waiting := after_stream(device, handle, owner):
+        if waiting := after_stream(device, handle, device.backend.ordinal, owner):
             Wait(task.dispatcher, "the caller's stream", waiting).hold(task)
 
 
@@ -91,7 +91,7 @@ async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) 
     """Makes a stream of the caller's wait for jobs, once they are in streams of ours. False if it cannot."""
     if any(device.backend.kind != "cuda" for device in dispatcher.devices) or isinstance(stream, Stream):
         return False
-    if not hasattr(stream, "cuda_stream") and not hasattr(stream, "__cuda_stream__"):
+    if (place := _locate(dispatcher, stream)) is None:
         return False
     unsent, flights = list(jobs), set()
 
@@ -109,26 +109,42 @@ async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) 
         return True
 
     await dispatcher.poller.until(are_sent)
-    handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.__cuda_stream__()[1]
-    device, markers = _device_of(dispatcher, stream), {flight.milestone.marker for flight in flights}
-    hold = importlib.import_module("aiogpu.backends.cuda").hold_foreign
-    await Probe(device, lambda: hold(handle, device.backend.ordinal, markers) is None).wait()
+    (device, handle, ordinal), markers = place, {flight.milestone.marker for flight in flights}
+    probe = Probe(device, lambda: _cuda().hold_foreign(handle, ordinal, markers) is None)
+    if handle == _PER_THREAD_STREAM:
+        probe.ask_now()
+    await probe.wait()
     return True
 
 
-def _device_of(dispatcher: "Dispatcher", thing: object) -> "Device":
-    return dispatcher.device_on(getattr(thing, "device_id", getattr(thing, "device_index", None)))
+def _cuda() -> Any:
+    return importlib.import_module("aiogpu.backends.cuda")
+
+
+def _ordinal_of(thing: object) -> int | None:
+    ordinal = getattr(thing, "device_id", getattr(thing, "device_index", None))
+    return None if ordinal == -1 else ordinal
+
+
+def _locate(dispatcher: "Dispatcher", stream: Any) -> tuple["Device", int, int] | None:
+    """A device through which to call the driver, the stream's handle, and its GPU. None if it is no stream."""
+    if not hasattr(stream, "cuda_stream") and not hasattr(stream, "__cuda_stream__"):
+        return None
+    handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.__cuda_stream__()[1]
+    ordinal = _ordinal_of(stream)
+    if ordinal is None and handle <= _PER_THREAD_STREAM:  # A default stream is that of the current GPU.
+        ordinal = _cuda().current_ordinal()
+    device = dispatcher.device_on(ordinal)
+    return device, handle, device.backend.ordinal if ordinal is None else ordinal
 
 
 def after(dispatcher: "Dispatcher", thing: Any) -> Waiting | None:
     """For a stream or an event of CuPy, PyTorch, cuda.core or aiogpu."""
     if isinstance(thing, Stream):
         return functools.partial(thing.device.synchronize_streams, [thing])
-    device = _device_of(dispatcher, thing)
-    if hasattr(thing, "cuda_stream"):
-        return after_stream(device, thing.cuda_stream, thing)
-    if hasattr(thing, "__cuda_stream__"):
-        return after_stream(device, thing.__cuda_stream__()[1], thing)
+    if (place := _locate(dispatcher, thing)) is not None:
+        return after_stream(*place, thing)
+    device = dispatcher.device_on(_ordinal_of(thing))
     if hasattr(thing, "record") and hasattr(thing, "query"):
         return Probe(device, thing.query).wait
     for name in ("is_done", "done"):  # Both call the driver, so they are looked for on the type.

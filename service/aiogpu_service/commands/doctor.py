@@ -13,11 +13,10 @@ from typing import Literal, NamedTuple
 from rich.text import Text
 
 from aiogpu import Device, Kernel, Scheduler, device_count, out
-from aiogpu.backends.discovery import device_names, driver_version
+from aiogpu.backends.discovery import OLDEST_DRIVER, device_names, driver_version
 from aiogpu.kernels.units import plain_unit
 from aiogpu_service.commands.output import print_json, print_table, printable
 
-_OLDEST_DRIVER = 12040  # Residents need conditional nodes.
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 _CUPY = re.compile(r"cupy(-cuda\w+)?")
 
@@ -71,8 +70,8 @@ def _driver(version: int | None, wants_gpu: bool) -> Check:
         fix = "for a GPU, install NVIDIA's driver, 550 or later; in Docker, add --gpus all"
         return Check("driver", "warning", "no NVIDIA driver, so only the CPU device can run jobs", fix)
     found = f"for CUDA {version // 1000}.{version % 1000 // 10}"
-    if version < _OLDEST_DRIVER:
-        return Check("driver", "warning", found, "residents need CUDA 12.4: install driver 550 or later")
+    if version < OLDEST_DRIVER:
+        return Check("driver", "warning", found, "a GPU needs CUDA 12.4: install driver 550 or later")
     if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
         return Check("driver", "warning", found, "unset CUDA_LAUNCH_BLOCKING, with which residents cannot work")
     return Check("driver", "ok", found)

@@ -17,10 +17,15 @@ from aiogpu.backends.cuda.module import CudaModule
 from aiogpu.backends.cuda.nvrtc import Nvrtc
 from aiogpu.backends.cuda.queue import CudaQueue
 from aiogpu.backends.interface import Backend, Binary, Dim3, GraphBuilder, Limits, Module, Queue, Toolchain
-from aiogpu.errors import ArgumentError
+from aiogpu.errors import ArgumentError, Error
 from aiogpu.ordering import Extent
 
 _PORTABLE_AND_MAPPED = 3
+_NEEDS = {
+    "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM": "reach pinned memory at the host's addresses",
+    "CAN_USE_64_BIT_STREAM_MEM_OPS": "write 64-bit counters from a stream",
+    "MEMORY_POOLS_SUPPORTED": "allocate memory in stream order",
+}
 
 
 class CudaBackend:
@@ -64,6 +69,8 @@ class CudaBackend:
         return other.kind == self.kind and other.ordinal in self._peers
 
     def open(self) -> None:
+        if lacking := [need for attribute, need in _NEEDS.items() if not self._attribute(attribute)]:
+            raise Error(f"aiogpu cannot use cuda:{self.ordinal}: on this system it cannot {' or '.join(lacking)}")
         self.check()
         pool = call(cu.cuDeviceGetMemPool, self._device)
         for peer in self._peers - {self.ordinal}:

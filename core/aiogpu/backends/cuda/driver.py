@@ -1,7 +1,6 @@
 """The driver's errors as ours, and each GPU's context."""
 
 import contextlib
-import functools
 import os
 from typing import Any
 
@@ -81,4 +80,22 @@ class Context:
                 self.call(cu.cuGraphExecDestroy, self.spent_graphs.pop()[0])
 
 
-context_of = functools.cache(Context)
+_contexts: dict[int, Context] = {}
+
+
+def context_of(ordinal: int) -> Context:
+    return _contexts.get(ordinal) or _contexts.setdefault(ordinal, Context(ordinal))
+
+
+def has_context(ordinal: int) -> bool:
+    """Whether any library has started on that GPU. To start takes half a second, and memory."""
+    if ordinal in _contexts:
+        return True
+    status, _, is_active = cu.cuDevicePrimaryCtxGetState(call(cu.cuDeviceGet, ordinal))
+    return bool(status or is_active)
+
+
+def current_ordinal() -> int | None:
+    """The GPU of this thread's context, if it has one."""
+    status, device = cu.cuCtxGetDevice()
+    return None if status else int(device)

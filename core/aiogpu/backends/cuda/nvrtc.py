@@ -21,7 +21,9 @@ _UNIT_NAME = f"{headers.NOWHERE}/unit.cu"
 _ANSWER = "template <class> __global__ void aiogpu_answer() {}\n"
 _INTEGER = re.compile(r"Ly(\d+)E")
 _TARGET = re.compile(r"(?:-arch|--gpu-architecture|-code|--gpu-code|-gencode|--generate-code)(?:[= ](.*))?")
-_SEPARATE_COMPILATION = re.compile(r"-dc|--device-c|-dlto|--dlink-time-opt|(?:-rdc|--relocatable-device-code)=.*")
+_RELOCATABLE = re.compile(r"(?:-rdc|--relocatable-device-code)(?:[= ](.*))?")
+_SEPARATE_COMPILATION = ("-dc", "--device-c", "-dlto", "--dlink-time-opt")
+_NO_CODE = ("-optix-ir", "--optix-ir", "-fdevice-syntax-only", "--fdevice-syntax-only")
 
 
 class Nvrtc:
@@ -76,7 +78,12 @@ class Nvrtc:
                 wanted = (target[1] or next(options, "")).replace("compute_", "sm_")
                 if wanted in (f"{self.arch}a", f"{self.arch}f"):  # this device's own extra instructions
                     arch = wanted
-            elif not _SEPARATE_COMPILATION.fullmatch(option):
+            elif relocatable := _RELOCATABLE.fullmatch(option):
+                if not relocatable[1]:
+                    next(options, None)
+            elif option in _NO_CODE:
+                raise CompileError(f"with {option}, the compiler makes no code to run")
+            elif option not in _SEPARATE_COMPILATION:
                 yield option
         yield f"--gpu-architecture={arch}"
         if {"-default-device", "--device-as-default-execution-space"}.isdisjoint(requested):

@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from aiogpu.backends.cuda.driver import Context, call, context_of, is_done
+from aiogpu.backends.cuda.driver import Context, call, context_of, has_context, is_done
 from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.interface import Geometry
 from aiogpu.libraries import imported
@@ -16,6 +16,7 @@ from aiogpu.libraries import imported
 _PARAMETER_SPACE = 32 << 10
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 _DEFAULT_STREAMS = (0, 1, 2)  # These handles mean a stream of whichever context is current.
+_LEGACY_STREAM = 1  # What CuPy and PyTorch mean by 0. To cuda-python, that can mean the per-thread stream.
 
 _launch, _write_value = cu.cuLaunchKernel, cu.cuStreamWriteValue64
 _libc = ctypes.CDLL(None)  # The driver prints through C's buffered stdout.
@@ -60,7 +61,9 @@ def _spare_event() -> Any:
 
 def mark_foreign(handle: int, ordinal: int) -> CudaMarker | None:
     """The end of what is now in a stream of the caller's, or None if it is idle."""
-    stream = cu.CUstream(handle)
+    if handle in _DEFAULT_STREAMS and not has_context(ordinal):
+        return None
+    stream = cu.CUstream(handle or _LEGACY_STREAM)
     context = context_of(ordinal).handle if handle in _DEFAULT_STREAMS else call(cu.cuStreamGetCtx, stream)
     call(cu.cuCtxPushCurrent, context)
     try:
@@ -72,7 +75,7 @@ def mark_foreign(handle: int, ordinal: int) -> CudaMarker | None:
 def hold_foreign(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> None:
     """Makes a stream of the caller's wait."""
     for marker in markers:
-        context_of(ordinal).call(cu.cuStreamWaitEvent, cu.CUstream(handle), marker.event[1], 0)
+        context_of(ordinal).call(cu.cuStreamWaitEvent, cu.CUstream(handle or _LEGACY_STREAM), marker.event[1], 0)
 
 
 class CudaQueue:

@@ -1,0 +1,60 @@
+"""What the CUDA backend makes of drivers and streams that no test machine has."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from aiogpu import CompileError, Error, Kernel, Scheduler
+from aiogpu.backends import discovery
+from aiogpu.backends.interface import Unit
+from aiogpu.kernels.program import build
+
+SOURCE = "__global__ void k(int* x) { *x = 1; }"
+
+
+@pytest.fixture
+def cuda():
+    pytest.importorskip("cuda.bindings")
+    return pytest.importorskip("aiogpu.backends.cuda")
+
+
+def test_a_driver_that_lacks_our_calls_is_refused(monkeypatch):
+    monkeypatch.setattr(discovery, "driver_version", lambda: 12020)
+    with pytest.raises(Error, match="driver 550"):
+        discovery.find_backends(None)
+
+
+def test_a_system_that_maps_pinned_memory_elsewhere_is_refused(cuda):
+    backend = SimpleNamespace(ordinal=0, _attribute=lambda name: name != "CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM")
+    with pytest.raises(Error, match="cannot reach pinned memory"):
+        cuda.CudaBackend.open(backend)
+
+
+@pytest.mark.parametrize(
+    ("stream", "ordinal"),
+    [
+        (SimpleNamespace(cuda_stream=0, device_index=2), 2),
+        (SimpleNamespace(__cuda_stream__=lambda: (0, 0), device_id=-1), 3),
+        (SimpleNamespace(__cuda_stream__=lambda: (0, 1)), 3),
+    ],
+    ids=["torch", "cupy", "cuda.core"],
+)
+async def test_a_default_stream_is_that_of_its_own_gpu_or_of_the_current_one(cuda, monkeypatch, stream, ordinal):
+    asked = []
+    monkeypatch.setattr(cuda, "current_ordinal", lambda: 3)
+    monkeypatch.setattr(cuda, "mark_foreign", lambda _, ordinal: asked.append(ordinal))
+    async with Scheduler(["cpu"]) as scheduler:
+        await scheduler.wait(stream)
+    assert asked == [ordinal]
+
+
+@pytest.mark.parametrize("options", [["-rdc=true"], ["-rdc", "true"], ["--relocatable-device-code", "true"], ["-dc"]])
+def test_separate_compilation_is_ignored_however_it_is_spelt(gpu_toolchain, options):
+    plain, asked = (gpu_toolchain.compile(Unit(SOURCE, {}, tuple(each), ("k",), ())) for each in ([], options))
+    assert asked.image == plain.image
+
+
+@pytest.mark.parametrize("option", ["--optix-ir", "--fdevice-syntax-only"])
+def test_an_option_that_leaves_no_code_is_refused(gpu_toolchain, option):
+    with pytest.raises(CompileError, match="no code to run"):
+        build(Kernel(SOURCE, options=[option]), gpu_toolchain, batched=False)

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import ctypes
 import mmap
 import os
 import weakref
@@ -13,6 +14,15 @@ from aiogpu import OverloadedError
 from aiogpu.protocol.arrays import Attachment
 
 _GRAIN = 64 << 10
+_MFD_CLOEXEC = 1
+
+
+def create_shared(size: int) -> int:
+    """Returns its descriptor. A Python that was built for old systems, as conda's is, has no `os.memfd_create`."""
+    if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"aiogpu", _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    os.ftruncate(descriptor, size)
+    return descriptor
 
 
 class Arena:
@@ -29,9 +39,7 @@ class Arena:
 
     @classmethod
     def create(cls, size: int, *, writable: bool) -> "Arena":
-        descriptor = os.memfd_create("aiogpu")
-        os.ftruncate(descriptor, size + -size % _GRAIN)
-        return cls(descriptor, writable=writable)
+        return cls(create_shared(size + -size % _GRAIN), writable=writable)
 
     def view(self, offset: int, nbytes: int) -> Attachment:
         return np.frombuffer(self._map, np.uint8, nbytes, offset)

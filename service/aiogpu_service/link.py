@@ -1,11 +1,9 @@
 """The channel between the front and a worker on the same machine."""
 
 import asyncio
-import sys
 import weakref
 from collections import defaultdict
 from time import perf_counter as clock
-from typing import Any
 
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Channel, Flusher
@@ -13,21 +11,51 @@ from aiogpu.protocol.messages import Decoder
 from aiogpu.protocol.websocket import TEXT
 from aiogpu.workers import Workers, notify
 from aiogpu_service.arena import Arena
+from aiogpu_service.mailbox import Mailbox
 
-# Options for a task, which save it a turn of the loop.
-EAGERLY: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}
+_SHORT_JOB = 0.0002
 
 
 class Link(Channel):
-    """An attachment in the sender's arena is lent, not sent: "lend OFFSET SIZE", and later "return OFFSET"."""
+    """An attachment in the sender's arena is lent, not sent: "lend OFFSET SIZE", and later "return OFFSET".
 
-    def __init__(self, decoder: Decoder, flusher: Flusher, ours: Arena, theirs: Arena) -> None:
+    A frame shows in the mailbox before it is written to the socket, and counts where it is seen first.
+    """
+
+    def __init__(self, decoder: Decoder, flusher: Flusher, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
         super().__init__(decoder, flusher)
         self.ours = ours
         self._theirs = theirs
         self._lent: defaultdict[int, list[Attachment]] = defaultdict(list)
+        self._mailbox = mailbox
+        self._sent = self._read = self._taken = 0  # frames; those read came through the socket
+        self._is_attaching = False
+
+    def emit(self, frame: bytes, header_size: int) -> None:
+        self._sent += 1
+        # It must not overtake its attachments.
+        self._mailbox.put(self._sent, b"" if self._is_attaching else memoryview(frame)[header_size:])
+        self._is_attaching = False
+        self.transport.write(frame)
+
+    def look(self, patience: float = 0) -> None:
+        """Takes the next frame, if the mailbox has it within `patience` seconds."""
+        if (frame := self._mailbox.get(self._taken + 1, patience)) and not self.is_closed:
+            self._taken += 1
+            try:
+                super().on_binary(frame)
+            except Exception:  # The loop does the same for one that came through the socket.
+                self.transport.abort()
+                raise
+
+    def on_binary(self, message: bytes | memoryview) -> None:
+        self._read += 1
+        if self._read > self._taken:
+            self._taken = self._read
+            super().on_binary(message)
 
     def attach(self, attachment: Attachment) -> None:
+        self._is_attaching = True
         if (offset := self.ours.offset_of(attachment)) is None:
             return super().attach(attachment)
         self._lent[offset].append(attachment)
@@ -51,9 +79,10 @@ class Link(Channel):
 class Vigil:
     """Keeps the loop turning for a moment, so that the next message need not wake the process."""
 
-    __slots__ = ("_loop", "_seconds", "_until")
+    __slots__ = ("_loop", "_seconds", "_until", "link")
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, link: Link | None = None) -> None:
+        self.link = link  # whose mailbox it watches
         self._loop = asyncio.get_running_loop()
         self._seconds = seconds
         self._until = 0.0
@@ -64,8 +93,15 @@ class Vigil:
                 self._loop.call_soon(self._turn)
             self._until = clock() + self._seconds
 
+    def linger(self) -> None:
+        """Holds up the loop for as long as a short job takes, if its reply can be seen without a turn."""
+        if self._until and self.link is not None:
+            self.link.look(_SHORT_JOB)
+
     def _turn(self) -> None:
         if clock() < self._until and not Workers.under_way:  # A loop that spins would keep the GIL from them.
             self._loop.call_soon(self._turn)
+            if self.link is not None:
+                self.link.look()
         else:
             self._until = 0.0

@@ -82,7 +82,10 @@ class Channel(WebSocket):
             self._outbox = []
             if not self.is_closed and not self.transport.is_closing():
                 header = self.header(BINARY, 1 + sum(map(len, outbox)))
-                self.transport.write(b"".join([header, _ARRAY_OF[len(outbox)], *outbox]))
+                self.emit(b"".join([header, _ARRAY_OF[len(outbox)], *outbox]), len(header))
+
+    def emit(self, frame: bytes, header_size: int) -> None:
+        self.transport.write(frame)
 
     def attach(self, attachment: Attachment) -> None:
         self.write(TEXT, b"%d" % len(attachment))
@@ -98,7 +101,7 @@ class Channel(WebSocket):
         self._attachments.append(attachment := self.allocate(int(message)))
         self.expect(int(message), attachment)
 
-    def on_binary(self, message: memoryview) -> None:
+    def on_binary(self, message: bytes | memoryview) -> None:
         if attachments := self._attachments:
             self._attachments = []
         self.flusher.is_planned = True

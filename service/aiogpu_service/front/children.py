@@ -20,6 +20,7 @@ from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
 from aiogpu_service.arena import Arena
 from aiogpu_service.link import Link
+from aiogpu_service.mailbox import Mailbox, create_mailbox
 from aiogpu_service.processes import command
 from aiogpu_service.worker.config import Config
 
@@ -50,8 +51,8 @@ class Child(Link):
     hello: Hello
     process: subprocess.Popen[bytes]
 
-    def __init__(self, flusher: Flusher, ours: Arena, theirs: Arena) -> None:
-        super().__init__(Decoder(Reply | Fault), flusher, ours, theirs)
+    def __init__(self, flusher: Flusher, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
+        super().__init__(Decoder(Reply | Fault), flusher, ours, theirs, mailbox)
         self.listener: Listener | None = None
         self.started: asyncio.Future[Any] = flusher.loop.create_future()
 
@@ -103,10 +104,11 @@ class Children:
 
     async def start(self, devices: str | None) -> Child:
         config = msgspec.structs.replace(self._config, devices=devices)
-        child = Child(self._flusher, self._arena, results := Arena.create(self._result_room, writable=False))
+        results = Arena.create(self._result_room, writable=False)
         ours, theirs = socket.socketpair()
-        with theirs:
-            descriptors = theirs.fileno(), self._arena.descriptor, results.descriptor
+        with theirs, create_mailbox() as mail:
+            child = Child(self._flusher, self._arena, results, Mailbox(mail.fileno(), is_front=True))
+            descriptors = theirs.fileno(), self._arena.descriptor, results.descriptor, mail.fileno()
             child.process = process = subprocess.Popen(
                 command("aiogpu_service.worker", msgspec.json.encode(config).decode(), *descriptors),
                 pass_fds=descriptors,

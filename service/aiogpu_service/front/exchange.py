@@ -17,6 +17,7 @@ from aiogpu.protocol.arrays import Attachment, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
 from aiogpu.protocol.messages import Failed
+from aiogpu_service.front.records import Call
 from aiogpu_service.front.replies import EXTRA_HEADERS, JSON, MSGPACK, Response, as_json, with_bytes
 from aiogpu_service.front.results import Alarm, Ticket
 
@@ -133,10 +134,12 @@ class Exchange:
     async def ask(self, request: Any, attachments: Sequence[Attachment] = (), *, is_a_wait: bool = False) -> Ticket:
         """Returns once it has succeeded. A wait is given up if the client leaves."""
         ticket = Ticket(self.address)
-        call = self.desk.accept(ticket, request, attachments, len(self.body))
+        ticket.call = call = self.desk.accept(ticket, request, attachments, len(self.body))
         if is_a_wait:
             await self.wait(ticket, 2 * LONGEST_WAIT)
             self.desk.supervisor.cancel(call)
+        else:
+            self._linger(call)
         if ticket.outcome is None:
             ticket.waiters.append(waiter := self.rest.loop.create_future())
             await waiter
@@ -147,6 +150,8 @@ class Exchange:
 
     async def wait(self, ticket: Ticket, seconds: float) -> None:
         """At first it does not look out for a disconnect, which takes a task."""
+        if ticket.call is not None and seconds > 0:
+            self._linger(ticket.call)
         if ticket.outcome is None and seconds > 0 and not self.has_left:
             deadline = monotonic() + seconds
             if seconds > 2 * Alarm.PERIOD:
@@ -155,6 +160,13 @@ class Exchange:
                 ticket.waiters.remove(waiter)
             if ticket.outcome is None:
                 await self._wait_longer(ticket, deadline - monotonic())
+
+    def _linger(self, call: Call) -> None:
+        """A connection that has the server to itself gets a prompt reply with no turn of the loop."""
+        rest, client, post = self.rest, self._scope.get("client"), call.post
+        if client == rest.last_client and post is not None and len(post.flying) == 1:
+            post.vigil.linger()
+        rest.last_client = client
 
     async def _wait_longer(self, ticket: Ticket, seconds: float) -> None:
         ticket.waiters.append(waiter := self.rest.loop.create_future())

@@ -1,6 +1,7 @@
 """Uvicorn's HTTP, with a limit on the head of a request, a small response in one system call, and a shortcut."""
 
 import asyncio
+import sys
 from time import monotonic
 from typing import Any, cast
 
@@ -8,10 +9,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from aiogpu_service.front.rest import Rest
 from aiogpu_service.front.shortcut import SMALL, Head, Shortcut
-from aiogpu_service.link import EAGERLY
 
 _HEADS = tuple(b"HTTP/1.1 200 OK\r\ncontent-type: application/" + kind for kind in (b"json", b"msgpack"))
 _LONGEST_HEAD = 512 << 10  # It is counted by whole reads, which may also hold the end of the last request.
+_EAGERLY: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}  # It saves a turn of the loop.
 
 
 class _Corked:
@@ -121,7 +122,7 @@ class Http(HttpToolsProtocol):
         super().on_message_complete() if shortcut is None else self._start(shortcut)
 
     def _start(self, shortcut: Shortcut) -> None:
-        self._task = asyncio.Task(shortcut.serve(self._rest, self._bare, self._end), loop=self.loop, **EAGERLY)
+        self._task = asyncio.Task(shortcut.serve(self._rest, self._bare, self._end), loop=self.loop, **_EAGERLY)
 
     def _end(self) -> None:
         """Uvicorn would make a timer for each request."""

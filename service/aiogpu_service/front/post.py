@@ -16,7 +16,7 @@ from aiogpu.workers import notify
 from aiogpu_service.front.bench import Bench
 from aiogpu_service.front.children import Worker
 from aiogpu_service.front.records import Call, DataRecord, Record, Term
-from aiogpu_service.link import Vigil
+from aiogpu_service.link import Link, Vigil
 from aiogpu_service.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class Post:
         self._settle, self._fail = supervisor.settle, supervisor.fail
         self._wants_spare = settings.spare
         self._patience = settings.max_run_time + _GRACE  # with a worker that says nothing at all
-        self._vigil = Vigil(settings.spin)
+        self.vigil = Vigil(settings.spin)
         self._queue: deque[Call] = deque()
         self._bench = Bench(self._readmit, room=settings.max_pending // 8)
         self._on_trial: Call | None = None  # a suspect, which has the worker to itself
@@ -151,7 +151,7 @@ class Post:
                 self.residents.add(call.makes.id)
         elif call.makes is not None and self.term not in call.makes.keepers:
             call.makes.keepers += (self.term,)
-        self._vigil.keep()
+        self.vigil.keep()
         return True
 
     def _remind(self, worker: Worker, record: Record, call: Call) -> None:
@@ -176,7 +176,7 @@ class Post:
                 return self._recover(reply)
         if not self._is_clear:
             self._advance()
-        return self._vigil.keep()
+        return self.vigil.keep()
 
     def _doubt_copies(self, call: Call, reply: Failed) -> None:
         """A reminder has no reply, and may have failed. The next call repeats it, unless that could undo a write."""
@@ -240,6 +240,7 @@ class Post:
 
     def _employ(self, worker: Worker) -> None:
         self.worker, self.hello, worker.listener = worker, worker.hello, self
+        self.vigil.link = worker if isinstance(worker, Link) else None
         if self._wants_spare:
             self._spare = asyncio.ensure_future(self._launch())
             self._spare.add_done_callback(self._check_spare)

@@ -36,6 +36,7 @@ class Rest:
         self.keys = Keys(desk.settings.result_time)
         self.alarm = Alarm()
         self.models = Models(desk)
+        self.last_client: object = None  # the address and port of the last to wait
         self._token = token
         self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED + page.ROUTES if route.is_hot}
         self._inline: dict[bytes, asyncio.Task[str]] = {}  # kernels that came inside jobs, least recently used first

@@ -21,7 +21,7 @@ from aiogpu import (
 from aiogpu.graphs.graph import SIGNALS
 from aiogpu.kernels.values import show
 from aiogpu.protocol import bodies
-from aiogpu.protocol.arrays import Attachment, spell, to_layout, to_value
+from aiogpu.protocol.arrays import INLINE, Attachment, pack, spell, to_layout, to_value
 from aiogpu.protocol.bodies import Array, GraphInfo
 from aiogpu.protocol.errors import NotFoundError, TornDownError
 from aiogpu.protocol.messages import Done, Drive, Iteration, Launch, Message, Replay, Status
@@ -39,6 +39,9 @@ class _Served:
         self.ports = ports
         self.asked = 0  # the last iteration that data_ready started
         self.steps: dict[int, None] = {}  # the calls that are in `step`, of which the first is running
+        self.is_light = (
+            terms.handler is None and sum(port.nbytes for port in ports.values() if port.kind != "buffer") <= INLINE
+        )
         self._lease = terms.lease if terms.handler else None  # if it is launched anew at each
         self._progress: object = None
         self._since = 0.0
@@ -164,6 +167,28 @@ class Graphs:
             except TimeoutError:
                 self._worker.overran([*served.steps][:1])
 
+    def step_at_once(self, request: Drive, attachments: Sequence[Attachment]) -> bool:
+        """A short step takes less time than a task would. False, with nothing done, if it is no such step."""
+        served, worker = self._residents.get(request.graph), self._worker
+        if request.action != "step" or not request.values or served is None or not served.is_light:
+            return False
+        resident = served.resident
+        try:
+            number = resident.data_ready(**self._values(request.values, served.ports, attachments))
+        except Error:  # `drive` waits for its turn, or meets the same error.
+            return False
+        deadline = monotonic() + worker.scheduler.devices[0].short_time
+        with contextlib.suppress(Error):
+            while not resident.result_ready() and monotonic() < deadline:
+                pass
+        if resident.iterations >= number:
+            outputs = {name: pack(array, []) for name, array in resident.outputs.items()}
+            worker.reply(Iteration(request.call, number, True, outputs))
+        else:
+            served.steps[request.call] = None
+            worker.answer(request.call, self.drive(request, attachments))
+        return True
+
     async def drive(self, request: Drive, attachments: Sequence[Attachment]) -> "Answer":
         if (served := self._residents.get(request.graph)) is None:
             raise TornDownError("the graph is not resident")
@@ -171,10 +196,12 @@ class Graphs:
         values = self._values(request.values, served.ports, attachments) if action != "get" else {}
         try:
             if action == "step":
-                served.steps[call] = None
-                outputs = await resident.step(**values)
+                is_begun, served.steps[call] = call in served.steps, None
+                outputs = await (resident.result() if is_begun else resident.step(**values))
                 return await self._outputs(call, resident.iterations, outputs)
             if action == "data_ready":
+                if served.steps:
+                    raise BusyError("a step is under way: wait for it, or use step")
                 served.asked = resident.data_ready(**values)
                 return Iteration(call, served.asked, False)
             if action == "status":

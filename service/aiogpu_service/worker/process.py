@@ -21,6 +21,7 @@ from aiogpu.protocol.errors import describe
 from aiogpu.protocol.messages import Decoder, Define, Failed, Request
 from aiogpu_service.arena import Arena
 from aiogpu_service.link import Link, Vigil
+from aiogpu_service.mailbox import Mailbox
 from aiogpu_service.processes import die_with_parent
 from aiogpu_service.worker.compiler import confine_compilers
 from aiogpu_service.worker.config import Config
@@ -32,9 +33,9 @@ _log = logging.getLogger("aiogpu")
 class FrontLink(Link):
     worker: Worker
 
-    def __init__(self, config: Config, ours: Arena, theirs: Arena) -> None:
-        super().__init__(Decoder(Request | Define), Flusher(), ours, theirs)
-        self._vigil = Vigil(config.spin)
+    def __init__(self, config: Config, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
+        super().__init__(Decoder(Request | Define), Flusher(), ours, theirs, mailbox)
+        self._vigil = Vigil(config.spin, self)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
         self.worker.receive(messages, attachments)
@@ -89,8 +90,8 @@ async def start_worker(config: Config, outlet: Outlet) -> Worker:
     return Worker(scheduler, functions, config, outlet)
 
 
-async def _serve(config: Config, connection: int, theirs: int, ours: int) -> None:
-    link = FrontLink(config, Arena(ours, writable=True), Arena(theirs, writable=False))
+async def _serve(config: Config, connection: int, theirs: int, ours: int, mail: int) -> None:
+    link = FrontLink(config, Arena(ours, writable=True), Arena(theirs, writable=False), Mailbox(mail, is_front=False))
     await link.flusher.loop.connect_accepted_socket(lambda: link, socket.socket(fileno=connection))
     try:
         link.worker = await start_worker(config, link)

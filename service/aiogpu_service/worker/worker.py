@@ -21,7 +21,6 @@ from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.tasks.ledger import Cancelled
 from aiogpu.tasks.recipe import Recipe
 from aiogpu.tasks.task import Task
-from aiogpu_service.link import EAGERLY
 from aiogpu_service.worker.catalog import Catalog, FailedStore, to_kernel
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.graphs import Graphs
@@ -249,15 +248,11 @@ class Worker:
         self.answer(call, acknowledged())
 
     def _drive(self, request: wire.Drive, attachments: Sequence[Attachment]) -> None:
-        # A short step can end at once, which saves a turn of the loop. It must not overtake an earlier call.
-        options = EAGERLY if request.action == "step" and not self._answers else {}
-        self.answer(request.call, self.graphs.drive(request, attachments), **options)
+        if self._answers or not self.graphs.step_at_once(request, attachments):  # It must not overtake an earlier call.
+            self.answer(request.call, self.graphs.drive(request, attachments))
 
-    def answer(self, call: int, work: Awaitable[Answer], **options: Any) -> None:
-        task = asyncio.Task(self._answer(call, work), loop=self.dispatcher.loop, **options)
-        if task.done():
-            return
-        self._answers.add(task)
+    def answer(self, call: int, work: Awaitable[Answer]) -> None:
+        self._answers.add(task := self.dispatcher.loop.create_task(self._answer(call, work)))
         task.add_done_callback(self._answers.discard)
 
     async def _answer(self, call: int, work: Awaitable[Answer]) -> None:

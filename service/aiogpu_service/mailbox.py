@@ -1,0 +1,46 @@
+"""Shared memory that shows the last frame of each side of a link. To see it there takes no system call."""
+
+import io
+import mmap
+import platform
+from time import perf_counter as clock
+
+from aiogpu_service.arena import create_shared
+
+_SLOT = 128 << 10
+_HEAD = 64  # holds the frame's number and its size
+_KEEPS_ORDER = platform.machine() == "x86_64"  # Elsewhere the number could show before the frame does.
+
+
+def create_mailbox() -> io.FileIO:
+    return io.FileIO(create_shared(2 * _SLOT), "r+")
+
+
+class Mailbox:
+    """Frames count from 1. Each also goes through the socket, so one that is missed here is only late."""
+
+    __slots__ = ("_in", "_in_head", "_out", "_out_head")
+
+    def __init__(self, descriptor: int, *, is_front: bool) -> None:
+        memory = memoryview(mmap.mmap(descriptor, 0))
+        ours, theirs = (memory[:_SLOT], memory[_SLOT:])[:: 1 if is_front else -1]
+        self._out_head, self._out = ours[:_HEAD].cast("Q"), ours[_HEAD:]
+        self._in_head, self._in = theirs[:_HEAD].cast("Q"), theirs[_HEAD:]
+
+    def put(self, number: int, frame: bytes | memoryview) -> None:
+        """Of a frame that is empty or too large, only the number shows."""
+        head, size = self._out_head, len(frame)
+        head[0] = 0
+        head[1] = size = size if size <= _SLOT - _HEAD and _KEEPS_ORDER else 0
+        if size:
+            self._out[:size] = frame
+        head[0] = number
+
+    def get(self, number: int, patience: float) -> bytes | None:
+        """Spins for up to `patience` seconds, until that frame has been sent."""
+        head, deadline = self._in_head, clock() + patience
+        while head[0] < number:
+            if clock() > deadline:
+                return None
+        frame = self._in[: head[1]].tobytes()
+        return frame if head[0] == number else None  # The next may have begun to overwrite it.

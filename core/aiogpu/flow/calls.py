@@ -26,40 +26,49 @@ def _modes(kernel: Kernel, count: int) -> tuple[int, ...]:
 
 def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
     """The usual task, with few checks: a kernel on numbers, and on data that tasks have used in this way before."""
-    try:
-        twin = track.known.get((work, args))
-        if twin is not None and twin.options == options:  # Shared lists spare the garbage collector too.
-            return FlowTask(track, work, twin.values, twin.options, twin.accesses, True, twin.call)
-    except (TypeError, ValueError):  # An array has no hash and no truth.
+    if type(work) is not Kernel:
         return None
-    task = _new_plain_task(track, work, args, options)
-    if task is not None and all(args):  # 0.0 equals -0.0.
-        if len(track.known) >= _MOST_KNOWN:
-            track.known.clear()
-        track.known[work, args] = task
-    return task
-
-
-def _new_plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
-    if type(work) is not Kernel or work.stateful or "uses" in options or "after" in options:
-        return None
-    values, accesses = [], []
-    for argument, usual in zip(args, _modes(work, len(args))):  # noqa: B905  # The keyword costs as much again.
-        kind, mode = type(argument), usual
-        if kind is Access:
-            argument, mode = argument
-            kind = type(argument)
+    values: list[Any] = []
+    form: list[Any] = [work]  # all of the call but its numbers
+    for argument in args:
+        kind = type(argument)
         if kind is Logical:
-            if argument._is_ready is not track or (mode != READ and (usual == READ or not argument._is_changed)):
-                return None
-            accesses.append((argument, mode))
+            form.append(argument)
             values.append(argument._value)
-        elif kind is int or kind is float or isinstance(argument, np.number):
+        elif kind is int or kind is float or kind is bool or isinstance(argument, np.number):
+            form.append(None)
             values.append(argument)
+        elif kind is Access and type(argument.target) is Logical:
+            form.append(argument)
+            values.append(argument.target._value)
         else:
             return None
     call = (work, tuple(map(_comparable, args)), options) if track.deferred else None
-    return FlowTask(track, work, values, options, accesses, True, call)
+    key = tuple(form)
+    twin = track.known.get(key)
+    try:
+        if twin is not None and twin.options == options:  # To share them spares the garbage collector too.
+            return FlowTask(track, work, values, twin.options, twin.accesses, True, call)
+    except (ValueError, RuntimeError):  # An array has no truth.
+        return None
+    if work.stateful or "uses" in options or "after" in options or (accesses := _ready(track, work, args)) is None:
+        return None
+    if len(track.known) >= _MOST_KNOWN:
+        track.known.clear()
+    track.known[key] = task = FlowTask(track, work, values, options, accesses, True, call)
+    return task
+
+
+def _ready(track: Track, work: Kernel, args: tuple[Any, ...]) -> list[tuple[Logical, int]] | None:
+    """Its accesses, unless one needs a further check."""
+    accesses = []
+    for argument, usual in zip(args, _modes(work, len(args)), strict=True):
+        data, mode = argument if type(argument) is Access else (argument, usual)
+        if type(data) is Logical:
+            if data._is_ready is not track or (mode != READ and (usual == READ or not data._is_changed)):
+                return None
+            accesses.append((data, mode))
+    return accesses
 
 
 def _comparable(argument: Any) -> Any:

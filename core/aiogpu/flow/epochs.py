@@ -1,7 +1,6 @@
 """Recognises tasks that have come before, and keeps them as a graph."""
 
 import functools
-import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,8 +9,6 @@ from aiogpu.flow.task import FlowTask
 from aiogpu.graphs.graph import Graph
 
 _KEPT = 128
-_CHAINS_A_BUILD = 8  # So many take about as long to launch as their graph does to build.
-_values = operator.attrgetter("values")
 _STEP_OPTIONS = frozenset({"threads", "grid", "block", "shared_mem", "cooperative", "name"})
 _OPTIONS = _STEP_OPTIONS | {"device"}
 
@@ -53,27 +50,6 @@ class Epochs:
     def clear(self) -> None:
         self._graphs.clear()
         self._by_first.clear()
-
-
-class RecurringChain:
-    """A chain of short kernels that an eager flow sends again and again, and which is then worth a graph."""
-
-    def __init__(self) -> None:
-        self.tasks: list[FlowTask] = []
-        self._count = 0
-
-    def note(self, tasks: list[FlowTask]) -> None:
-        if self._is(tasks):
-            self._count += 1
-        else:
-            self.tasks, self._count = tasks, 1
-
-    def is_repeated_by(self, tasks: list[FlowTask]) -> bool:
-        return self._count >= _CHAINS_A_BUILD and self._is(tasks)
-
-    def _is(self, tasks: list[FlowTask]) -> bool:
-        """Tasks that are alike share their lists."""
-        return len(tasks) == len(self.tasks) and all(map(operator.is_, map(_values, tasks), map(_values, self.tasks)))
 
 
 def _trim(kept: dict[Any, Any]) -> None:

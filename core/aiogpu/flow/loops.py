@@ -8,7 +8,7 @@ from aiogpu.arguments import write
 from aiogpu.errors import ArgumentError
 from aiogpu.flow import bodies
 from aiogpu.flow.bodies import Argument, Box
-from aiogpu.flow.calls import Call
+from aiogpu.flow.calls import Call, plain_task
 from aiogpu.flow.logical import Reduce
 from aiogpu.flow.scope import Scope
 from aiogpu.flow.task import FlowTask
@@ -57,7 +57,11 @@ class Body:
         self, kernel: Kernel, arguments: list[Argument], more: Sequence[Any], shape: dict[str, Any], device: Any
     ) -> FlowTask:
         options = {"name": self.name, **shape, **({} if device is None else {"device": device})}
-        return Call(self.scope.track, kernel, (*bodies.values(arguments), *more, *self._tokens), options).add()
+        track, args = self.scope.track, (*bodies.values(arguments), *more, *self._tokens)
+        if (task := plain_task(track, kernel, args, options)) is None:
+            return Call(track, kernel, args, options).add()
+        track.add(task)
+        return task
 
 
 def reset(reducing: Reduce, device: Any) -> None:

@@ -9,12 +9,11 @@ from time import perf_counter as clock
 from typing import Any, TypeVar
 
 from aiogpu.errors import DependencyError
-from aiogpu.flow.epochs import Epochs, RecurringChain
+from aiogpu.flow.epochs import Epochs
 from aiogpu.flow.journal import Journal, inputs_of
 from aiogpu.flow.planner import Planner
 from aiogpu.flow.runner import Local, Runner, least_memory
 from aiogpu.flow.task import FlowTask
-from aiogpu.graphs.graph import Graph
 from aiogpu.job import Job
 
 T = TypeVar("T")
@@ -33,7 +32,6 @@ class Sender:
         self._scheduler = scheduler
         self._journal = journal
         self._epochs = Epochs(lambda: least_memory(scheduler) // 2)
-        self._recurring = RecurringChain()
         self._planner = Planner(scheduler)
         self._outbox: deque[Iterator[None]] = deque()  # Each yields wherever it can pause.
         self._is_due = self._is_closed = False
@@ -74,7 +72,6 @@ class Sender:
         self._is_closed = True
         self.drain_now()
         self._epochs.clear()
-        self._recurring = RecurringChain()
 
     def _post(self, delivery: Iterator[None]) -> None:
         self._outbox.append(delivery)
@@ -108,7 +105,11 @@ class Sender:
             window = tasks[first : first + WINDOW]
             if self._is_closed or self._replay(window, 1, will_repeat=False):
                 continue
-            for task, device in self._planner.plan(window):
+            done = 0  # A chain of short kernels leaves nothing to plan.
+            while not self._is_closed and (count := self._send_chain(window, done)):
+                done += count
+                yield
+            for task, device in self._planner.plan(window[done:]):
                 yield
                 if not self._is_closed:
                     self._send_one(task, device)
@@ -116,22 +117,14 @@ class Sender:
 
     def _send_chain(self, tasks: list[FlowTask], first: int) -> int:
         """Says how many tasks it took."""
-        if self.local is None or first + 1 == len(tasks) or self._journal.failures or self._is_gated():
+        if self.local is None or first + 1 >= len(tasks) or self._journal.failures or self._is_gated():
             return 0
         window = tasks[first : first + LONGEST_CHAIN]
-        if self._recurring.is_repeated_by(window) and self._replay_recurring(window):
-            return len(window)
         if (chain := self.local._submit_chain(_steps(window))) is None:
             return 0
         job, count = chain
-        if count == LONGEST_CHAIN:
-            self._recurring.note(window)
         self._journal.record(window[:count], 1, job)
         return count
-
-    def _replay_recurring(self, tasks: list[FlowTask]) -> bool:
-        graph = self._epochs.graph_for(self._recurring.tasks, will_repeat=True)
-        return graph is not None and self._send_graph(graph, tasks, 1)
 
     def _send_one(self, task: FlowTask, device: int | None) -> int:
         options = task.options if device is None else {**task.options, "device": device}
@@ -146,10 +139,7 @@ class Sender:
 
     def _replay(self, tasks: list[FlowTask], times: int, *, will_repeat: bool) -> bool:
         graph = self._epochs.graph_for(tasks, will_repeat=will_repeat)
-        return graph is not None and self._send_graph(graph, tasks, times)
-
-    def _send_graph(self, graph: Graph, tasks: list[FlowTask], times: int) -> bool:
-        if self._journal.failures and self._journal.harm_to(inputs_of(tasks)):
+        if graph is None or (self._journal.failures and self._journal.harm_to(inputs_of(tasks))):
             return False
         device = tasks[0].options.get("device")
         options = self._gated({} if device is None else {"device": device})

@@ -21,7 +21,7 @@ class Track:
         self.sender = Sender(scheduler, self.journal)
         self.pending: list[FlowTask] = []
         self.expected: list[FlowTask] = []  # the last epoch, in case it comes again
-        self.known: dict[tuple[Any, ...], FlowTask] = {}  # plain tasks, by their work and arguments
+        self.known: dict[tuple[Any, ...], FlowTask] = {}  # plain tasks, by their work and data
         self.is_holding = deferred  # whether tasks stay pending until a flush
         self.is_recording = False  # the body of a `repeat`
         self._is_flush_due = False

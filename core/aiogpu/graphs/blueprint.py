@@ -107,6 +107,15 @@ class Operation:
         self.follows.add(earlier)
 
 
+def is_function(operation: Operation) -> bool:
+    return operation.step is not None and operation.launcher is None
+
+
+def launcher_of(operation: Operation) -> Launcher:
+    assert operation.launcher is not None
+    return operation.launcher
+
+
 def order(operations: Iterable[Operation]) -> None:
     """Tells each what it follows."""
     histories: dict[object, History] = {}

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from aiogpu.backends.interface import Geometry
 from aiogpu.errors import CompileError
 from aiogpu.graphs.barriers import may_skip_a_barrier
-from aiogpu.graphs.blueprint import Operation, order
-from aiogpu.graphs.nodes import is_function
+from aiogpu.graphs.blueprint import Operation, is_function, launcher_of, order
 from aiogpu.graphs.wrapping import Wrapping
 from aiogpu.kernels.includes import included_files
 from aiogpu.kernels.kernel import Kernel
-from aiogpu.kernels.library import Launcher, Loaded
+from aiogpu.kernels.library import Loaded
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 _MOST_STEPS = 128
-_MOST_TABLE_BYTES = 4000  # Kernel parameters may take 4 KiB.
+MOST_TABLE_BYTES = 4000  # Kernel parameters may take 4 KiB.
 _ONE_BLOCK, _REPACKED_BLOCK = 1024, 256
 _MOST_REPACKED = 1 << 16
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -40,21 +39,36 @@ async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequenc
     handler, workload = ([each for each in part if not _is_idle(each)] for part in (handler, workload))
     kernels = [operation for operation in (*handler, *workload) if operation.step is not None]
     for operation in kernels:
-        _check(operation)
+        check(operation)
     wrapping = Wrapping([*handler, *workload])
     if not any(operation.step is not None for operation in workload):
         raise Unfusable("it has no kernel")
-    if len(kernels) > _MOST_STEPS or wrapping.size > _MOST_TABLE_BYTES:
+    if len(kernels) > _MOST_STEPS or wrapping.size > MOST_TABLE_BYTES:
         raise Unfusable("its steps have more arguments than one kernel can take")
-    repacks = all(map(_can_repack, kernels))
-    geometry = _repacked_geometry(kernels) if repacks else _native_geometry(kernels)
-    threads, blocks = math.prod(geometry.block), math.prod(geometry.grid)
-    _check_room(blocks, min(_launcher(each).entries.plain.resident_blocks(1, 0) for each in kernels))
+    repacks = all(map(can_repack, kernels))
+    geometry = _repacked_geometry(kernels) if repacks else native_geometry(kernels)
+    blocks = math.prod(geometry.grid)
+    _check_room(blocks, min(launcher_of(each).entries.plain.resident_blocks(1, 0) for each in kernels))
 
     parts = [_sequence(wrapping, part, repacks) for part in (handler, workload)]
+    template = f"aiogpu::persistent<{wrapping.size}"
+    loaded = await load(device, wrapping, template, parts, geometry, kernels if repacks else ())
+    return Fused(loaded, geometry._replace(cooperative=blocks > 1), [*handler, *workload])
+
+
+async def load(
+    device: "Device",
+    wrapping: Wrapping,
+    template: str,
+    parts: Sequence[str],
+    geometry: Geometry,
+    repacked: Sequence[Operation],
+) -> Loaded:
+    """The template's arguments go on with the numbers of threads and blocks, and then the parts."""
+    threads, blocks = math.prod(geometry.block), math.prod(geometry.grid)
     try:
-        template = f"aiogpu::persistent<{wrapping.size}, {threads}, {blocks}"
-        program = await wrapping.compile(device, template, parts, shapes=set(map(_shape, kernels)) if repacks else ())
+        shapes = set(map(_shape, repacked))
+        program = await wrapping.compile(device, f"{template}, {threads}, {blocks}", parts, shapes=shapes)
     except CompileError as error:
         raise Unfusable(f"its kernels do not compile as one: {error}") from None
     if program.traits.loads_non_coherently:
@@ -63,23 +77,18 @@ async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequenc
     function = loaded.entries.plain
     if function.static_shared_memory + geometry.shared_mem > device.backend.limits.shared_memory:
         raise Unfusable("its kernels need too much shared memory together")
-    _check_room(blocks, function.resident_blocks(threads, geometry.shared_mem))
-    return Fused(loaded, geometry._replace(cooperative=blocks > 1), [*handler, *workload])
+    _check_room(blocks, await device.offload(function.resident_blocks, threads, geometry.shared_mem))
+    return loaded
 
 
 def _is_idle(operation: Operation) -> bool:
     return operation.launcher is not None and not operation.launcher.blocks
 
 
-def _launcher(operation: Operation) -> Launcher:
-    assert operation.launcher is not None
-    return operation.launcher
-
-
-def _check(operation: Operation) -> None:
+def check(operation: Operation) -> None:
     if is_function(operation):
         raise Unfusable(f"{operation.label} is a function")
-    launcher = _launcher(operation)
+    launcher = launcher_of(operation)
     traits, text = launcher.loaded.program.traits, _text(operation.kernel)
     if traits.has_mutable_globals or operation.kernel.stateful:
         raise Unfusable(f"{operation.label} has __device__ variables, which a fused copy would not share")
@@ -102,9 +111,9 @@ def _text(kernel: Kernel) -> str:
     return _COMMENT.sub(" ", "\n".join([*own, *included_files(own, kernel.options).values(), *kernel.options]))
 
 
-def _can_repack(operation: Operation) -> bool:
+def can_repack(operation: Operation) -> bool:
     """Whether its threads share nothing, and learn their place only from the built-in variables."""
-    launcher = _launcher(operation)
+    launcher = launcher_of(operation)
     geometry = launcher.geometry
     shares = (
         launcher.loaded.program.traits.synchronizes
@@ -117,26 +126,35 @@ def _can_repack(operation: Operation) -> bool:
 
 def _repacked_geometry(kernels: Sequence[Operation]) -> Geometry:
     """One block if that will do, since its barrier is ten times faster than a grid's."""
-    threads = max(math.prod(each.grid + each.block) for each in (_launcher(each).geometry for each in kernels))
+    threads = max(math.prod(each.grid + each.block) for each in (launcher_of(each).geometry for each in kernels))
     if threads <= _ONE_BLOCK:
         return Geometry((1, 1, 1), (max(threads + -threads % 32, _REPACKED_BLOCK), 1, 1))
     return Geometry((-(-threads // _REPACKED_BLOCK), 1, 1), (_REPACKED_BLOCK, 1, 1))
 
 
-def _native_geometry(kernels: Sequence[Operation]) -> Geometry:
-    geometries = [_launcher(operation).geometry for operation in kernels]
+def native_geometry(kernels: Sequence[Operation]) -> Geometry:
+    geometries = [launcher_of(operation).geometry for operation in kernels]
     if len({geometry.block for geometry in geometries}) > 1:
         raise Unfusable("its kernels have blocks of different shapes")
     x, y, z = map(max, zip(*(geometry.grid for geometry in geometries), strict=True))
     for operation, geometry in zip(kernels, geometries, strict=True):
-        if geometry.grid != (x, y, z) and _launcher(operation).loaded.program.traits.reads_grid_size:
+        if geometry.grid != (x, y, z) and launcher_of(operation).loaded.program.traits.reads_grid_size:
             raise Unfusable(f"{operation.label} reads gridDim, and another kernel has a larger grid")
     return Geometry((x, y, z), geometries[0].block, max(geometry.shared_mem for geometry in geometries))
 
 
 def _shape(operation: Operation) -> str:
-    grid, block, *_ = _launcher(operation).geometry
+    grid, block, *_ = launcher_of(operation).geometry
     return f"::aiogpu::fused::Shape<{', '.join(map(str, grid + block))}>"
+
+
+def placed(wrapping: Wrapping, operation: Operation, repacks: bool) -> str:
+    """As a C++ type that runs it on its share of the threads."""
+    step = wrapping.step(operation)
+    if operation.launcher is None:
+        return step
+    extents = _shape(operation) if repacks else ", ".join(map(str, operation.launcher.geometry.grid))
+    return f"aiogpu::fused::{'Repacked' if repacks else 'Native'}<{extents}, {step}>"
 
 
 def _sequence(wrapping: Wrapping, operations: Sequence[Operation], repacks: bool) -> str:
@@ -146,10 +164,6 @@ def _sequence(wrapping: Wrapping, operations: Sequence[Operation], repacks: bool
     stages: dict[int, list[str]] = {}
     for operation in operations:
         depths[operation] = depth = max((depths[each] + 1 for each in operation.follows), default=0)
-        step = wrapping.step(operation)
-        if operation.launcher is not None:
-            extents = _shape(operation) if repacks else ", ".join(map(str, operation.launcher.geometry.grid))
-            step = f"aiogpu::fused::{'Repacked' if repacks else 'Native'}<{extents}, {step}>"
-        stages.setdefault(depth, []).append(step)
+        stages.setdefault(depth, []).append(placed(wrapping, operation, repacks))
     spelt = (f"aiogpu::fused::Stage<{', '.join(steps)}>" for steps in stages.values())
     return f"aiogpu::fused::Sequence<{', '.join(spelt)}>"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING
 from aiogpu.backends.interface import GraphBuilder
 from aiogpu.errors import ArgumentError, CompileError, DeviceFaultError
 from aiogpu.functions import Function
-from aiogpu.graphs.blueprint import Addresses, Operation, Slot, blaming, order
+from aiogpu.graphs.blueprint import Addresses, Operation, Slot, blaming, is_function, launcher_of, order
+from aiogpu.graphs.series import Series, series_of
 from aiogpu.graphs.wrapping import Wrapping, row
 from aiogpu.tasks.function import presented
 
@@ -50,10 +52,6 @@ async def build(device: "Device", operations: Sequence[Operation], fill: Callabl
     return await device.offload(build_now)
 
 
-def is_function(operation: Operation) -> bool:
-    return operation.step is not None and operation.launcher is None
-
-
 def add(
     builder: GraphBuilder, device: "Device", operations: Sequence[Operation], address: Addresses, after: list[object]
 ) -> list[object]:
@@ -69,6 +67,25 @@ def add(
     return [node for operation, node in nodes.items() if operation not in followed] or after
 
 
+def series_for(operations: Sequence[Operation], device: "Device") -> Series | None:
+    """If they are kernels of one block that could only run one at a time. Larger grids meet no faster than nodes do."""
+    if not operations or any(each.launcher is None or each.launcher.blocks != 1 or each.is_fed for each in operations):
+        return None
+    order(operations)
+    if not all(earlier in later.follows for earlier, later in itertools.pairwise(operations)):
+        return None
+    return series_of(device, {launcher_of(each): each.kernel for each in operations})
+
+
+def add_series(
+    builder: GraphBuilder, series: Series, operations: Sequence[Operation], address: Addresses, repeats: int
+) -> None:
+    launchers, arguments = list(map(launcher_of, operations)), [_packed(each, address) for each in operations]
+    last: list[object] = []
+    for launch in series.launches(launchers * repeats, arguments * repeats):
+        last = [builder.launch(*launch, last)]
+
+
 def _add(
     builder: GraphBuilder, device: "Device", operation: Operation, address: Addresses, after: list[object]
 ) -> object:
@@ -81,8 +98,12 @@ def _add(
         return builder.join(after)
     if operation.wrapper is not None:
         return builder.launch(operation.wrapper.entries.plain, launcher.geometry, row(operation, address), after)
-    arguments = launcher.signature.pack(*(address(value) if type(value) is Slot else value for value in values))
-    return builder.launch(launcher.entries.plain, launcher.geometry, arguments, after)
+    return builder.launch(launcher.entries.plain, launcher.geometry, _packed(operation, address), after)
+
+
+def _packed(operation: Operation, address: Addresses) -> bytes:
+    values = (address(value) if type(value) is Slot else value for value in operation.values)
+    return launcher_of(operation).signature.pack(*values)
 
 
 def _add_function(

@@ -10,8 +10,9 @@ from aiogpu.arguments import Out, integer, layout
 from aiogpu.backends.interface import GraphBuilder
 from aiogpu.errors import ArgumentError
 from aiogpu.graphs import nodes
-from aiogpu.graphs.blueprint import Blueprint, Slot, initial_image, lay_out
+from aiogpu.graphs.blueprint import Blueprint, Slot, initial_image, is_function, lay_out
 from aiogpu.graphs.graph import Graph, Port, check_inputs
+from aiogpu.graphs.series import SHORTEST, Series
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.memory.data import Data, create
@@ -62,7 +63,9 @@ class Replayable:
         self.offsets: dict[Slot, int] = {}
         self.unroll = 1
         self.prints = False
-        self.executables: dict[tuple[int, ...], object] = {}  # by repeats, and the addresses of arena and outside
+        self.series: Series | None = None
+        # By repeats, whether as a series, and the addresses of the arena and the arrays outside.
+        self.executables: dict[tuple[int, ...], object] = {}
 
     @property
     def has_failed(self) -> bool:
@@ -73,8 +76,10 @@ class Replayable:
         (operations,) = blueprint.programs
         await blueprint.compile(device)
         await nodes.wrap_fed_kernels(operations, device)
-        if not any(map(nodes.is_function, operations)):
+        if not any(map(is_function, operations)):
             self.unroll = max(_UNROLLED_NODES // max(len(operations), 1), 1)
+        if not self.is_open_ended:  # The host may count on seeing the writes of each kernel as it ends.
+            self.series = nodes.series_for(operations, device)
         self.prints = any(each.launcher is not None and each.launcher.prints for each in operations)
         outside = set(self.outside)
         self.offsets, size = lay_out(slot for slot in blueprint.slots if slot not in outside and slot.pages is None)
@@ -83,15 +88,21 @@ class Replayable:
         self.arena = arena
 
     async def build(self, device: "Device", key: tuple[int, ...]) -> None:
-        repeats, arena, *outside = key
+        repeats, is_series, arena, *outside = key
         addresses = {slot: arena + offset for slot, offset in self.offsets.items()}
         addresses |= zip(self.outside, outside, strict=True)
         (operations,) = self.blueprint.programs
 
+        def address(slot: Slot) -> int:
+            return addresses.get(slot) or slot.address
+
         def fill(builder: GraphBuilder) -> None:
+            if is_series and self.series is not None:
+                return nodes.add_series(builder, self.series, operations, address, repeats)
             last: list[object] = []
             for _ in range(repeats):
-                last = nodes.add(builder, device, operations, lambda slot: addresses.get(slot) or slot.address, last)
+                last = nodes.add(builder, device, operations, address, last)
+            return None
 
         executable = await nodes.build(device, operations, fill)
         if len(self.executables) >= _KEPT_EXECUTABLES:
@@ -106,6 +117,10 @@ class ReplayTask(Call):
 
     plan: Replayable
     times: int
+
+    @property
+    def steps(self) -> int:
+        return self.times * len(self.plan.blueprint.programs[0])
 
     def take_all(self, inputs: list[Any]) -> None:
         replayable = self.plan
@@ -142,6 +157,8 @@ class ReplayTask(Call):
         if not self.arguments or self.arguments[-1] is not replayable.arena:
             self.arguments.append(replayable.arena)
             self.modes.append(READ_WRITE)
+            if replayable.series is not None and self.steps >= SHORTEST:
+                replayable.series.note(device, self.steps)
         if any(operand.is_late for operand in operands) and self.outwait_producers():
             return None
         if replayable.is_open_ended and self.waits_for_loads(device):
@@ -153,6 +170,8 @@ class ReplayTask(Call):
         return None
 
     async def _prepare(self, device: "Device") -> None:
+        if self.plan.series is not None:
+            await self.plan.series.wait(self.steps)
         await super()._prepare(device)
         for key in self._keys(device) or ():
             if key not in self.plan.executables and self.error is None:
@@ -166,7 +185,9 @@ class ReplayTask(Call):
                 return None
             addresses.append(argument._copies[device].block.address if type(argument) is Data else argument.address)
         whole, rest = divmod(self.times, replayable.unroll)
-        return {(repeats, *addresses): count for repeats, count in ((replayable.unroll, whole), (1, rest)) if count}
+        is_series = replayable.series is not None and replayable.series.loaded is not None
+        parts = (replayable.unroll, whole), (1, rest)
+        return {(repeats, is_series, *addresses): count for repeats, count in parts if count}
 
     def _schedule(self, device: "Device") -> list[tuple[object, int]] | None:
         keys, executables = self._keys(device), self.plan.executables

@@ -14,6 +14,7 @@ from aiogpu.kernels.includes import find_includes
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Loaded
 from aiogpu.kernels.program import Program, build_wrapper
+from aiogpu.kernels.signature import Parameter
 from aiogpu.kernels.units import headers_of, own_file, spell_out
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _SYSTEM_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<([^>\n]+)>", re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
-_ROW_ALIGNMENT = 16
+ROW_ALIGNMENT = 16
 
 
 def own_headers(*names: str) -> dict[str, str]:
@@ -30,16 +31,20 @@ def own_headers(*names: str) -> dict[str, str]:
 
 
 class Wrapping:
-    """Each operation has a row in the table: its arguments as for a launch, then the addresses of fed scalars."""
+    """Each operation has a row in the table: its arguments as for a launch, then the addresses of fed scalars.
 
-    def __init__(self, operations: Sequence[Operation]) -> None:
+    In a series, each is handed its own row in place of the table.
+    """
+
+    def __init__(self, operations: Sequence[Operation], *, is_series: bool = False) -> None:
+        self._header = "series.cuh" if is_series else "fused.cuh"
         self._kernels = {each.kernel.module_key: each for each in operations if each.step is not None}
         # Sources can clash, so each has a namespace, unless it is alone.
         self._scopes = {key: f"aiogpu_{n}::" if len(self._kernels) > 1 else "" for n, key in enumerate(self._kernels)}
         self._offsets: dict[Operation, int] = {}
         self.size = 0
         for operation in operations:
-            self._offsets[operation] = self.size
+            self._offsets[operation] = 0 if is_series else self.size
             self.size += len(row(operation, lambda _: 0))
 
     def step(self, operation: Operation) -> str:
@@ -66,7 +71,7 @@ class Wrapping:
         texts, options = zip(*map(spell_out, kernels), strict=True)
         if len(set(options)) > 1:
             raise CompileError("the kernels have different compiler options")
-        ours = own_headers("turns.cuh", "fused.cuh", *["repacked.cuh"] * bool(shapes))
+        ours = own_headers("turns.cuh", "fused.cuh", self._header, *["repacked.cuh"] * bool(shapes))
         ours["aiogpu_wrappers.cuh"] = own_file("kernels/wrappers.cuh")
         constants = {
             f"{self._scopes[key]}{name}": contents
@@ -85,7 +90,11 @@ class Wrapping:
         return await device.dispatcher.compilers.run(build_wrapper, unit, constants, device.backend.toolchain)
 
     async def install(self, device: "Device", program: Program) -> Loaded:
-        return await device.library.install(self._key, "a wrapper", program)
+        device.gpu.loading.add(self)  # A kernel that waits for the host must not start meanwhile.
+        try:
+            return await device.library.install(self._key, "a wrapper", program)
+        finally:
+            device.gpu.loading.discard(self)
 
 
 def row(operation: Operation, address: Addresses) -> bytes:
@@ -95,9 +104,14 @@ def row(operation: Operation, address: Addresses) -> bytes:
     for parameter, value in zip(operation.parameters, operation.values, strict=True):
         if type(value) is Slot and not parameter.is_pointer:
             fed += struct.pack("Q", address(value))
-            value = 0 if parameter.low <= parameter.high else b""
+            value = blank(parameter)
         values.append(address(value) if type(value) is Slot else value)
-    return operation.launcher.signature.pack_row(*values) + fed + bytes(-len(fed) % _ROW_ALIGNMENT)
+    return operation.launcher.signature.pack_row(*values) + fed + bytes(-len(fed) % ROW_ALIGNMENT)
+
+
+def blank(parameter: Parameter) -> int | bytes:
+    """A value that packs as zeros."""
+    return 0 if parameter.is_pointer or parameter.low <= parameter.high else b""
 
 
 def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:

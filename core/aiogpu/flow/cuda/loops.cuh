@@ -69,7 +69,6 @@ AIOGPU_OPERATOR(max_, a > b || a != a ? a : b)
 AIOGPU_OPERATOR(and_, a & b)
 AIOGPU_OPERATOR(or_, a | b)
 AIOGPU_OPERATOR(xor_, a ^ b)
-#undef AIOGPU_OPERATOR
 
 constexpr int THREADS = 256;
 

@@ -1,7 +1,7 @@
 // A template for Python's `string.Template`. Our own names start with `aiogpu_`, since the body shares their scope.
 #include "aiogpu_loops.cuh"
 $preamble
-extern "C" __global__ void __launch_bounds__(aiogpu::loops::THREADS) parallel_for($parameters) {
+__global__ void __launch_bounds__(aiogpu::loops::THREADS) parallel_for($parameters) {
     using aiogpu_index = aiogpu::loops::Index;
     $locals
     aiogpu::loops::sweep<$unroll>($bounds, [&]($indices) {

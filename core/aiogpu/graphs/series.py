@@ -1,0 +1,127 @@
+"""Launches that follow each other as one launch, of a kernel that loops over their arguments.
+
+It is only a short cut. The kernel is compiled in the background, and until then or without it they leave one by one.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import struct
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from aiogpu.backends.interface import Function, Geometry
+from aiogpu.errors import Error
+from aiogpu.graphs import fusion
+from aiogpu.graphs.blueprint import Operation, launcher_of
+from aiogpu.graphs.fusion import Unfusable
+from aiogpu.graphs.graph import Step
+from aiogpu.graphs.wrapping import ROW_ALIGNMENT, Wrapping, blank
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.library import Launcher, Loaded
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+SHORTEST = 4  # Fewer launches are about as fast alone.
+STATE_BYTES = 256  # that the blocks of a larger grid meet in
+_WORTH_A_COMPILE = 1000  # launches
+_WORTH_A_WAIT, _SAVING = 250_000, 1e-6  # launches, and the seconds that each may gain
+_MOST_KERNELS, _KEPT = 16, 256
+_MOST_BLOCKS = {"cuda": 256, "cpu": 1}  # The CPU device would need a thread for each.
+_TAIL = struct.Struct("=QI")
+
+Launch = tuple[Function, Geometry, bytes]
+
+
+class Series:
+    """For one set of kernels, each at its shape. It runs them in any order, with any arguments."""
+
+    def __init__(self, kernels: Mapping[Launcher, Kernel]) -> None:
+        self.loaded: Loaded | None = None
+        self.geometry: Geometry
+        self._kernels = kernels
+        self._numbers = {launcher: number for number, launcher in enumerate(kernels)}
+        self._row_size = max(launcher.signature.row_size for launcher in kernels)
+        self._rows = fusion.MOST_TABLE_BYTES // (self._row_size + 1)
+        self._launches = 0
+        self._compiling: asyncio.Task[None] | None = None
+
+    def note(self, device: "Device", launches: int) -> None:
+        """So many more could have used it."""
+        self._launches += launches
+        if self._compiling is None and self._launches >= _WORTH_A_COMPILE:
+            self._compiling = device.dispatcher.spawn(self._compile(device))
+
+    async def wait(self, launches: int) -> None:
+        """For its compile, if so many launches would make up for that."""
+        if launches >= _WORTH_A_WAIT and self._compiling is not None and not self._compiling.done():
+            await asyncio.wait([self._compiling], timeout=launches * _SAVING)
+
+    def launches(self, launchers: Sequence[Launcher], arguments: Sequence[bytes], state: int = 0) -> Iterator[Launch]:
+        """What stands for those launches. With several blocks, `state` is the address of `STATE_BYTES` zeros."""
+        assert self.loaded is not None
+        rows, numbers = self._rows, bytes(map(self._numbers.__getitem__, launchers))
+        padded = [each.ljust(self._row_size, b"\0") for each in arguments]
+        for first in range(0, len(padded), rows):
+            part = padded[first : first + rows]
+            table = b"".join(part).ljust(rows * self._row_size, b"\0") + numbers[first : first + rows].ljust(
+                rows, b"\0"
+            )
+            yield self.loaded.entries.plain, self.geometry, table + bytes(-rows % 16) + _TAIL.pack(state, len(part))
+
+    async def _compile(self, device: "Device") -> None:
+        operations = list(itertools.starmap(_operation, self._kernels.items()))
+        with contextlib.suppress(Unfusable, Error):
+            geometry, repacks = await device.dispatcher.compilers.run(_arrange, operations)
+            wrapping = Wrapping(operations, is_series=True)
+            steps = [fusion.placed(wrapping, each, repacks) for each in operations]
+            template = f"aiogpu::series<{self._rows}, {self._row_size}"
+            self.loaded = await fusion.load(device, wrapping, template, steps, geometry, operations if repacks else ())
+            self.geometry = geometry._replace(cooperative=math.prod(geometry.grid) > 1)
+
+
+_known: weakref.WeakKeyDictionary["Device", dict[frozenset[Launcher], Series]] = weakref.WeakKeyDictionary()
+
+
+def series_of(device: "Device", kernels: Mapping[Launcher, Kernel]) -> Series | None:
+    """None if it is plain at once that they can have none."""
+    known, key = _known.setdefault(device, {}), frozenset(kernels)
+    if (series := known.pop(key, None)) is None:
+        if not device.dispatcher.batching or len(key) > _MOST_KERNELS or not all(_fits(device, each) for each in key):
+            return None
+        series = Series(dict(sorted(kernels.items(), key=lambda pair: (pair[1].key, pair[0].geometry))))
+        if len(known) >= _KEPT:
+            del known[next(iter(known))]
+    known[key] = series
+    return series
+
+
+def _fits(device: "Device", launcher: Launcher) -> bool:
+    signature = launcher.signature
+    return (
+        0 < launcher.blocks <= _MOST_BLOCKS[device.backend.kind]
+        and (signature.row_size + 1) * SHORTEST <= fusion.MOST_TABLE_BYTES
+        and all(each.is_pointer or each.alignment <= ROW_ALIGNMENT for each in signature.parameters)
+    )
+
+
+def _operation(launcher: Launcher, kernel: Kernel) -> Operation:
+    values = list(map(blank, launcher.signature.parameters))
+    return Operation(Step(kernel, (), None, kernel.label), values, [], launcher)
+
+
+def _arrange(operations: Sequence[Operation]) -> tuple[Geometry, bool]:
+    """The grid, and whether threads are dealt out afresh. It has as many blocks as any step, which may need them."""
+    for operation in operations:
+        fusion.check(operation)
+    try:
+        return fusion.native_geometry(operations), False
+    except Unfusable:
+        if not all(map(fusion.can_repack, operations)):
+            raise
+    launchers = list(map(launcher_of, operations))
+    threads = max(math.prod(each.geometry.block) for each in launchers)
+    return Geometry((max(each.blocks for each in launchers), 1, 1), (threads, 1, 1)), True

@@ -5,7 +5,6 @@ import functools
 import http.client
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.server_process import ServerProcess
 from support import DEVICE
 
 TOKEN = "a-token-for-the-tests"
@@ -42,7 +42,7 @@ def eventually(condition, deadline=DEADLINE):
     return outcome
 
 
-class Server:
+class Server(ServerProcess):
     """Settings are given by name, and None unsets one. `prelude` is code for the front to run first."""
 
     def __init__(self, *arguments, environment=(), folder=HERE, prelude=None, **settings):
@@ -54,38 +54,9 @@ class Server:
             "spare": False,
             "drain_time": 1,
         }
-        variables = {f"AIOGPU_{name.upper()}": value for name, value in (defaults | settings).items()}
-        variables = {**os.environ, **variables, **dict(environment)}
-        if path := variables.get("PYTHONPATH"):  # It has a working directory of its own.
-            variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))
-        self.token = variables["AIOGPU_TOKEN"]
-        self.environment = {name: str(value) for name, value in variables.items() if value is not None}
         program = ["-m", "aiogpu_service"] if prelude is None else ["-c", f"{prelude}; import aiogpu_service.__main__"]
-        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
-        with open(self._log.name, "a") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *program, "serve", *arguments],
-                env=self.environment,
-                cwd=folder,
-                stdout=log,
-                stderr=log,
-            )
-
-    @property
-    def log(self):
-        self._log.seek(0)
-        return self._log.read()
-
-    def __enter__(self):
-        try:
-            eventually(lambda: "serving" in self.log or self.process.poll() is not None)
-            assert self.process.poll() is None, self.log
-        except BaseException:
-            self.close()
-            raise
-        self.port = int(re.search(r"serving .*:(\d+)", self.log)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
-        return self
+        super().__init__(arguments, defaults | settings, dict(environment), program, cwd=folder)
+        self.token = self.environment.get("AIOGPU_TOKEN")
 
     def __exit__(self, *_):
         log = self.close()
@@ -93,13 +64,9 @@ class Server:
         assert TOKEN not in log
 
     def close(self):
-        self.process.terminate()
-        try:
-            self.process.wait(DEADLINE)
-            return self.log
-        finally:
-            self.process.kill()
-            self._log.close()
+        log = super().close()
+        assert not self.had_to_be_killed, log
+        return log
 
     def connection(self):
         return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=DEADLINE))
@@ -130,26 +97,3 @@ class Server:
 
     def kernel(self, kernel):
         return self.create("kernels", {"source": kernel.source})
-
-    def children(self):
-        """Its workers, oldest first."""
-        return children_of(self.process.pid)
-
-
-def _status(process):
-    with contextlib.suppress(OSError):
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
-    return ["X", "0"]
-
-
-def is_alive(process):
-    return _status(process)[0] not in "XZ"
-
-
-def children_of(parent):
-    processes = sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
-    return [each for each in processes if _status(each)[1] == str(parent) and is_alive(each)]
-
-
-def descendants_of(parent):
-    return [each for child in children_of(parent) for each in (child, *descendants_of(child))]

@@ -36,7 +36,7 @@ async def recovery(server: Server, rest: Rest, restarts: int) -> int:
     while (await rest("GET /v1/status"))["restarts"] == restarts:
         await asyncio.sleep(0.02)
     await rest("POST /v1/barrier")
-    while len(server.workers()) > 2:  # On a GPU, a process takes a while to die.
+    while len(server.children()) > 2:  # On a GPU, a process takes a while to die.
         await asyncio.sleep(0.05)
     return int((await rest("GET /v1/status"))["restarts"])
 

@@ -119,7 +119,7 @@ class Soak:
         status = await self._settle(_pending)
         if status["restarts"] != self._restarts:
             raise AssertionError(f"the worker was replaced for no fault of the soak's:\n{self._server.log[-2000:]}")
-        processes = {"client": os.getpid(), "front": self._server.process.pid, "worker": self._server.workers()[0]}
+        processes = {"client": os.getpid(), "front": self._server.process.pid, "worker": self._server.children()[0]}
         sample: gauges.Sample = {}
         for holder, process in processes.items():
             sample |= gauges.of_process(holder, process)

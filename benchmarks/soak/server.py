@@ -1,21 +1,16 @@
 """The server under test: its processes, its log, and REST."""
 
-import contextlib
 import os
 import re
 import secrets
 import signal
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import aiohttp
 import msgspec
 
 from aiogpu.protocol.errors import rebuild
+from benchmarks.server_process import ServerProcess
 
 _SETTINGS = {
     "host": "127.0.0.1",
@@ -28,66 +23,27 @@ _SETTINGS = {
     "result_time": 20,
     "result_bytes": "16MiB",
 }
-_START_TIME = 300
-_STOP_TIME = 30
 _STATUSES = {"CancelledError": 409, "DataLostError": 410, "DeviceFaultError": 422, "DependencyError": 424}
 
 
-class Server:
+class Server(ServerProcess):
+    start_time, stop_time = 300, 30
+
     def __init__(self, devices: str | None) -> None:
         self.token = secrets.token_urlsafe()
         self.complaints: list[str] = []  # about its log and its end
-        self._settings = {**_SETTINGS, "token": self.token}
-        self._options = ["--devices", devices] if devices else []
-
-    def __enter__(self) -> Self:
-        self._log = tempfile.NamedTemporaryFile("a", prefix="soak-", suffix=".log")
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "aiogpu_service", "serve", *self._options],
-            env=os.environ | {f"AIOGPU_{name.upper()}": str(value) for name, value in self._settings.items()},
-            stdout=self._log,
-            stderr=self._log,
-            start_new_session=True,
-        )
-        try:
-            deadline = time.monotonic() + _START_TIME
-            while not (serving := re.search(r"serving (.*) at (http\S+)\n", self.log)):
-                if self.process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"The server did not start:\n{self.log}")
-                time.sleep(0.05)
-        except BaseException:
-            self.__exit__()
-            raise
-        self.devices, self.url = serving.groups()
-        return self
+        arguments = ["--devices", devices] if devices else []
+        super().__init__(arguments, {**_SETTINGS, "token": self.token}, start_new_session=True)
 
     def __exit__(self, *_: object) -> None:
-        self.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(_STOP_TIME)
-        self.process.kill()
-        if status := self.process.wait():
-            self.complaints.append(f"the server ended with status {status}")
-        if alarm := re.search(r"^(ERROR|Traceback|Exception|\S+ \w+Warning).*(\n.*){0,30}", self.log, re.MULTILINE):
+        log = self.close()
+        if self.process.returncode:
+            self.complaints.append(f"the server ended with status {self.process.returncode}")
+        if alarm := re.search(r"^(ERROR|Traceback|Exception|\S+ \w+Warning).*(\n.*){0,30}", log, re.MULTILINE):
             self.complaints.append(f"the server logged: {alarm[0]}")
-        self._log.close()
-
-    @property
-    def log(self) -> str:
-        return Path(self._log.name).read_text(errors="replace")
-
-    def workers(self) -> list[int]:
-        """The one in service, and then the spare."""
-        children = []
-        for path in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                state, parent, *rest = path.read_text().rpartition(")")[2].split()
-                if int(parent) == self.process.pid and state not in "XZ":
-                    children.append((int(rest[17]), int(path.parent.name)))  # by the time of its start
-        return [process for _, process in sorted(children)]
 
     def kill_worker(self) -> None:
-        os.kill(self.workers()[0], signal.SIGKILL)
+        os.kill(self.children()[0], signal.SIGKILL)
 
 
 class Rest:

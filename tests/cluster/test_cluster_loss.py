@@ -14,7 +14,8 @@ from service_kit import doubling, refused
 from test_workers import double, gate, mix, written_on  # noqa: F401
 
 from aiogpu import ClosedError, DataLostError, DependencyError, Graph, out
-from serving import eventually, is_alive
+from benchmarks.server_process import is_alive
+from serving import eventually
 from support import inc, twice
 
 

@@ -9,7 +9,8 @@ import sys
 import pytest
 from cluster_kit import await_nodes, nodes_of, serve, start_nodes
 
-from serving import DEADLINE, Server, eventually, is_alive
+from benchmarks.server_process import is_alive
+from serving import DEADLINE, Server, eventually
 from support import ON_GPU
 
 APP = """

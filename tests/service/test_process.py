@@ -13,7 +13,8 @@ from aiogpu import ArgumentError
 from aiogpu_service.settings import Settings
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.process import start_worker
-from serving import DEADLINE, Server, descendants_of, eventually, is_alive
+from benchmarks.server_process import descendants_of, is_alive
+from serving import DEADLINE, Server, eventually
 from support import ON_GPU, twice
 
 

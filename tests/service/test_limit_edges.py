@@ -11,6 +11,7 @@ from service_kit import doubling, doubling_graph, refused
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
+import aiogpu_client
 from aiogpu import ArgumentError, Graph, Scheduler
 from aiogpu.protocol import SUBPROTOCOL
 from serving import DEADLINE, TOKEN, Server, eventually
@@ -19,6 +20,7 @@ from support import DEVICE, inc, twice
 MIB = 1 << 20
 BODY, JSON, SOURCE, OUTPUT, DATA_BYTES = 4 * MIB, MIB, 10_000, 2 * MIB, 6 * MIB
 KERNELS, DATA, CONNECTIONS, RUN_TIME = 4, 3, 3, 30
+LISTS = JSON // 16
 MSGPACK = {"Content-Type": "application/msgpack"}
 
 encode, decode = msgspec.msgpack.encode, msgspec.msgpack.decode
@@ -176,12 +178,40 @@ def test_the_number_of_headers(server):
     refused(server.post("/v1/kernels", source(257)), 422, "ArgumentError", "256")
 
 
-def test_the_number_of_items_in_msgpack_that_is_larger_than_json(server):
+@pytest.mark.parametrize(("dump", "headers"), [(encode, MSGPACK), (msgspec.json.encode, {})])
+def test_the_number_of_lists(server, dump, headers):
     def submit(count):
-        job = {"function": "nap", "args": [0, [0] * count, {"bytes": bytes(JSON), "dtype": "uint8", "access": "read"}]}
-        return server.post("/v1/jobs", encode(job), headers=MSGPACK).status
+        return server.post("/v1/jobs", dump({"function": "nap", "args": [0, [[]] * count]}), headers=headers)
 
-    assert [submit(2**18 - 20), submit(2**18)] == [200, 413]
+    assert submit(LISTS - 3).status == 200
+    for count in (LISTS - 2, 5 * LISTS):
+        refused(submit(count), 413, "TooLargeError", "lists")
+
+
+def test_the_number_of_lists_for_a_model(server):
+    tensor = {"name": "x", "shape": [0, 3], "datatype": "FP32", "data": [[]] * LISTS}
+    refused(server.post("/v2/models/total/infer", {"inputs": [tensor]}), 413, "TooLargeError", "lists")
+
+
+def test_the_number_of_lists_in_a_reply(server):
+    for rows, status in ((LISTS, 200), (LISTS + 1, 413)):
+        job = {"function": "nap", "args": [0, {"out": [rows, 1], "dtype": "uint8"}]}
+        assert server.post("/v1/jobs", job).status == status
+
+
+async def test_a_client_keeps_its_connection_after_too_many_lists(server):
+    async with aiogpu_client.connect(server.url, TOKEN) as scheduler:
+        data = await scheduler.upload([1])
+        with pytest.raises(aiogpu_client.TooLargeError, match="lists"):
+            await scheduler.submit("nap", 0, [[]] * LISTS)
+        assert await data.get() == [1]
+
+
+def test_raw_bytes_and_numbers_are_not_taken_for_lists(server):
+    raw = {"bytes": b"\x90" * 2 * JSON, "dtype": "uint8", "access": "read"}
+    numbers = [0x90, 0x9090, 0x90909090, 0x9090909090909090, -0x6F70, 0.1] * (LISTS // 3)
+    job = {"function": "nap", "args": [0, numbers, "\u0410" * LISTS, "\u0410", raw]}
+    assert server.post("/v1/jobs", encode(job), headers=MSGPACK).status == 200
 
 
 def test_a_result_is_dropped_after_its_time(server):
@@ -211,7 +241,13 @@ def frame_of_bytes(size):
     return frame(size - len(frame(1 << 16)) + (1 << 16))
 
 
-@pytest.mark.parametrize(("limit", "frame"), [(4096, frame_of_messages), (JSON, frame_of_bytes)])
+def frame_of_lists(count):
+    return encode([["submit", 1, {"function": "nap", "args": [0, [[]] * (count - 5)]}]])
+
+
+@pytest.mark.parametrize(
+    ("limit", "frame"), [(4096, frame_of_messages), (LISTS, frame_of_lists), (JSON, frame_of_bytes)]
+)
 def test_the_bounds_of_a_frame(server, limit, frame):
     def answer(count):
         with socket_to(server) as socket:

@@ -12,6 +12,7 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.bodies import MOST_ARGUMENTS
 from aiogpu.protocol.errors import ProtocolError, TooLargeError
 from aiogpu.protocol.messages import Decoder, Message
+from aiogpu.protocol.structure import check_msgpack
 from aiogpu.protocol.websocket import BINARY, TEXT, WebSocket
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -63,6 +64,7 @@ class Channel(WebSocket):
         if is_bulky:  # It gets a frame to itself.
             if len(encoded) >= self.frame_limit:
                 raise TooLargeError(f"a message of {len(encoded):,} bytes is over the limit of {self.frame_limit:,}")
+            check_msgpack(encoded, self.frame_limit)
             self.flush()
             for attachment in attachments:
                 self.attach(attachment)

@@ -2,13 +2,15 @@
 
 import asyncio
 import functools
-import math
+import itertools
+import operator
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
+from numpy.typing import NDArray
 from starlette.types import Receive, Scope
 
 from aiogpu import ArgumentError, Error
@@ -17,6 +19,7 @@ from aiogpu.protocol.arrays import Attachment, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
 from aiogpu.protocol.messages import Failed
+from aiogpu.protocol.structure import BYTES_PER_LIST, check_json, check_msgpack
 from aiogpu_service.front.records import Call
 from aiogpu_service.front.replies import EXTRA_HEADERS, JSON, MSGPACK, Response, as_json, with_bytes
 from aiogpu_service.front.results import Alarm, Ticket
@@ -31,16 +34,18 @@ LONGEST_TRACE = 60
 NPY = b"\x93NUMPY"
 
 _READ_TIME = 60  # for each piece of a body
-_MOST_ITEMS = 1 << 18  # in a large body
-# Of msgpack, by first byte: how wide a length is, or else how many bytes follow. No extension decodes.
-_LENGTH_WIDTHS = {0xC4: 1, 0xC5: 2, 0xC6: 4, 0xD9: 1, 0xDA: 2, 0xDB: 4}
-_FIXED_LENGTHS = [*[0] * 0xA0, *range(32), *[0] * 10, 4, 8, *[1, 2, 4, 8] * 2, *[0] * 8, 2, 4, 2, 4, *[0] * 32]
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
 
 
 @functools.cache
 def _decoder(kind: type, is_msgpack: bool) -> Callable[[Any], Any]:
     return msgspec.msgpack.Decoder(kind).decode if is_msgpack else msgspec.json.Decoder(kind).decode
+
+
+def _size_in_json(array: NDArray[Any]) -> int:
+    """Lists take many times the memory of arrays, and an empty array can still have many rows."""
+    lists = sum(itertools.accumulate(array.shape[:-1], operator.mul))
+    return max(array.nbytes, 4 * array.size, BYTES_PER_LIST * lists)
 
 
 class Exchange:
@@ -103,8 +108,7 @@ class Exchange:
     def parse(self, kind: type[T]) -> T:
         """Whatever is not called msgpack is JSON, since curl calls it a form."""
         body = self.body or (b"\x80" if self.is_msgpack else b"{}")
-        if len(body) > (limit := self.desk.settings.max_json):
-            _check_structure(body, limit)
+        (check_msgpack if self.is_msgpack else check_json)(body, self.desk.settings.max_json)
         try:
             return _decoder(kind, self.is_msgpack)(body)  # type: ignore[no-any-return, arg-type]
         except msgspec.ValidationError as error:
@@ -185,8 +189,7 @@ class Exchange:
     def arrays(self, arrays: Sequence[Array], attachments: Sequence[Attachment]) -> list[Any]:
         if not self.wants_msgpack:
             values = [unpack(array, attachments) for array in arrays]
-            # Lists take many times the memory of arrays, and an empty array can still have many rows.
-            self._listed += sum(max(each.nbytes, 4 * math.prod(filter(None, each.shape))) for each in values)
+            self._listed += sum(map(_size_in_json, values))
             if self._listed > self.desk.settings.max_json:
                 raise TooLargeError("the arrays are too large for JSON; ask with `Accept: application/msgpack`")
             return [as_json(each) for each in values]
@@ -199,16 +202,3 @@ class Exchange:
         if status >= 400:
             headers += EXTRA_HEADERS.get(status, ())
         return status, encode(body), headers
-
-
-def _check_structure(body: bytes | bytearray, limit: int) -> None:
-    """Only raw bytes may make msgpack larger than JSON. Lists would take many times their size once decoded."""
-    position, raw, items = 0, 0, 0
-    while position < len(body):
-        head, items = body[position], items + 1
-        if position - raw > limit or items > _MOST_ITEMS:
-            raise TooLargeError(f"apart from the raw bytes of arrays, a body is limited to {limit:,} bytes")
-        width = _LENGTH_WIDTHS.get(head, 0)
-        length = int.from_bytes(body[position + 1 : position + 1 + width]) if width else _FIXED_LENGTHS[head]
-        position += 1 + width + length
-        raw += length if 0xC4 <= head <= 0xC6 else 0

@@ -14,6 +14,7 @@ from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Channel, Flusher
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError, UnauthorizedError, describe
+from aiogpu.protocol.structure import check_msgpack
 from aiogpu.protocol.websocket import PING
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.records import Call
@@ -59,6 +60,13 @@ class Session(Channel):
         self._attached += nbytes
         desk.arriving += nbytes
         return block
+
+    def on_binary(self, message: bytes | memoryview) -> None:
+        try:
+            check_msgpack(message, self._limit)
+        except TooLargeError as error:
+            raise ProtocolError(*error.args) from None
+        super().on_binary(message)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
         desk, calls, refused = self._desk, self._calls, None

@@ -17,6 +17,7 @@ from aiogpu.kernels.values import show
 from aiogpu.protocol.arrays import from_numbers, to_layout
 from aiogpu.protocol.bodies import Array, Count, Name, Number, Numbers, Tensor
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError
+from aiogpu.protocol.structure import check_json
 
 DATATYPES: dict[object, str] = {
     "bool": "BOOL",
@@ -206,7 +207,8 @@ def split(body: bytes | bytearray, header_length: bytes | None, limit: int) -> t
         raise ProtocolError(f"Inference-Header-Content-Length must be a number from 0 to {len(body):,}")
     if length > limit:
         raise TooLargeError(f"JSON is limited to {limit:,} bytes; send large tensors as binary data")
-    return bytes(view[:length]), view[length:]
+    check_json(header := bytes(view[:length]), limit)
+    return header, view[length:]
 
 
 def inflate(body: bytes | bytearray, encoding: bytes, limit: int) -> bytes:

@@ -13,15 +13,17 @@ import traceback
 import numpy as np
 
 from aiogpu import Allocator, Graph, Kernel, Scheduler, each, out, read, reduce, rw, write
+from aiogpu.graphs import series
 from support import DEVICE, INDEX, ON_GPU, inc, saxpy, twice
 
 PATIENCE = 40 if ON_GPU else 100  # seconds for one part
-TRIES = 20
+TRIES = 40
 ITERATIONS = 3
 
 scale = Kernel(
     f"__global__ void scale(float a, const float* x, float* y, int n) {{ {INDEX} if (i < n) y[i] = a * x[i]; }}"
 )
+step_up = Kernel(f"__global__ void step_up(const float* x, float* y, int n) {{ {INDEX} if (i < n) y[i] = x[i] + 1; }}")
 mirror = Kernel("""
 __global__ void mirror(const float* x, float* y) {
     __shared__ float tile[64];
@@ -76,6 +78,10 @@ def mirrored(x):
     return x.reshape(-1, 64)[:, ::-1].ravel()
 
 
+def rotated(x):
+    return np.roll(x.reshape(-1, 64), -1, axis=1).ravel()
+
+
 def same(actual, expected):
     np.testing.assert_array_equal(actual, expected)
 
@@ -87,6 +93,7 @@ async def until_shared(scheduler, count, attempt):
         await attempt()
         if scheduler.stats()["launches"] - before <= count // 4:
             return
+        await asyncio.sleep(0.1)  # A kernel for that may be compiling.
     raise AssertionError(f"{count} calls never shared their launches")
 
 
@@ -109,19 +116,41 @@ async def batches(scheduler):
     same([await target.get() for target in targets], list(map(mirrored, wide)))
 
 
-async def chains(scheduler):
-    length = 150
+async def chained(scheduler, n, steps):
+    """`steps` are kernels from one array to the other, each with its model and its options."""
+    rounds, expected = 4, values(n)
     async with scheduler.flow() as flow:
-        x = flow.data(np.zeros(64, "float32"))
+        pair = [flow.data(expected.copy()), flow.data(np.zeros(n, "float32"))]
+
+        def submit():
+            for number, (kernel, _, more, options) in enumerate(steps):
+                flow.submit(kernel, pair[number % 2], pair[1 - number % 2], *more, **options)
+
+        async def check():
+            for _, model, *_ in steps * rounds:
+                expected[:] = model(expected)
+            same(await pair[0].get(), expected)
 
         async def attempt():
-            before = await x.get()
-            tasks = [flow.submit(inc, x, 64, threads=64) for _ in range(length)]
-            same(await x.get(), before + length)
-            return len({task.job for task in tasks}) <= length // 10
+            for _ in range(rounds):
+                submit()
+            await check()
 
-        await attempt()
-        assert await attempt()
+        await until_shared(scheduler, rounds * len(steps), attempt)
+        async with flow.repeat(rounds):
+            submit()
+        await check()
+
+
+async def chains(scheduler):
+    """In one block and in many, with shared memory, and with steps of different shapes."""
+    series._WORTH_A_COMPILE, series._MOST_BLOCKS["cpu"] = 1, 16  # A thousand launches would be slow under a tool.
+    for blocks in (1, 3):
+        shape = {"grid": blocks, "block": 64}
+        steps = [(mirror, mirrored, (), shape), (rotate, rotated, (), {**shape, "shared_mem": 256})]
+        await chained(scheduler, 64 * blocks, steps * 2)
+    steps = [(step_up, lambda x: x + 1, (320,), {"threads": 320, "block": block}) for block in (96, 256)]
+    await chained(scheduler, 320, steps * 2)
 
 
 async def loops(scheduler):
@@ -227,7 +256,7 @@ def shuffling(blocks):
     graph.add(mirror, x, other, **shape)
     graph.add(rotate, x, other, shared_mem=256, **shape)
     graph.add(saxpy, gain, other, y, n, **shape)
-    return graph, lambda x, gain: mirrored(x) + gain * np.roll(x.reshape(-1, 64), -1, axis=1).ravel()
+    return graph, lambda x, gain: mirrored(x) + gain * rotated(x)
 
 
 async def replays(scheduler):

@@ -146,3 +146,11 @@ def test_a_missing_compiler_names_the_fix(monkeypatch, cxx, fix):
     compiler._zig.cache_clear()
     with pytest.raises(CompileError, match=fix):
         HostToolchain().compile(EMPTY)
+
+
+@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH"])
+def test_the_environment_adds_no_headers_that_the_cache_would_miss(monkeypatch, tmp_path, variable):
+    (tmp_path / "unseen.h").write_text("")
+    monkeypatch.setenv(variable, str(tmp_path))
+    with pytest.raises(CompileError, match=r"unseen\.h"):
+        HostToolchain().compile(Unit('#include "unseen.h"', {}, (), ()))

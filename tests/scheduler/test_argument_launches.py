@@ -137,6 +137,13 @@ async def test_jobs_that_share_a_device_variable_run_in_order(scheduler, pair, d
     assert await asyncio.gather(*jobs) == expected
 
 
+async def test_jobs_that_share_a_static_variable_run_in_order_on_one_device(pair):
+    kernel = Kernel("__global__ void next(int* y) { static int calls; *y = calls++; }")
+    jobs = [pair.submit(kernel, out((), "int32"), threads=1) for _ in range(20)]
+    assert await asyncio.gather(*jobs) == list(range(20))
+    assert not Kernel("static __global__ void k() { static __shared__ int s; static const int c = 1; }").stateful
+
+
 async def test_printf_has_appeared_when_the_job_ends(scheduler, capfd):
     hello = Kernel('__global__ void hello(int n) { printf("hello %d\\n", n); }')
     for n in range(3):

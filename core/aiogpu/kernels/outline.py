@@ -16,6 +16,7 @@ _NOISE = re.compile(
 _DISABLED = re.compile(r"^[ \t]*#[ \t]*if[ \t]+0[ \t]*\n(?:(?![ \t]*#[ \t]*(?:if|el|endif)).*\n)*+", re.MULTILINE)
 _DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|.)*+", re.MULTILINE)
 _ATTRIBUTE = re.compile(r"\b(?:__attribute__|__align__|alignas|noexcept)\s*\((?:[^()]|\([^()]*\))*+\)|\[\[[^][]*\]\]")
+_LASTING = re.compile(r"\b(?:__device__|__managed__|static)\b")  # Such a variable outlives a launch.
 _NAMESPACE = re.compile(r"\bnamespace\s+([\w:]+)[\s#]*$")
 _NAMESPACES_LIMIT = 1024  # characters, far past any real ones: each declaration holds a copy
 _TYPE_WORDS = frozenset({"void", "bool", "char", "short", "int", "long", "signed", "unsigned", "float", "double"})
@@ -50,7 +51,7 @@ def outline(text: str) -> Outline:
         if re.search(r"\b__global__\b", statement):
             if kernel := _declaration(namespaces, statement):
                 kernels.append(kernel)
-        elif re.search(r"__(device|managed)__", statement):
+        elif _LASTING.search(statement):
             stateful = stateful or _is_mutable_variable(statement)
     return Outline(tuple(kernels), stateful)
 
@@ -76,7 +77,7 @@ def _statements(code: str) -> Iterator[tuple[str, str]]:
 def _is_mutable_variable(statement: str) -> bool:
     declarator = _without_template_arguments(re.split(r"[=\[]", statement)[0])
     return bool(
-        re.search(r"\b__(device|managed)__\b", declarator)
+        _LASTING.search(declarator)
         and not re.search(r"\(|\b(operator|constexpr|__constant__|__shared__)\b", declarator)
         and not re.search(r"\bconst\b", declarator.rpartition("*")[2])
     )

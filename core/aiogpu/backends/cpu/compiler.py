@@ -43,6 +43,8 @@ def run(folder: Path, *command: str) -> bytes:
     """What the command wrote to its standard output."""
     # Zig would otherwise keep a copy of every object for ever.
     environment = {**os.environ, "LC_ALL": "C", "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
+    for name in ("CPATH", "CPLUS_INCLUDE_PATH"):  # NVRTC ignores them, and the cache would not see their files change.
+        environment.pop(name, None)
     try:
         # In a session of its own, so that Ctrl-C does not pass for a compile error and get cached.
         result = subprocess.run(

@@ -8,7 +8,7 @@ from graph_kit import N, agree, doubler, equal, flip, frame, summer
 
 import aiogpu
 from aiogpu import ArgumentError, CompileError, Graph, Kernel, each, out, read, write
-from support import inc, saxpy, twice
+from support import ON_GPU, inc, saxpy, twice
 
 
 @pytest.fixture(params=["replay", "resident"])
@@ -208,6 +208,36 @@ async def test_a_function_with_a_setup_is_a_step(once):
     graph, x, y = ported()
     graph.add(scale, read(x), y)
     assert equal((await once(graph, x=frame(1)))["y"], 3 * frame(1))
+
+
+@pytest.mark.parametrize("kind", ["array", "Data"])
+async def test_a_function_cannot_change_a_constant(scheduler, kind):
+    """The CPU device refuses it, and on a GPU it changes a copy."""
+
+    def spoil(constant, y):
+        y[...] = constant
+        constant += 1
+
+    constant = frame(1) if kind == "array" else await scheduler.upload(frame(1))
+    graph, _, y = ported()
+    graph.add(spoil, constant, y)
+    if not ON_GPU:
+        with pytest.raises(ArgumentError, match=r"spoil.*read-only"):
+            await scheduler.replay(graph, x=frame(0))
+        return
+    assert equal((await scheduler.replay(graph, x=frame(0), times=3))["y"], frame(1))
+    async with scheduler.resident(graph) as resident:
+        assert equal([(await resident.step(x=frame(0)))["y"] for _ in range(3)], [frame(1)] * 3)
+
+
+async def test_a_function_reads_its_constants(scheduler):
+    def weigh(x, copied, in_place, y):
+        y[...] = x * copied + in_place
+
+    graph, x, y = ported()
+    graph.add(weigh, x, await scheduler.upload(frame(2)), read(frame(3)), y)
+    expected, _ = await agree(scheduler, graph, [{"x": frame(n)} for n in range(2)], "while")
+    assert equal(expected[1]["y"], frame(1) * frame(2) + frame(3))
 
 
 async def test_a_function_that_raises_is_refused_with_the_reason(once):

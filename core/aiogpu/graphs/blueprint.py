@@ -62,6 +62,10 @@ class Slot:
     def initial(self) -> NDArray[Any] | None:
         return self.source if isinstance(self.source, np.ndarray) else getattr(self.source, "init", None)
 
+    @property
+    def is_constant(self) -> bool:
+        return self.pages is None and not isinstance(self.source, Port)
+
     def is_port(self, *kinds: str) -> bool:
         return isinstance(self.source, Port) and self.source.kind in kinds
 
@@ -142,7 +146,7 @@ class Blueprint:
             for port in graph.ports.values():
                 self._declare(port)
         self._holds = [graph.copy() for graph in graphs]  # and with them, `Data` that the caller may free
-        self.programs = [[self._operation(step) for step in graph.steps] for graph in graphs]
+        self.programs = [[each for step in graph.steps for each in self._operations(step)] for graph in graphs]
 
     @property
     def slots(self) -> list[Slot]:
@@ -179,7 +183,8 @@ class Blueprint:
             raise ArgumentError(f"the handler's {port!r} differs from the workload's {known!r}")
         self._known.add(port)
 
-    def _operation(self, step: Step) -> Operation:
+    def _operations(self, step: Step) -> Iterator[Operation]:
+        """The step's own comes last."""
         operation = Operation(step, [], [])
         for position, argument in enumerate(step.arguments):
             argument, mode = argument if type(argument) is Access else (argument, None)
@@ -188,9 +193,14 @@ class Blueprint:
             if slot is not None:
                 may_write = step.work.may_write(position) if isinstance(step.work, Kernel) else False
                 slot.mode |= mode or (READ_WRITE if may_write else READ)
+                # CuPy has no read-only arrays, so a function gets a fresh copy, unless it has promised only to read.
+                if step.request is None and mode is None and slot.is_constant and slot.nbytes:
+                    copy = Slot(Port("buffer", "a copy", *slot.layout))
+                    yield Operation(None, [copy, slot], [WRITE, READ])
+                    self._others[id(copy)], slot, mode = copy, copy, READ
             operation.values.append(slot or argument)
             operation.modes.append(mode)
-        return operation
+        yield operation
 
     def _slot(self, argument: Any) -> Slot | None:
         if id(argument) in self._others:
@@ -213,8 +223,7 @@ class Blueprint:
         return self._others.setdefault(id(argument), Slot(source, pages, is_flag=isinstance(argument, Mapped)))
 
     async def _check(self, operation: Operation, device: "Device") -> None:
-        assert operation.step is not None
-        if operation.step.request is not None:
+        if operation.step is not None and operation.step.request is not None:
             loaded = device.library.find(operation.kernel) or await device.library.load(operation.kernel)
             operation.launcher = loaded.launcher(operation.step.request, device)
             operation.launcher.signature.check_count(len(operation.values))
@@ -227,7 +236,7 @@ class Blueprint:
                 mode = operation.modes[position] = operation.modes[position] or (READ_WRITE if is_port else READ)
                 if value.is_flag or value.is_port("signal"):  # As among jobs, these order nothing.
                     operation.modes[position] = READ
-                elif mode != READ and not is_port and value.pages is None and not isinstance(value.source, Data):
+                elif mode != READ and value.is_constant and not isinstance(value.source, Data):
                     raise written_constant(position)
 
     def _fit(self, parameter: Parameter, value: Any) -> Any:

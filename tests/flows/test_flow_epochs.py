@@ -6,6 +6,7 @@ import asyncio
 import gc
 import itertools
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -204,6 +205,22 @@ async def test_objects_and_jobs_grow_in_step_with_the_tasks(scheduler, deferred)
     few, many = await cost(300), await cost(3000)
     assert (many < 1.2 * few).all()
     assert many[0] < 20
+
+
+async def test_a_chain_does_not_wait_for_what_only_a_later_task_needs(scheduler):
+    gate = threading.Event()
+    async with scheduler.flow() as flow:
+        x, y = flow.data(zeros()), flow.data(zeros())
+        for _ in range(3):
+            add_one(flow, x), double(flow, x, y)
+            await flow.fence()
+        flow.submit(lambda y: gate.wait(20), read(y), device="host")
+        _, second, _ = add_one(flow, x), add_one(flow, x), double(flow, x, y)
+        try:
+            await asyncio.wait_for(second, 10)
+        finally:
+            gate.set()
+        assert (await y.get() == 10).all()
 
 
 async def test_an_eager_chain_that_keeps_coming_gives_the_same_result(scheduler):

@@ -10,13 +10,12 @@ import numpy as np
 from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
 from aiogpu.flow.logical import Logical, Reduce
-from aiogpu.flow.task import FlowTask, task_name
+from aiogpu.flow.task import INERT, FlowTask, task_name
 from aiogpu.flow.track import Track
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 
 _MOST_KNOWN = 4096
-_INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,6 +71,8 @@ def _ready(track: Track, work: Kernel, args: tuple[Any, ...]) -> list[tuple[Logi
 
 
 def _comparable(argument: Any) -> Any:
+    if type(argument) is float and 0 < abs(argument) < 2**53:
+        return np.float64(argument)  # which is not rounded to the type of the other side
     is_safe = type(argument) in (Logical, Access) or (type(argument) is int and argument)
     return argument if is_safe else _Exactly(argument)
 
@@ -142,7 +143,7 @@ class Call:
         return all(
             each._is_stored and (mode == READ or usual != READ)
             if isinstance(each, Logical)
-            else isinstance(each, _INERT)
+            else isinstance(each, INERT)
             for (each, mode), usual in zip(self.uses, self._usual, strict=True)
         )
 
@@ -150,7 +151,7 @@ class Call:
         """Whether all that it touches is the flow's own. A kernel's `__device__` variables are not."""
         if isinstance(self._work, Kernel) and self._work.stateful:
             return False
-        return all(each._is_own if isinstance(each, Logical) else isinstance(each, _INERT) for each, _ in self.uses)
+        return all(each._is_own if isinstance(each, Logical) else isinstance(each, INERT) for each, _ in self.uses)
 
 
 def _listed(given: Any) -> list[Any]:

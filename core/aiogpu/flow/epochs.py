@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from aiogpu.errors import ArgumentError
-from aiogpu.flow.task import FlowTask
+from aiogpu.flow.task import INERT, FlowTask
 from aiogpu.graphs.graph import Graph
 
 _KEPT = 128
@@ -65,5 +65,6 @@ def _fit_a_graph(tasks: list[FlowTask]) -> bool:
 
 
 def _identity(task: FlowTask) -> Hashable:
-    """Values go by their spelling, since 0.0 equals -0.0. That of `Data` is only its layout."""
-    return task.work.key, tuple(task.accesses), repr((task.values, task.options))
+    """Values go by their spelling, since 0.0 equals -0.0."""
+    numbers = [value if isinstance(value, INERT) else ... for value in task.values]
+    return task.work.key, tuple(task.accesses), repr((numbers, task.options))

@@ -145,17 +145,15 @@ class Flow:
             self._admit()
         if self._place is not None and options.get("device") is None:
             options["device"] = self._place
-        pending, expected = track.pending, track.expected
-        if expected and len(pending) < len(expected):
-            task = expected[len(pending)]
+        if track.expected:
             try:
-                is_same = task.call == (work, args, options)
-            except (ValueError, RuntimeError):  # An array has no truth.
-                is_same = False
-            if is_same:
-                self.task_count += 1
-                pending.append(task)
-                return task
+                task = track.expected[len(track.pending)]
+                if task.call == (work, args, options):
+                    self.task_count += 1
+                    track.pending.append(task)
+                    return task
+            except (IndexError, ValueError, RuntimeError):  # The epoch is longer, or an array has no truth.
+                pass
         if (plain := plain_task(track, work, args, options)) is not None:
             track.add(task := plain)
         elif type(work) is Graph:

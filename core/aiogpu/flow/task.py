@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from aiogpu.arguments import Access
 from aiogpu.errors import ClosedError
 from aiogpu.functions import name_of
@@ -14,6 +16,8 @@ from aiogpu.ordering import READ, History
 if TYPE_CHECKING:
     from aiogpu.flow.logical import Logical
     from aiogpu.flow.track import Track
+
+INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))  # values that nothing can change
 
 
 class FlowTask:

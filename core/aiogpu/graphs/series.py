@@ -30,7 +30,7 @@ STATE_BYTES = 256  # that the blocks of a larger grid meet in
 _WORTH_A_COMPILE = 1000  # launches
 _WORTH_A_WAIT, _SAVING = 250_000, 1e-6  # launches, and the seconds that each may gain
 _MOST_KERNELS, _KEPT = 16, 256
-_MOST_BLOCKS = {"cuda": 256, "cpu": 1}  # The CPU device would need a thread for each.
+_MOST_BLOCKS = {"cuda": 256, "cpu": 0}  # On the CPU device, a barrier costs more than a launch.
 _TAIL = struct.Struct("=QI")
 
 Launch = tuple[Function, Geometry, bytes]

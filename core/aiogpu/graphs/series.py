@@ -31,7 +31,6 @@ _WORTH_A_COMPILE = 1000  # launches
 _WORTH_A_WAIT, _SAVING = 250_000, 1e-6  # launches, and the seconds that each may gain
 _MOST_KERNELS, _KEPT = 16, 256
 _MOST_BLOCKS = {"cuda": 256, "cpu": 0}  # On the CPU device, a barrier costs more than a launch.
-_TAIL = struct.Struct("=QI")
 
 Launch = tuple[Function, Geometry, bytes]
 
@@ -45,7 +44,8 @@ class Series:
         self._kernels = kernels
         self._numbers = {launcher: number for number, launcher in enumerate(kernels)}
         self._row_size = max(launcher.signature.row_size for launcher in kernels)
-        self._rows = fusion.MOST_TABLE_BYTES // (self._row_size + 1)
+        self._rows = rows = fusion.MOST_TABLE_BYTES // (self._row_size + 1)
+        self._pack = struct.Struct(f"={rows * self._row_size}s{rows + -rows % ROW_ALIGNMENT}sQI").pack
         self._launches = 0
         self._compiling: asyncio.Task[None] | None = None
 
@@ -67,10 +67,8 @@ class Series:
         padded = [each.ljust(self._row_size, b"\0") for each in arguments]
         for first in range(0, len(padded), rows):
             part = padded[first : first + rows]
-            table = b"".join(part).ljust(rows * self._row_size, b"\0") + numbers[first : first + rows].ljust(
-                rows, b"\0"
-            )
-            yield self.loaded.entries.plain, self.geometry, table + bytes(-rows % 16) + _TAIL.pack(state, len(part))
+            packed = self._pack(b"".join(part), numbers[first : first + rows], state, len(part))
+            yield self.loaded.entries.plain, self.geometry, packed
 
     async def _compile(self, device: "Device") -> None:
         operations = list(itertools.starmap(_operation, self._kernels.items()))

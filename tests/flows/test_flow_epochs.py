@@ -223,6 +223,31 @@ async def test_a_chain_does_not_wait_for_what_only_a_later_task_needs(scheduler)
         assert (await y.get() == 10).all()
 
 
+@both_ways
+async def test_a_loop_that_never_awaits_leaves_in_chains(scheduler, deferred, monkeypatch):
+    monkeypatch.setattr("aiogpu.flow.sender._LONGEST_REST", 60)
+    scheduler.devices[0].short_time = scheduler.devices[0].horizon = 100  # A busy machine makes no kernel long.
+    xs = zeros()
+    async with scheduler.flow(deferred=deferred) as flow:
+        x = flow.data(xs)
+        tasks = [flow.submit(inc, x, N + number, threads=N) for number in range(5000)]
+    assert (xs == 5000).all()
+    assert len({task.job for task in tasks}) < 1200
+
+
+async def test_tasks_are_not_held_for_ever_behind_a_chain_that_cannot_start(scheduler, monkeypatch):
+    monkeypatch.setattr("aiogpu.flow.sender._LONGEST_REST", 0.01)
+    gate, opened = threading.Event(), []
+    async with scheduler.flow() as flow:
+        x = flow.data(zeros())
+        flow.submit(lambda x: opened.append(gate.wait(20)), x, device="host")
+        for _ in range(100):
+            add_one(flow, x)
+        await add_one(flow, flow.data(zeros()))
+        gate.set()
+    assert opened == [True]
+
+
 async def test_an_eager_chain_that_keeps_coming_gives_the_same_result(scheduler):
     xs, ys = np.zeros(8, "float32"), np.zeros(8, "float32")
     async with scheduler.flow() as flow:

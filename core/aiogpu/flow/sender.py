@@ -21,6 +21,8 @@ T = TypeVar("T")
 WINDOW = 1024  # the most tasks that are planned together, or replayed as one graph
 LONGEST_CHAIN = 60
 _SLICE = 0.001
+_SENT_ALONE = 30  # So many tasks that differ only in their numbers may be the start of a long chain.
+_LONGEST_REST = 1.0
 
 
 class Sender:
@@ -34,6 +36,8 @@ class Sender:
         self._epochs = Epochs(lambda: least_memory(scheduler) // 2)
         self._planner = Planner(scheduler)
         self._outbox: deque[Iterator[None]] = deque()  # Each yields wherever it can pause.
+        self._alone: dict[int, tuple[asyncio.Future[Any], int]] = {}  # the first job and a count, by id of options
+        self._rest: tuple[asyncio.Future[Any], float] | None = None  # until that job has ended, or that time
         self._is_due = self._is_closed = False
 
     def send(self, tasks: list[FlowTask]) -> None:
@@ -62,7 +66,7 @@ class Sender:
 
     async def drain(self) -> None:
         while self._outbox:
-            await asyncio.sleep(0)
+            await asyncio.sleep(_SLICE if self._is_resting() else 0)
 
     def drain_now(self) -> None:
         self._work(math.inf)
@@ -72,6 +76,7 @@ class Sender:
         self._is_closed = True
         self.drain_now()
         self._epochs.clear()
+        self._alone.clear()
 
     def _post(self, delivery: Iterator[None]) -> None:
         self._outbox.append(delivery)
@@ -83,13 +88,21 @@ class Sender:
 
     def _work(self, seconds: float) -> None:
         outbox, start = self._outbox, clock()
-        while outbox and clock() - start < seconds:
+        while outbox and (seconds == math.inf or (clock() - start < seconds and not self._is_resting())):
             if next(outbox[0], outbox) is outbox:
                 outbox.popleft()
         self.seconds += clock() - start
         if outbox and not self._is_due:
             self._is_due = True
-            asyncio.get_running_loop().call_soon(self._resume)
+            if self._is_resting():
+                asyncio.get_running_loop().call_later(_SLICE, self._resume)
+            else:
+                asyncio.get_running_loop().call_soon(self._resume)
+
+    def _is_resting(self) -> bool:
+        if self._rest is not None and (self._rest[0].done() or clock() > self._rest[1]):
+            self._rest = None
+        return self._rest is not None
 
     def _in_order(self, tasks: list[FlowTask]) -> Iterator[None]:
         done = 0
@@ -128,7 +141,13 @@ class Sender:
 
     def _send_one(self, task: FlowTask, device: int | None) -> int:
         options = task.options if device is None else {**task.options, "device": device}
-        self._journal.record([task], 1, _outcome_of(functools.partial(self._submit, task, options)))
+        self._journal.record([task], 1, job := _outcome_of(functools.partial(self._submit, task, options)))
+        if task.is_plain and self.local is not None and not self._is_gated():
+            # A chain needs its data on the device and its kernels measured, so the rest gain by waiting for the first.
+            first, count = self._alone.get(id(task.options), (job, 0))
+            self._alone[id(task.options)] = first, count + 1
+            if count == _SENT_ALONE:
+                self._rest = first, clock() + _LONGEST_REST
         return 1
 
     def _submit(self, task: FlowTask, options: dict[str, Any]) -> Job:

@@ -6,9 +6,9 @@ import pytest
 from aiogpu import Kernel
 from support import INDEX
 
-SMALL, EDGE, LARGE = 120, 65_536, 72_000  # floats; EDGE makes exactly 256 KiB
+SMALL, EDGE, MEDIUM, LARGE = 120, 65_536, 72_000, 528_000  # floats; EDGE makes exactly 256 KiB
 
-both_sizes = pytest.mark.parametrize("n", [SMALL, LARGE], ids=["small", "large"])
+all_sizes = pytest.mark.parametrize("n", [SMALL, MEDIUM, LARGE], ids=["small", "medium", "large"])
 # A job that is submitted before its kernel has compiled has its arguments checked later, by other code.
 both_paths = pytest.fixture(params=[False, True], ids=["first_use", "compiled"])
 

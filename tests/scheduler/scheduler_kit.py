@@ -13,7 +13,8 @@ import aiogpu
 from support import held, inc, latch, saxpy, twice
 
 DEADLINE = 20
-SMALL, LARGE = 16, 100_000  # elements; a large array is too large to be copied at `submit`
+# In elements. Only a small array is copied at `submit`, and a large one does not fit a stream's scratch.
+SMALL, MEDIUM, LARGE = 16, 100_000, 530_000
 
 # Flags do not order jobs, so on a single stream this says in which order they ran.
 rank = aiogpu.Kernel("__global__ void rank(volatile unsigned long long* n, float* y) { *y = *n; *n = *n + 1; }")

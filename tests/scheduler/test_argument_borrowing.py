@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from argument_samples import EDGE, LARGE, SMALL, both_paths, both_sizes, ramp, same
+from argument_samples import EDGE, LARGE, SMALL, all_sizes, both_paths, ramp, same
 
 from aiogpu import ArgumentError, ClosedError, CompileError, DependencyError, Kernel, Scheduler, out, read
 from support import held, inc, twice
@@ -83,7 +83,7 @@ async def test_a_view_taken_of_a_borrowed_array_can_be_written_by_a_later_job(sc
     assert x.flags.writeable
 
 
-@both_sizes
+@all_sizes
 async def test_an_array_with_a_new_axis_can_be_written_by_jobs_in_a_row(scheduler, n):
     x = ramp(n)[None]
     await asyncio.gather(*(scheduler.submit(inc, x, n, threads=n) for _ in range(3)))
@@ -154,14 +154,14 @@ async def test_the_mark_is_removed_when_the_scheduler_is_left_by_an_error():
     assert x.flags.writeable
 
 
-@both_sizes
+@all_sizes
 async def test_an_input_may_be_dropped_right_after_submit(scheduler, n):
     jobs = [doubled(scheduler, np.full(n, value, "float32")) for value in range(20)]
     for value, job in enumerate(jobs):
         same(await job, np.full(n, 2 * value, "float32"))
 
 
-@both_sizes
+@all_sizes
 async def test_a_job_that_has_ended_keeps_no_array_alive(scheduler, n):
     x = ramp(n)
     alive, job = weakref.ref(x), scheduler.submit(inc, x, n, threads=n)

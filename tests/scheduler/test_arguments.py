@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from argument_samples import EDGE, LARGE, SMALL, add, both_paths, both_sizes, frozen, ramp, same
+from argument_samples import EDGE, LARGE, SMALL, add, all_sizes, both_paths, frozen, ramp, same
 
 from aiogpu import ArgumentError, Kernel, out, read, rw, write
 from support import INDEX, inc, saxpy, twice
@@ -44,7 +44,7 @@ async def test_an_array_is_updated_in_place(scheduler, n):
     same(y, 2 * x + 1)
 
 
-@both_sizes
+@all_sizes
 async def test_a_view_is_read_in_c_order(scheduler, n):
     views = [view(np.ones(2 * n, "float32") if name == "unaligned" else ramp(2 * n)) for name, view in VIEWS.items()]
     jobs = [scheduler.submit(twice, x, out(x.shape, "float32"), x.size, threads=x.size) for x in views]
@@ -52,7 +52,7 @@ async def test_a_view_is_read_in_c_order(scheduler, n):
         same(await job, 2 * x)
 
 
-@both_sizes
+@all_sizes
 async def test_a_view_is_written_back_and_its_gaps_are_left_alone(scheduler, n):
     bases = {name: np.full(2 * n, -1, "float32") for name in VIEWS}
     jobs = []
@@ -66,7 +66,7 @@ async def test_a_view_is_written_back_and_its_gaps_are_left_alone(scheduler, n):
         assert bases[name].tobytes() == expected.tobytes(), name
 
 
-@both_sizes
+@all_sizes
 async def test_one_field_of_a_record_array(scheduler, n):
     records = np.zeros(n, [("tag", "u1"), ("value", "f4")])
     records["tag"] = 7
@@ -75,7 +75,7 @@ async def test_one_field_of_a_record_array(scheduler, n):
     assert (records["tag"] == 7).all()
 
 
-@both_sizes
+@all_sizes
 async def test_a_memory_mapped_file(scheduler, n, tmp_path):
     x = np.memmap(tmp_path / "x", "float32", "w+", shape=n)
     await scheduler.submit(inc, x, n, threads=n)
@@ -99,7 +99,7 @@ async def test_empty_and_zero_dimensional_arrays(scheduler, shape):
     same(y, np.full(shape, 7, "float32"))
 
 
-@both_sizes
+@all_sizes
 async def test_read_only_inputs(scheduler, n):
     inputs = [frozen(ramp(n)), np.frombuffer(ramp(n).tobytes(), "float32"), np.broadcast_to(ramp(4), (n // 4, 4))]
     jobs = [scheduler.submit(twice, x, out(x.shape, "float32"), n, threads=n) for x in inputs]
@@ -109,7 +109,7 @@ async def test_read_only_inputs(scheduler, n):
     assert not any(x.flags.writeable for x in inputs)
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.parametrize("wrap", [lambda x: x, write, rw], ids=["bare", "write", "rw"])
 async def test_a_write_to_a_read_only_array_is_an_error(scheduler, n, wrap):
     x = frozen(ramp(n))
@@ -119,7 +119,7 @@ async def test_a_write_to_a_read_only_array_is_an_error(scheduler, n, wrap):
     assert not x.flags.writeable
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.parametrize("wrap", [write, rw])
 async def test_elements_that_a_job_leaves_alone_keep_their_values(scheduler, n, wrap):
     y = ramp(n)
@@ -127,7 +127,7 @@ async def test_elements_that_a_job_leaves_alone_keep_their_values(scheduler, n, 
     same(y, np.where(ramp(n) < 10, np.float32(-2), ramp(n)))
 
 
-@both_sizes
+@all_sizes
 async def test_read_makes_an_input_of_a_pointer_that_lacks_its_const(scheduler, n):
     x = ramp(n)
     same(await scheduler.submit(careless, read(x), out(n, "float32"), n, threads=n), ramp(n))
@@ -147,7 +147,7 @@ async def test_many_arrays_in_each_of_many_jobs(scheduler, n):
             same(x, ramp(n) + k + 1)
 
 
-@both_sizes
+@all_sizes
 async def test_one_array_given_twice_stays_one(scheduler, n):
     x, y, z, many = ramp(n), ramp(2 * n), ramp(n), ramp(n)
     await asyncio.gather(
@@ -162,7 +162,7 @@ async def test_one_array_given_twice_stays_one(scheduler, n):
     same(many, ramp(n) + sum(range(MANY + 1)))
 
 
-@both_sizes
+@all_sizes
 async def test_inputs_may_overlap_and_outputs_may_interleave(scheduler, n):
     x, y = ramp(n + 1), ramp(2 * n)
     sums = scheduler.submit(add, x[1:], x[:-1], out(n, "float32"), n, threads=n)
@@ -172,7 +172,7 @@ async def test_inputs_may_overlap_and_outputs_may_interleave(scheduler, n):
     same(y[1::2], 4 * ramp(n) + 1)
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.parametrize("view", [lambda x: x[1:], lambda x: x[::-1], VIEWS["transposed"]], ids=["shift", "flip", "T"])
 async def test_an_output_that_overlaps_another_argument_is_refused(scheduler, n, view):
     x = ramp(n)
@@ -182,7 +182,7 @@ async def test_an_output_that_overlaps_another_argument_is_refused(scheduler, n,
     assert x.flags.writeable
 
 
-@both_sizes
+@all_sizes
 async def test_out_starts_as_zeros_and_belongs_to_the_caller(scheduler, n):
     first = await scheduler.submit(twice, ramp(n), out(n, "float32"), n, threads=n)
     for _ in range(4):
@@ -208,7 +208,7 @@ async def test_one_out_may_be_given_twice_and_to_many_jobs(scheduler):
     assert [array.tolist() for array in arrays] == [[k] * 4 for k in range(4)]
 
 
-@both_sizes
+@all_sizes
 async def test_pinned_arrays_and_their_views(scheduler, n):
     x, y = scheduler.pinned(n, "float32"), scheduler.pinned((2, n), "float32")
     same(y, np.zeros((2, n), "float32"))
@@ -224,7 +224,7 @@ async def test_pinned_arrays_and_their_views(scheduler, n):
     assert x.flags.writeable
 
 
-@both_sizes
+@all_sizes
 async def test_uses_orders_an_array_behind_a_hidden_pointer(scheduler, n):
     x = scheduler.pinned(n, "float32")
     *_, doubled = await asyncio.gather(

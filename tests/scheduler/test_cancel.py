@@ -9,6 +9,7 @@ import pytest
 from scheduler_kit import (
     DEADLINE,
     LARGE,
+    MEDIUM,
     SMALL,
     a_moment,
     add_one,
@@ -46,7 +47,7 @@ async def test_none_of_a_thousand_cancelled_jobs_runs(scheduler, turns):
     assert scheduler.stats()["jobs"]["cancelled"] == before + 1000
 
 
-@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("size", [SMALL, MEDIUM, LARGE])
 async def test_a_cancelled_running_job_has_its_effects_and_keeps_its_memory(scheduler, size):
     await warm(scheduler)
     x = ones(size)

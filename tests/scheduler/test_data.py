@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from argument_samples import EDGE, LARGE, add, both_sizes, frozen, ramp, same
+from argument_samples import EDGE, LARGE, add, all_sizes, frozen, ramp, same
 
 from aiogpu import ArgumentError, ClosedError, DataLostError, DependencyError, OutOfMemoryError, Scheduler, out
 from support import held, inc, twice
@@ -35,7 +35,7 @@ async def test_any_plain_dtype_survives_the_device(scheduler, n):
         assert (result.dtype, result.tobytes()) == (x.dtype, x.tobytes())
 
 
-@both_sizes
+@all_sizes
 async def test_a_view_is_uploaded_in_c_order(scheduler, n):
     x = ramp(2 * n).reshape(4, -1)
     for view in (x.T, x[::-1, ::2], np.broadcast_to(x[0], x.shape), x[1, 1, ...]):
@@ -48,7 +48,7 @@ async def test_lists_and_numbers_can_be_uploaded(scheduler):
         same(await (await scheduler.upload(value)).get(), np.array(value))
 
 
-@both_sizes
+@all_sizes
 async def test_data_shares_nothing_with_the_arrays_that_go_in_and_come_out(scheduler, n):
     x = ramp(n)
     data = await scheduler.upload(x)
@@ -77,7 +77,7 @@ async def test_upload_and_set_borrow_as_submit_does(scheduler):
     assert (await data.get() == 7).all()
 
 
-@both_sizes
+@all_sizes
 async def test_zeros_are_zeros_in_memory_that_was_used(scheduler, n):
     for _ in range(3):
         data = scheduler.zeros(n, "float32")
@@ -105,7 +105,7 @@ async def test_what_cannot_become_data_is_refused(scheduler):
             make(1 << 50)
 
 
-@both_sizes
+@all_sizes
 async def test_set_replaces_the_value_wherever_it_is(scheduler, n):
     for data in (scheduler.zeros(n, "float32"), await scheduler.upload(ramp(n)), await on_device(scheduler, ramp(n))):
         await data.set(frozen(ramp(2 * n))[::2])
@@ -129,7 +129,7 @@ async def test_a_set_that_does_not_fit_changes_nothing(scheduler):
     same(await data.get(), np.int32([1, 2]))
 
 
-@both_sizes
+@all_sizes
 async def test_get_into_an_array_is_ordered_with_its_jobs(scheduler, n):
     data = await on_device(scheduler, ramp(n))
     for target in (np.zeros(n, "float32"), np.zeros(2 * n, "float32")[::2], scheduler.pinned(n, "float32")):
@@ -144,7 +144,7 @@ async def test_get_into_an_array_is_ordered_with_its_jobs(scheduler, n):
             await data.get(target)
 
 
-@both_sizes
+@all_sizes
 async def test_each_call_takes_its_place_when_it_is_made(scheduler, n):
     data, steps = scheduler.zeros(n, "float32"), []
     for k in range(5):
@@ -155,7 +155,7 @@ async def test_each_call_takes_its_place_when_it_is_made(scheduler, n):
         same(results[4 * k + 3], ramp(n) + k + 1)
 
 
-@both_sizes
+@all_sizes
 async def test_upload_and_set_follow_a_pending_writer_of_their_array(scheduler, n):
     x, other = ramp(n), scheduler.zeros(n, "float32")
     _, data, *_ = await asyncio.gather(
@@ -169,7 +169,7 @@ async def test_upload_and_set_follow_a_pending_writer_of_their_array(scheduler, 
     same(await other.get(), ramp(n) + 2)
 
 
-@both_sizes
+@all_sizes
 async def test_get_waits_for_its_own_writer_only(scheduler, n):
     busy, idle = await on_device(scheduler, ramp(n)), await on_device(scheduler, ramp(n))
     async with held(scheduler, busy):
@@ -179,7 +179,7 @@ async def test_get_waits_for_its_own_writer_only(scheduler, n):
     assert (await getting)[0] == 1
 
 
-@both_sizes
+@all_sizes
 async def test_one_data_may_be_several_arguments(scheduler, n):
     data = await scheduler.upload(ramp(n))
     for _ in range(3):
@@ -200,7 +200,7 @@ async def test_a_get_behind_a_failed_writer_fails_and_a_set_mends_the_data(sched
     same(outcomes[3], ramp(4) + 5)
 
 
-@both_sizes
+@all_sizes
 async def test_a_cancelled_get_harms_nothing(scheduler, n):
     data = await on_device(scheduler, ramp(n))
     async with held(scheduler, data):
@@ -211,7 +211,7 @@ async def test_a_cancelled_get_harms_nothing(scheduler, n):
     assert (await data.get())[:2].tolist() == [2, 2]
 
 
-@both_sizes
+@all_sizes
 async def test_free_waits_for_earlier_jobs_and_gives_the_memory_back(scheduler, n):
     data = await on_device(scheduler, ramp(n))
     assert scheduler.devices[0].memory_used >= 4 * n
@@ -228,7 +228,7 @@ async def test_free_waits_for_earlier_jobs_and_gives_the_memory_back(scheduler, 
     assert scheduler.devices[0].memory_used == 0
 
 
-@both_sizes
+@all_sizes
 async def test_to_drop_data_frees_it(scheduler, n):
     data = await on_device(scheduler, ramp(n))
     job = scheduler.submit(twice, data, out(n, "float32"), n, threads=n)

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from argument_samples import LARGE, both_sizes, frozen, ramp, same
+from argument_samples import LARGE, all_sizes, frozen, ramp, same
 
 import aiogpu
 from aiogpu import ArgumentError, DependencyError, JobTimeoutError, out, read, rw, write
@@ -69,7 +69,7 @@ async def test_any_callable_will_do(scheduler, device):
     assert await asyncio.gather(*(scheduler.submit(work, 4, device=device) for work in works)) == [12, 12, 16, 4, "4"]
 
 
-@both_sizes
+@all_sizes
 async def test_an_array_is_read_and_written_unless_wrapped(scheduler, device, n):
     x, y, z = ramp(2 * n), ramp(n), ramp(n)
     await asyncio.gather(
@@ -83,7 +83,7 @@ async def test_an_array_is_read_and_written_unless_wrapped(scheduler, device, n)
     assert all(array.flags.writeable for array in (x, y, z))
 
 
-@both_sizes
+@all_sizes
 async def test_a_returned_array_stays_valid_while_later_jobs_run(scheduler, device, n):
     computed = await scheduler.submit(lambda x: 2 * x, read(ramp(n)), device=device)
     view = await scheduler.submit(lambda x: x[1:], read(ramp(n)), device=device)
@@ -92,7 +92,7 @@ async def test_a_returned_array_stays_valid_while_later_jobs_run(scheduler, devi
     same(on_host(view), ramp(n)[1:])
 
 
-@both_sizes
+@all_sizes
 async def test_a_host_function_cannot_write_what_it_only_reads(scheduler, n):
     x, data = ramp(n), await scheduler.upload(ramp(n))
     for target in (x, data):
@@ -102,7 +102,7 @@ async def test_a_host_function_cannot_write_what_it_only_reads(scheduler, n):
     same(await data.get(), ramp(n))
 
 
-@both_sizes
+@all_sizes
 async def test_a_read_only_array_may_be_read_but_not_written(scheduler, device, n):
     x = frozen(ramp(n))
     assert await scheduler.submit(lambda a: float(a[-1]), x, device=device) == n - 1
@@ -111,7 +111,7 @@ async def test_a_read_only_array_may_be_read_but_not_written(scheduler, device, 
     same(x, ramp(n))
 
 
-@both_sizes
+@all_sizes
 async def test_one_array_given_twice_stays_one(scheduler, device, n):
     def bump_both(a, b):
         a += 1
@@ -122,7 +122,7 @@ async def test_one_array_given_twice_stays_one(scheduler, device, n):
     same(x, ramp(n) + 2)
 
 
-@both_sizes
+@all_sizes
 async def test_overlapping_arrays_stay_aliased_or_are_refused(scheduler, device, n):
     def probe(a, b):
         a[1] = -5
@@ -133,7 +133,7 @@ async def test_overlapping_arrays_stay_aliased_or_are_refused(scheduler, device,
     assert outcome == -5 or (isinstance(outcome, ArgumentError) and "overlap" in str(outcome))
 
 
-@both_sizes
+@all_sizes
 async def test_out(scheduler, device, n):
     def fill(y, z):
         z[0] = 1
@@ -155,7 +155,7 @@ async def test_out(scheduler, device, n):
     same(zeros, np.zeros(n, "float32"))
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.parametrize("as_data", [False, True], ids=["numpy", "data"])
 async def test_kernels_and_functions_of_both_places_run_in_order(scheduler, n, as_data):
     x = await scheduler.upload(ramp(n)) if as_data else ramp(n)
@@ -175,7 +175,7 @@ async def test_kernels_and_functions_of_both_places_run_in_order(scheduler, n, a
     same(await x.get() if as_data else x, expected)
 
 
-@both_sizes
+@all_sizes
 async def test_uses_orders_what_a_closure_reaches(scheduler, device, n):
     x = ramp(n)
     scheduler.submit(inc, x, n, threads=n)
@@ -190,7 +190,7 @@ async def test_independent_functions_run_at_the_same_time(scheduler, device):
     assert sorted(await asyncio.gather(*jobs)) == [0, 1, 2]
 
 
-@both_sizes
+@all_sizes
 async def test_an_exception_fails_the_job_and_its_dependents_alone(scheduler, device, n):
     x, y = ramp(n), ramp(n)
     error, dependent, _ = await asyncio.gather(

@@ -5,7 +5,7 @@ import importlib
 
 import numpy as np
 import pytest
-from argument_samples import both_paths, both_sizes, ramp, same
+from argument_samples import all_sizes, both_paths, ramp, same
 
 from aiogpu import ArgumentError, BusyError, DataLostError, Kernel, each, out, read
 from support import INDEX, ON_GPU, held, inc, twice
@@ -52,7 +52,7 @@ async def compiled(scheduler, request):
         await asyncio.gather(*map(scheduler.compile, (inc, twice)))
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.usefixtures("compiled")
 async def test_a_cpu_tensor_is_ordered_with_its_views_and_its_numpy_twin(scheduler, torch, n):
     x = torch.arange(2 * n, dtype=torch.float32)
@@ -100,7 +100,7 @@ async def test_bfloat16(scheduler, torch, n):
     same((await data.get()).astype("float32"), 2 * expected.float().numpy())
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.parametrize("device", [None, "host"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
 async def test_a_function_gets_a_tensor_as_a_tensor(scheduler, device_torch, dtype, device, n):
@@ -120,7 +120,7 @@ async def test_map_over_the_rows_of_a_tensor(scheduler, torch):
     assert (x == 1).all()
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.usefixtures("compiled")
 @pytest.mark.parametrize("library", [np, xp], ids=["host", "device"])
 async def test_any_dlpack_array_is_an_argument(scheduler, library, n):
@@ -135,7 +135,7 @@ async def test_any_dlpack_array_is_an_argument(scheduler, library, n):
     same(await data.get(), expected)
 
 
-@both_sizes
+@all_sizes
 async def test_a_write_to_an_export_that_is_a_copy_is_not_lost_in_silence(scheduler, n):
     copied = Exporter(ramp(n), copy=True)
     same(await scheduler.submit(twice, copied, out(n, "float32"), n, threads=n), 2 * ramp(n))
@@ -148,7 +148,7 @@ async def test_an_export_that_fails_names_its_cause(scheduler):
         await scheduler.submit(inc, Exporter(np.zeros(4, ">f4")), 4, threads=4)
 
 
-@both_sizes
+@all_sizes
 async def test_exported_data_shares_its_memory_both_ways(scheduler, n):
     data = await scheduler.upload(ramp(n))
     shared = xp.from_dlpack(data)
@@ -202,7 +202,7 @@ async def test_jobs_on_an_export_are_ordered_with_jobs_on_its_data(scheduler):
     assert (await result).tolist() == [4, 4, 4, 6]
 
 
-@both_sizes
+@all_sizes
 async def test_an_export_outlives_free_and_close(scheduler, n):
     data = await scheduler.upload(ramp(n))
     shared = xp.from_dlpack(data)

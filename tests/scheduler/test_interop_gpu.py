@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from argument_samples import both_paths, both_sizes, ramp, same
+from argument_samples import all_sizes, both_paths, ramp, same
 
 from aiogpu import ArgumentError, Scheduler, each, out, read
 from support import held, inc, latch, twice
@@ -110,7 +110,7 @@ class Interface:
         self.__cuda_array_interface__ = {**array.__cuda_array_interface__, "version": 3, "stream": stream}
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.usefixtures("compiled")
 async def test_a_gpu_array_and_its_views_are_updated_in_order(scheduler, library, n):
     x = library.array(ramp(2 * n))
@@ -174,7 +174,7 @@ async def test_map_over_the_rows_of_a_gpu_array(scheduler, library):
     assert x.reshape(-1).tolist() == (ramp(1200) + 3).tolist()
 
 
-@both_sizes
+@all_sizes
 async def test_upload_and_set_take_gpu_arrays(scheduler, library, n):
     x = library.array(ramp(2 * n))
     data = await scheduler.upload(x[:n])

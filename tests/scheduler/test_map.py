@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from argument_samples import LARGE, both_paths, both_sizes, ramp, same
+from argument_samples import LARGE, all_sizes, both_paths, ramp, same
 
 from aiogpu import ArgumentError, ClosedError, DataLostError, DependencyError, Scheduler, each, out, read, write
 from support import held, inc, saxpy, twice
@@ -63,7 +63,7 @@ async def test_no_items(run, kind):
     assert await run(inc, each(kind([])), 4, threads=4) == []
 
 
-@both_sizes
+@all_sizes
 @pytest.mark.usefixtures("compiled")
 async def test_rows_and_columns_are_written_in_place(run, n):
     x = np.zeros((6, n), "float32")

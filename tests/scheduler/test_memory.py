@@ -6,13 +6,13 @@ import weakref
 
 import numpy as np
 import pytest
-from scheduler_kit import LARGE, SMALL, a_moment, add_one, double, eventually, fail, gate, ones, soon, warm
+from scheduler_kit import LARGE, MEDIUM, SMALL, a_moment, add_one, double, eventually, fail, gate, ones, soon, warm
 
 from aiogpu import OutOfMemoryError, Scheduler, out
 from aiogpu.memory.pages import Pages
 from support import DEVICE, held, inc, saxpy, twice
 
-LIMIT = 1_300_000  # bytes: three large arrays
+LIMIT = 6_900_000  # bytes: three large arrays
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def evictions(scheduler):
     return scheduler.stats()["devices"][0]["evictions"]
 
 
-@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("size", [SMALL, MEDIUM, LARGE])
 @pytest.mark.parametrize("kind", ["numpy", "pinned", "data", "freed data"])
 async def test_an_input_can_be_dropped_right_after_submit(scheduler, kind, size):
     async def filled(value):
@@ -59,7 +59,7 @@ async def test_an_input_can_be_dropped_right_after_submit(scheduler, kind, size)
     assert np.all(await double(scheduler, others[0]) == 18)
 
 
-@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("size", [SMALL, MEDIUM, LARGE])
 async def test_data_freed_under_a_running_job_is_not_handed_out(scheduler, size):
     await warm(scheduler)
     x = scheduler.zeros(size, "float32")
@@ -103,7 +103,7 @@ async def test_a_large_input_is_read_only_while_it_is_borrowed(scheduler):
     assert large.flags.writeable
 
 
-@pytest.mark.parametrize("size", [SMALL, LARGE, 5 * LARGE])
+@pytest.mark.parametrize("size", [SMALL, MEDIUM, LARGE])
 async def test_recycled_memory_reads_as_zeros(scheduler, size):
     for _ in range(6):
         dirty, staging = await scheduler.upload(ones(size)), scheduler.pinned(size, "float32")
@@ -199,7 +199,7 @@ async def test_a_job_that_can_never_fit_fails_at_once(tight):
     states = [job.state for job in jobs]
     opened.set_result(None)
     for job in jobs:
-        with pytest.raises(OutOfMemoryError, match=r"memory_limit.*1,300,000"):
+        with pytest.raises(OutOfMemoryError, match=r"memory_limit.*6,900,000"):
             await job
     assert states == ["failed"] * 3
     with pytest.raises(OutOfMemoryError):

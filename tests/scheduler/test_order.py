@@ -8,6 +8,7 @@ import pytest
 from scheduler_kit import (
     DEADLINE,
     LARGE,
+    MEDIUM,
     SMALL,
     a_moment,
     add_one,
@@ -25,7 +26,9 @@ from aiogpu import ArgumentError, CompileError, DependencyError, Kernel, Schedul
 from support import DEVICE, held, inc, latch, saxpy
 
 
-@pytest.fixture(params=[("numpy", SMALL), ("numpy", LARGE), ("data", SMALL), ("data", LARGE)], ids=str)
+@pytest.fixture(
+    params=[("numpy", SMALL), ("numpy", MEDIUM), ("numpy", LARGE), ("data", SMALL), ("data", LARGE)], ids=str
+)
 def make(request):
     """Makes an array of ones, of each kind in turn."""
     kind, size = request.param

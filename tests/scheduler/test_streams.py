@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from scheduler_kit import LARGE, SMALL, a_moment, add_one, all_held, double, eventually, gate, ones, soon, warm
+from scheduler_kit import LARGE, MEDIUM, SMALL, a_moment, add_one, all_held, double, eventually, gate, ones, soon, warm
 
 import aiogpu
 from aiogpu import ArgumentError, Kernel, Scheduler, StreamState
@@ -102,7 +102,7 @@ async def test_data_that_is_only_read_is_replicated_once(pair):
     assert sum(count for link, count in traffic.items() if not link.endswith("host")) == 2 * weights.nbytes
 
 
-@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("size", [SMALL, MEDIUM, LARGE])
 async def test_a_write_makes_replicas_stale(pair, size):
     x = await pair.upload(ones(size))
     for value in (1, 2, 3):

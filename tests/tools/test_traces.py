@@ -22,7 +22,7 @@ def spans_of(document):
 
 
 async def test_jobs_and_copies_lie_on_their_streams(scheduler, tmp_path):
-    x, name = np.ones(1 << 18, "float32"), 'a "name"\n\ud800'
+    x, name = np.ones(1 << 19, "float32"), 'a "name"\n\ud800'
     with scheduler.trace(tmp_path / "trace.json"):
         await (job := scheduler.submit(twice, x, out(x.size, "float32"), x.size, threads=x.size, name=name))
         await asyncio.gather(scheduler.submit(lambda: 1 / 0, name="broken"), return_exceptions=True)

@@ -13,7 +13,7 @@ from aiogpu.memory import borrowing, transfers
 from aiogpu.memory.foreign import GpuArray
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block
-from aiogpu.memory.scratch import SMALL
+from aiogpu.memory.scratch import SMALL, ZEROS
 from aiogpu.ordering import READ, WRITE, Extent, Region
 from aiogpu.streams import errands, foreign
 
@@ -62,7 +62,12 @@ class Operand:
             self._regions = task.dispatcher.regions
             self._region = self._regions.record(task, extent, mode)
 
-    def contents(self) -> bytes:
+    @property
+    def suits_scratch(self) -> bool:
+        """Whether the loop can copy it in a moment."""
+        return False
+
+    def contents(self) -> bytes | memoryview:
         """For scratch."""
         raise NotImplementedError
 
@@ -95,8 +100,12 @@ class Result(Operand):
         result.in_scratch, result.offset = True, offset
         return result
 
-    def contents(self) -> bytes:
-        return bytes(self.nbytes)
+    @property
+    def suits_scratch(self) -> bool:
+        return True
+
+    def contents(self) -> memoryview:
+        return ZEROS[: self.nbytes]
 
     def take_back(self, scratch: memoryview) -> None:
         self.array = np.ndarray(self.shape, self.dtype, scratch, self.offset).copy()
@@ -154,8 +163,14 @@ class HostArray(Operand):
         if self.writes_host or self.snapshot is None:
             self.order(task, self.mode if self.writes_host else READ)
 
-    def contents(self) -> bytes:
+    @property
+    def suits_scratch(self) -> bool:
+        return self.nbytes <= SMALL or self.array.flags.c_contiguous
+
+    def contents(self) -> bytes | memoryview:
         if self.snapshot is None:
+            if self.nbytes > SMALL and (self.mode == READ or self.target is not None):  # Nothing is compared later.
+                return np.asarray(self.array).reshape(-1).view(np.uint8).data
             self.snapshot = _to_bytes(self.array)
         return self.snapshot
 
@@ -164,9 +179,10 @@ class HostArray(Operand):
         return np.asarray(self.array) if self.snapshot is None else np.ndarray(self.shape, self.dtype, self.snapshot)
 
     def take_back(self, scratch: memoryview) -> None:
-        self.write_back(scratch[self.offset : self.offset + self.nbytes].tobytes())
+        contents = scratch[self.offset : self.offset + self.nbytes]
+        self.write_back(contents if self.snapshot is None else contents.tobytes())
 
-    def write_back(self, contents: bytes) -> None:
+    def write_back(self, contents: bytes | memoryview) -> None:
         """An input that merely lacks its `const` is left alone, since the caller may be using it again."""
         if contents != self.snapshot:
             if self.target is None:

@@ -2,10 +2,11 @@
 
 from typing import Final
 
-SMALL: Final = 256 << 10  # the largest array that goes through scratch
-JOB_SCRATCH: Final = 1 << 20  # the most that one job may take
-SCRATCH_SIZE: Final = 4 << 20
+SMALL: Final = 256 << 10  # the largest array that is copied at `submit`
+JOB_SCRATCH: Final = 2 << 20  # the most that one job may take
+SCRATCH_SIZE: Final = 6 << 20
 ALIGNMENT: Final = 256
+ZEROS: Final = memoryview(bytes(JOB_SCRATCH))
 
 
 class Scratch:

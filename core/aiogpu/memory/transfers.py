@@ -40,7 +40,7 @@ async def download(device: "Device", address: int, array: NDArray[Any], keep: ob
 
 async def copy_on_host(dispatcher: "Dispatcher", target: NDArray[Any], source: NDArray[Any]) -> None:
     """Both have the same shape, and `target` is contiguous."""
-    if target.nbytes <= SMALL:
+    if _is_brief(source):
         target[...] = source
         return
     pieces = _pieces(0, source, max(-(-source.nbytes // LANES), _SMALLEST_CHUNK))
@@ -70,13 +70,26 @@ async def _carry(
         await _by_errands(device, address, array, keep, upward)
     elif array.flags.c_contiguous and (pages := pinned.pages_of(array)) is not None:
         await pinned.pin(pages, device)
-        flight = await _claim(device, task, (keep, array))
-        ends = (address, array.ctypes.data) if upward else (array.ctypes.data, address)
-        flight.stream.send(flight, flight.stream.queue.copy, *ends, array.nbytes)
-        await _finish(flight)
+        await _directly(await _claim(device, task, (keep, array)), address, array, upward)
     elif not await _staged(device, address, array, keep, task, upward):
         await _by_errands(device, address, array, keep, upward)
     device.dispatcher.moved[("host", device.index) if upward else (device.index, "host")] += array.nbytes
+
+
+def _is_brief(array: NDArray[Any]) -> bool:
+    """Whether the loop copies it sooner than it could hand it to a thread and back."""
+    return array.nbytes <= (_CHUNK if array.flags.c_contiguous else 2 * SMALL)
+
+
+def _staged_in(block: Block, like: NDArray[Any]) -> NDArray[Any]:
+    pages = block.slab.handle
+    return np.ndarray(like.shape, like.dtype, pages, block.address - pages.address)
+
+
+async def _directly(flight: Flight, address: int, pinned: NDArray[Any], upward: bool) -> None:
+    ends = (address, pinned.ctypes.data) if upward else (pinned.ctypes.data, address)
+    flight.stream.send(flight, flight.stream.queue.copy, *ends, pinned.nbytes)
+    await _finish(flight)
 
 
 async def _by_errands(device: "Device", address: int, array: NDArray[Any], keep: object, upward: bool) -> None:
@@ -90,7 +103,8 @@ async def _staged(
     """Through pinned chunks. False if `pinned_limit` leaves no room for even one."""
     pinned = device.dispatcher.pinned
     size = pinned.pool.block_size(min(_CHUNK, pinned.pool.limit // 32))
-    chunk = min(max(-(-array.nbytes // LANES), _SMALLEST_CHUNK), size)
+    is_brief = _is_brief(array) and array.nbytes <= size
+    chunk = size if is_brief else min(max(-(-array.nbytes // LANES), _SMALLEST_CHUNK), size)
     flight = await _claim(device, task, keep)
     try:
         wanted = min(-(-array.nbytes // chunk), LANES) if size >= SMALL else 0
@@ -100,20 +114,27 @@ async def _staged(
     except BaseException:
         flight.stream.signal(flight)
         raise
-    pieces = deque(_pieces(address, array, chunk))
-    await _on_threads(flight, len(blocks), _run_lane, flight.stream.queue, pieces, deque(blocks), upward)
+    if is_brief and blocks:
+        staged, flight.keeps = _staged_in(blocks[0], array), (keep, blocks)
+        if upward:
+            staged[...] = array
+        await _directly(flight, address, staged, upward)
+        if not upward:
+            array[...] = staged
+    else:
+        pieces = deque(_pieces(address, array, chunk))
+        await _on_threads(flight, len(blocks), _run_lane, flight.stream.queue, pieces, deque(blocks), upward)
     return bool(blocks)
 
 
 def _run_lane(queue: Queue, pieces: deque[_Piece], blocks: deque[Block], upward: bool) -> None:
     block = blocks.pop()
-    pages = block.slab.handle
     while True:
         try:
             address, piece = pieces.popleft()
         except IndexError:
             return
-        staged = np.ndarray(piece.shape, piece.dtype, pages, block.address - pages.address)
+        staged = _staged_in(block, piece)
         if upward:
             staged[...] = piece
         queue.copy(*((address, block.address) if upward else (block.address, address)), piece.nbytes)

@@ -1,5 +1,6 @@
 """One device of a scheduler: its streams, its memory, and which thread may call its driver."""
 
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -145,6 +146,10 @@ class Device:
             self._driver.post(self._call_and_wake, function, args)
         else:
             function(*args)
+
+    def after_calls(self, function: Callable[..., object], *args: Any) -> None:
+        """For a function that does not call the driver, but must follow the calls made so far."""
+        (self._driver.post if self._driver.backlog else operator.call)(function, *args)
 
     def _call_and_wake(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
         function(*args)

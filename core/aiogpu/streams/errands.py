@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.memory.scratch import ZEROS
 from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
 
@@ -33,7 +34,7 @@ def put(stream: Stream, address: int, array: NDArray[Any], keep: object) -> Flig
 
 def fetch(stream: Stream, address: int, array: NDArray[Any], keep: object) -> Flight:
     flight, scratch = _board(stream, keep), stream.scratch
-    offset = scratch.put(bytes(array.nbytes))
+    offset = scratch.put(ZEROS[: array.nbytes])
     stream.send(flight, stream.queue.copy, scratch.address + offset, address, array.nbytes)
     flight.on_landing(functools.partial(np.copyto, array, np.ndarray(array.shape, array.dtype, scratch.view, offset)))
     return flight
@@ -49,11 +50,17 @@ def _board(stream: Stream, keep: object) -> Flight:
 async def run(device: "Device", errand: Errand, address: int, what: Any, keep: object) -> None:
     """Waits for room in the stream, and then for the errand's end."""
     device.dispatcher.check()
+    device.dispatcher.wake()
+    if has_room(device):
+        return await errand(device.errand_stream, address, what, keep).landing()
     waiter = _Waiter()
     waiter.start = lambda stream: errand(stream, address, what, keep)
     device.errands.wait(waiter, 0, 0)
-    device.dispatcher.wake()
-    await (await waiter).landing()
+    return await (await waiter).landing()
+
+
+def has_room(device: "Device") -> bool:
+    return not device.errands.waiters and device.errand_stream.has_room(device.horizon)
 
 
 class _Waiter(asyncio.Future[Flight]):

@@ -59,8 +59,14 @@ def after_marker(
     device: "Device", mark: Callable[[], Marker | None], *, on_this_thread: bool = False
 ) -> Waiting | None:
     """Marks a stream at once, or as soon as the driver can be called. None if there is nothing to wait for."""
-    marked = functools.cache(mark)
-    probe = Probe(device, lambda: (marker := marked()) is None or marker.done())
+    marked: list[Marker | None] = []
+
+    def is_past() -> bool:
+        if not marked:
+            marked.append(mark())
+        return marked[0] is None or marked[0].done()
+
+    probe = Probe(device, is_past)
     if on_this_thread:
         probe.ask_now()
     return None if probe.ask() else probe.wait
@@ -117,6 +123,7 @@ async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) 
     return True
 
 
+@functools.cache
 def _cuda() -> Any:
     return importlib.import_module("aiogpu.backends.cuda")
 

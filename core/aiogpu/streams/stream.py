@@ -217,9 +217,9 @@ class Stream:
         if flight.error is not None:
             for task in tasks:
                 self.device.dispatcher.ledger.fail(task, flight.error)
-        self.device.dispatcher.ledger.land(tasks)
         if flight.callbacks is not None:
             flight.call_back()
+        self.device.dispatcher.ledger.land(tasks)
         flight.keeps = None
         if not self.flights:
             self.scratch.reset()

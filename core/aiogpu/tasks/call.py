@@ -161,9 +161,9 @@ class Call(Capturing):
         return True
 
     def run_on_worker(self, flight: Flight, work: Callable[[], object]) -> None:
-        """For work that may block. It goes through the device's thread, to follow what that has yet to send."""
+        """For work that may block."""
         flight.stream.device.gpu.hazards.add(flight)
-        flight.stream.device.call(flight.stream.worker.post, self._work, flight, [work])
+        flight.stream.device.after_calls(flight.stream.worker.post, self._work, flight, [work])
 
     def _work(self, flight: Flight, box: list[Callable[[], object]]) -> None:
         flight.stream.attempt(flight, box.pop(), ())  # What it holds is free by the time that its end is seen.

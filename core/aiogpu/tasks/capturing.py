@@ -13,7 +13,7 @@ from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
-from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
+from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.tasks import placement
@@ -134,7 +134,7 @@ class Capturing(Task):
         return [operand for operand in self.operands or () if operand.twin is None]
 
     def lay_out(self, operands: list[Operand]) -> None:
-        """Small arrays go through scratch, and the others get blocks."""
+        """Arrays go through scratch while they fit, and the others get blocks."""
         for operand in operands:
             if operand.mode != READ and type(operand) is not Result and len(operands) > 1:
                 self.alias(operands)
@@ -142,7 +142,7 @@ class Capturing(Task):
         room, is_large = JOB_SCRATCH, any(data._keeper is None for data in self.data())
         for operand in operands:
             if operand.is_copied and operand.twin is None:
-                if operand.nbytes <= SMALL and operand.nbytes < room and type(operand) is not DeviceArray:
+                if operand.nbytes < room and operand.suits_scratch:
                     operand.in_scratch = True
                     room -= operand.nbytes + ALIGNMENT
                 else:

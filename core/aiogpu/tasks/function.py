@@ -15,6 +15,7 @@ from aiogpu.functions import Function, name_of
 from aiogpu.memory.data import Data
 from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
 from aiogpu.memory.pool import Block
+from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flight import UNKNOWN
 from aiogpu.streams.foreign import follow_current_streams
@@ -97,14 +98,37 @@ class FunctionTask(PythonCall):
         device, operands = self.device or self.choose_device(), self.operands or ()
         if any(operand.is_late for operand in operands) and self.outwait_producers():
             return
-        if not self.prepared and (not device.is_open or any(each.needs_block or each.pages for each in operands)):
+        if not self.prepared and not (device.is_open and self._is_light()):
             self.prepare(device)
         elif self.fetch(device) and not self.chain(device, False):
             self.stand_in(device.computes, self.board)
 
+    def _is_light(self) -> bool:
+        """Whether its arrays can travel with it, through its stream's scratch."""
+        room = JOB_SCRATCH
+        for operand in self.own_operands():
+            if operand.pages is not None or (operand.needs_block and not operand.suits_scratch):
+                return False
+            room -= operand.nbytes + ALIGNMENT if operand.needs_block else 0
+        return room >= 0
+
+    def _stow(self, stream: Stream) -> bool:
+        """Each array still gets a block, since the function may keep it. False if those cannot be had at once."""
+        stowed = [operand for operand in self.own_operands() if operand.needs_block]
+        blocks = [stream.device.memory.take_at_once(operand.nbytes) for operand in stowed]
+        if None in blocks:
+            return False
+        for operand, block in zip(stowed, blocks, strict=True):
+            operand.block, operand.needs_block, operand.in_scratch = block, False, True
+        self.place_operands(stream, stream.scratch.address)
+        return True
+
     def board(self, stream: Stream) -> None:
         departure = Departure(stream)
         if not departure.accept(self):
+            return
+        if not self.prepared and not self._stow(stream):
+            self.prepare(stream.device)
             return
         blocks = [
             departure.block_of(argument, mode) if type(argument) is Data else _block_of(argument)
@@ -117,6 +141,10 @@ class FunctionTask(PythonCall):
 
     def _call_in(self, stream: Stream, arguments: list[Any], blocks: list[Block | None]) -> None:
         device, values = stream.device, []
+        pairs = zip(arguments, blocks, strict=True)
+        stowed = [(each, block.address) for each, block in pairs if block and getattr(each, "in_scratch", False)]
+        for operand, address in stowed:
+            stream.queue.copy(address, operand.address, operand.nbytes)
         with stream.queue.current():
             for argument, mode, block in zip(arguments[: self.given], self.modes, blocks, strict=False):
                 if block is not None:
@@ -125,6 +153,9 @@ class FunctionTask(PythonCall):
                 else:
                     values.append(argument.array.owner if type(argument) is DeviceArray else argument)
             self.call(device.states, stream.queue.synchronize, values)
+        for operand, address in stowed:
+            if operand.mode != READ:
+                stream.queue.copy(operand.address, address, operand.nbytes)
 
     def begin(self) -> None:
         assert self.flight is not None

@@ -17,7 +17,7 @@ from aiogpu.kernels.signature import Address, Parameter
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import is_array
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result, Signal
-from aiogpu.memory.scratch import ALIGNMENT, SMALL
+from aiogpu.memory.scratch import ALIGNMENT, SMALL, ZEROS
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.streams.stream import Stream
@@ -271,7 +271,7 @@ class KernelTask(Call):
                 values[position] = base + stream.scratch.put(argument)
                 stream.bytes_in += len(argument)
             elif kind is Out:
-                offset = stream.scratch.put(bytes(argument.nbytes))
+                offset = stream.scratch.put(ZEROS[: argument.nbytes])
                 values[position] = base + offset
                 self.outs += ((argument, offset),)
                 self.batch_key = None

@@ -143,14 +143,28 @@ class CudaQueue:
         import cupy
 
         ordinal, torch = self._context.ordinal, imported("torch")
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(cupy.cuda.Device(ordinal))
-            stack.enter_context(cupy.cuda.Stream.from_external(self))
-            if torch is None:
-                stack.callback(_outwait_late_torch, ordinal)
-            elif torch.cuda.is_available():
-                stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self.handle, ordinal)))
-            yield
+        with cupy.cuda.Device(ordinal), self._in_cupy:
+            if torch is None or self._in_torch is None:
+                try:
+                    yield
+                finally:
+                    _outwait_late_torch(ordinal)
+                return
+            previous = torch.cuda.current_stream(ordinal)
+            torch.cuda.set_stream(self._in_torch)  # `torch.cuda.stream` would ask for the devices several times.
+            try:
+                yield
+            finally:
+                torch.cuda.set_stream(previous)
+
+    @functools.cached_property
+    def _in_cupy(self) -> Any:
+        return imported("cupy").cuda.Stream.from_external(self)
+
+    @functools.cached_property
+    def _in_torch(self) -> Any:
+        torch = imported("torch")
+        return torch.cuda.ExternalStream(self.handle, self._context.ordinal) if torch.cuda.is_available() else None
 
     def close(self) -> None:
         """The stream is kept for the next queue: CuPy and PyTorch cache memory by stream, and would strand it."""

@@ -11,9 +11,10 @@ from aiogpu import Error
 from aiogpu.memory.operands import HostArray
 from aiogpu.protocol.arrays import INLINE, Attachment
 from aiogpu.protocol.errors import TooLargeError, rebuild
-from aiogpu.protocol.messages import Cancel, Failed, Invalid, Message
+from aiogpu.protocol.messages import Cancel, Failed, Invalid, Message, Replay, Submit
 from aiogpu.tasks.call import Call
 from aiogpu.tasks.ledger import Cancelled
+from aiogpu.tasks.task import Task
 from aiogpu_client.connection import Connection
 
 if TYPE_CHECKING:
@@ -23,11 +24,12 @@ if TYPE_CHECKING:
 class Errand(Call):
     """Once it is sent, the server keeps the order of its data. Only arrays of this process must be waited for here."""
 
-    __slots__ = ("done", "sent")
+    __slots__ = ("done", "needed", "sent")
 
     dispatcher: "Courier"
     sent: tuple[Connection, int]
     done: Any  # the reply
+    needed: set[int]  # the numbers of the producers whose failure would be its own
 
     @property
     def place(self) -> int | Literal["host"] | None:
@@ -45,6 +47,13 @@ class Errand(Call):
         """Ends it, now or later."""
         raise NotImplementedError
 
+    def follow(self, earlier: Task, needs_output: int) -> None:
+        if self.producers is None:
+            self.needed = set()
+        super().follow(earlier, needs_output)
+        if needs_output and earlier.error is None and isinstance(earlier, Errand):
+            self.needed.add(earlier.number)
+
     def advance(self) -> None:
         operands, connection = self.operands, self.dispatcher.connection
         if operands and any(operand.is_late for operand in operands) and self.outwait_producers():
@@ -59,6 +68,9 @@ class Errand(Call):
         return None
 
     def send(self, connection: Connection, request: Message, attachments: Sequence[Attachment]) -> None:
+        if self.producers and isinstance(request, Submit | Replay):  # One of them may have failed already.
+            unheard = (each for each in self.producers if isinstance(each, Errand) and not each.ended)
+            request.needs = tuple(each.sent[1] for each in unheard if each.number in self.needed)
         connection.ask(self, request, attachments)
         self.sent, self.started = (connection, request.call), True
         if self.is_followable():

@@ -37,7 +37,7 @@ class Worker:
         request = self.inbox.popleft()
         reply = wire.Done(request.call, result={})
         match request:
-            case wire.Cancel():
+            case wire.Cancel() | wire.Heard():
                 return None
             case wire.Store():
                 self.data[request.data] = unpack(request.array, ()).item()

@@ -41,6 +41,7 @@ class Compile(Message):
 class Submit(Message):
     job: Job
     group: Count = 0  # Unless it is 0, calls that have the same one stay on one worker.
+    needs: tuple[Count, ...] = ()  # calls whose output it needs, and whose replies its sender has yet to see
 
 
 class Cancel(Message):
@@ -93,6 +94,7 @@ class Replay(Message):
     priority: Priority = 0
     timeout: Seconds | None = None
     name: Name | None = None
+    needs: tuple[Count, ...] = ()
 
 
 class Drive(Message):
@@ -110,6 +112,10 @@ class Define(Message):
 
     source: Source
     kernel: KernelInfo
+
+
+class Heard(Message):
+    """From the front: it knows that this call has failed, so the calls that follow were not queued behind it."""
 
 
 class Hello(Message):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from aiogpu import ClosedError, DeviceFaultError, Error, JobTimeoutError, OverloadedError
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.errors import CancelledError, describe
-from aiogpu.protocol.messages import Cancel, Delete, Drive, Failed, Fault, Hello, Launch, Stats
+from aiogpu.protocol.messages import Delete, Drive, Failed, Fault, Heard, Hello, Launch, Stats
 from aiogpu.workers import notify
 from aiogpu_service.front.bench import Bench
 from aiogpu_service.front.children import Worker
@@ -168,7 +168,7 @@ class Post:
         for reply in replies:
             if (call := self.flying.pop(reply.call, None)) is not None:
                 if type(reply) is Failed and self.worker is not None:
-                    self.worker.send(Cancel(reply.call))  # Calls that follow this were not queued behind that one.
+                    self.worker.send(Heard(reply.call))
                     if reply.type in _WANT_OF_DATA:
                         self._doubt_copies(call, reply)
                 self._settle(call, reply, attachments)

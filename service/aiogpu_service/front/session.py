@@ -1,6 +1,7 @@
 """One client's WebSocket. What it has made is deleted when it ends."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from websockets.http11 import Request as Upgrade
 from websockets.server import ServerProtocol
 from websockets.typing import Subprotocol
 
-from aiogpu import Error, OverloadedError
+from aiogpu import DependencyError, Error, OverloadedError
 from aiogpu.protocol import SUBPROTOCOL
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment
@@ -23,6 +24,8 @@ from aiogpu_service.front.token import Token
 
 PATH = "/v1/ws"
 
+_MOST_FAILURES = 16384
+
 _decoder = wire.Decoder(wire.Request)
 
 
@@ -33,6 +36,7 @@ class Session(Channel):
         self._desk = desk
         self._sessions = sessions
         self._calls: dict[int, Call] = {}
+        self._failures: OrderedDict[int, None] = OrderedDict()  # the latest calls that failed
         self._owned: set[str] = set()
         self._attached = 0  # bytes, for the next frame
         self._refusal: Error | None = None  # of one of those attachments
@@ -85,14 +89,22 @@ class Session(Channel):
             try:
                 if refused is not None:
                     raise refused
+                if self._failures:
+                    self._check_needs(request)
                 if type(request) is wire.Delete:
                     self._owned.discard(request.id)
                 call = desk.accept(self, request, attachments, size)
                 if call.request is not None:
                     calls[ticket] = call
             except Error as error:
-                if ticket:
-                    self.send(wire.Failed(ticket, *describe(error)))
+                self._send_reply(ticket, wire.Failed(0, *describe(error)), ())
+
+    def _check_needs(self, request: Any) -> None:
+        """The request may have crossed the news of a failure."""
+        for ticket in getattr(request, "needs", ()):
+            if ticket in self._failures:
+                self._failures.move_to_end(ticket)
+                raise DependencyError("it needs the output of an earlier call that failed or was cancelled")
 
     def own(self, identifier: str) -> None:
         if self.is_closed:
@@ -102,8 +114,15 @@ class Session(Channel):
 
     def reply(self, call: Call, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
         self._calls.pop(call.ticket, None)
-        if call.ticket:
-            reply.call = call.ticket
+        self._send_reply(call.ticket, reply, attachments)
+
+    def _send_reply(self, ticket: int, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
+        if ticket:
+            if type(reply) is wire.Failed:
+                self._failures[ticket] = None
+                if len(self._failures) > _MOST_FAILURES:
+                    self._failures.popitem(last=False)
+            reply.call = ticket
             self.send(reply, attachments)
 
     def probe(self) -> None:

@@ -14,7 +14,6 @@ from aiogpu import (
     DeviceFaultError,
     Error,
     Graph,
-    JobTimeoutError,
     Port,
     Resident,
 )
@@ -26,11 +25,13 @@ from aiogpu.protocol.bodies import Array, GraphInfo
 from aiogpu.protocol.errors import NotFoundError, TornDownError
 from aiogpu.protocol.messages import Done, Drive, Iteration, Launch, Message, Replay, Status
 from aiogpu.workers import release_frames
+from aiogpu_service.worker.runs import ReplayRun
 
 if TYPE_CHECKING:
     from aiogpu_service.worker.worker import Answer, Worker
 
 _SIGNALS = {f"${port.name}": port for port in SIGNALS}
+_REPLAY_OPTIONS = ("device", "priority", "timeout", "name")
 
 
 class _Served:
@@ -67,7 +68,7 @@ class Graphs:
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
         self._residents: dict[str, _Served] = {}
-        self._replayed: dict[str, tuple[Graph, set[str]]] = {}  # with the ids of the data that it holds
+        self._replayed: dict[str, tuple[Graph, Sequence[bodies.Job], set[str]]] = {}  # with the data that it holds
 
     def suspects(self) -> list[int]:
         return [next(iter(served.steps)) for served in self._residents.values() if served.steps]
@@ -87,7 +88,7 @@ class Graphs:
         graph = self._build(terms, attachments, {})
         if not request.is_resident:
             arrays = (each for step in terms.steps for each in step.args if type(each) is Array)
-            self._replayed[identifier] = graph, {each.data for each in arrays if each.data is not None}
+            self._replayed[identifier] = graph, terms.steps, {each.data for each in arrays if each.data is not None}
             return worker.reply(Status(request.call, GraphInfo(identifier, False, 0, {})))
         handler = None if terms.handler is None else self._build(terms.handler, attachments, graph.ports)
         resident = worker.scheduler.resident(
@@ -131,33 +132,28 @@ class Graphs:
     def replay(self, request: Replay, attachments: Sequence[Attachment]) -> None:
         if request.graph not in self._replayed:
             raise ArgumentError("a resident graph cannot be replayed")
-        (graph, held), given, catalog = self._replayed[request.graph], request.inputs, self._worker.catalog
-        for identifier in held if catalog.stores else ():
-            catalog.check_stored(identifier)
-        data = {
-            name: catalog.find_data(value.data) for name, value in given.items() if type(value) is Array and value.data
-        }
-        inputs = data | self._values({name: given[name] for name in given.keys() - data}, graph.ports, attachments)
-        options = {
-            name: getattr(request, name)
-            for name in ("device", "priority", "timeout", "name")
-            if name not in graph.ports
-        }
-        if "times" in inputs:
+        (graph, steps, held), worker = self._replayed[request.graph], self._worker
+        if worker.spoilage:
+            worker.spoilage.check(steps, request.inputs.values())
+        try:
+            for identifier in held if worker.catalog.stores else ():
+                worker.catalog.check_stored(identifier)
+            task = worker.scheduler.replay(
+                graph, times=request.times, **self._keywords(request, graph, attachments)
+            )._task
+        except Exception:
+            worker.spoilage.add(request.call, steps)
+            raise
+        worker.tasks[request.call], task.recipient = task, ReplayRun(worker, request, steps, task)
+
+    def _keywords(self, request: Replay, graph: Graph, attachments: Sequence[Attachment]) -> dict[str, Any]:
+        given, find = request.inputs, self._worker.catalog.find_data
+        if "times" in given:
             raise ArgumentError('a graph with an input called "times" cannot be replayed')
-        job = self._worker.scheduler.replay(graph, times=request.times, **options | inputs)
-        self._worker.tasks[request.call] = job._task
-
-        async def replayed() -> "Answer":
-            try:
-                return await self._outputs(request.call, request.times, await job)
-            except JobTimeoutError as error:
-                self._worker.give_up(error, [request.call])
-                raise
-            finally:
-                del self._worker.tasks[request.call]
-
-        self._worker.answer(request.call, replayed())
+        data = {name: find(value.data) for name, value in given.items() if type(value) is Array and value.data}
+        values = self._values({name: given[name] for name in given.keys() - data}, graph.ports, attachments)
+        options = {name: getattr(request, name) for name in _REPLAY_OPTIONS if name not in graph.ports}
+        return {**options, **data, **values}
 
     async def delete(self, identifier: str) -> None:
         self._replayed.pop(identifier, None)
@@ -198,7 +194,7 @@ class Graphs:
             if action == "step":
                 is_begun, served.steps[call] = call in served.steps, None
                 outputs = await (resident.result() if is_begun else resident.step(**values))
-                return await self._outputs(call, resident.iterations, outputs)
+                return await self.outputs(call, resident.iterations, outputs)
             if action == "data_ready":
                 if served.steps:
                     raise BusyError("a step is under way: wait for it, or use step")
@@ -223,7 +219,7 @@ class Graphs:
             raise NotFoundError(f"the graph has no buffer {show(min(unknown))}")
         if request.action == "get":
             contents = {name: await buffers[name].get() for name in request.values}
-            return await self._outputs(request.call, resident.iterations, contents)
+            return await self.outputs(request.call, resident.iterations, contents)
         for name, value in values.items():
             await buffers[name].set(value)
         return Done(request.call)
@@ -247,10 +243,10 @@ class Graphs:
         if request.iteration is None or number == served.latest:
             outputs = await resident.result()
             if request.iteration in (None, resident.iterations):
-                return await self._outputs(request.call, resident.iterations, outputs)
+                return await self.outputs(request.call, resident.iterations, outputs)
         raise DataLostError(f"the outputs of iteration {number} have been overwritten by a later one")
 
-    async def _outputs(self, call: int, iteration: int, outputs: Mapping[str, Any]) -> "Answer":
+    async def outputs(self, call: int, iteration: int, outputs: Mapping[str, Any]) -> "Answer":
         packed, attachments = await self._worker.pack([*outputs.values()])
         return Iteration(call, iteration, True, dict(zip(outputs, packed, strict=True))), attachments
 

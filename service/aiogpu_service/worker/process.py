@@ -18,7 +18,7 @@ from aiogpu import ArgumentError, Error, Function, Scheduler
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.errors import describe
-from aiogpu.protocol.messages import Decoder, Define, Failed, Request
+from aiogpu.protocol.messages import Decoder, Define, Failed, Heard, Request
 from aiogpu_service.arena import Arena
 from aiogpu_service.link import Link, Vigil
 from aiogpu_service.mailbox import Mailbox
@@ -34,7 +34,7 @@ class FrontLink(Link):
     worker: Worker
 
     def __init__(self, config: Config, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
-        super().__init__(Decoder(Request | Define), Flusher(), ours, theirs, mailbox)
+        super().__init__(Decoder(Request | Define | Heard), Flusher(), ours, theirs, mailbox)
         self._vigil = Vigil(config.spin, self)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from aiogpu import ArgumentError, DeviceFaultError, Function, JobTimeoutError, Parameter, Scheduler
 from aiogpu.memory.foreign import to_host
 from aiogpu.protocol import messages as wire
-from aiogpu.protocol.arrays import INLINE, Attachment, pack, pack_result, spell, to_layout, unpack
+from aiogpu.protocol.arrays import Attachment, pack, to_layout, unpack
 from aiogpu.protocol.bodies import Array, DeviceInfo, Job, KernelInfo
 from aiogpu.protocol.errors import CancelledError, TooLargeError, describe
 from aiogpu.streams.flight import NOT_YET, Flight
@@ -25,12 +25,12 @@ from aiogpu_service.worker.catalog import Catalog, FailedStore, to_kernel
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.graphs import Graphs
 from aiogpu_service.worker.lookout import Lookout
+from aiogpu_service.worker.runs import JobRun
 from aiogpu_service.worker.spoilage import Spoilage
 
 _WATCH_INTERVAL = 0.1
 _MOST_RECIPES = 4096
 _COPY_CHUNK = 8 << 20
-_FIRST = {"$output": 0}  # the result of a function that returns one array
 _OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", "timeout", "name")
 
 
@@ -44,53 +44,6 @@ class Outlet(Protocol):
         """Sends what it holds, and ends the worker."""
 
 
-class _Run:
-    """Hears how a job ended, within the scheduler's turn. A future would cost another turn."""
-
-    __slots__ = ("call", "is_kernel", "job", "outputs", "task", "worker")
-    task: Task
-
-    def __init__(self, worker: "Worker", call: int, job: Job, outputs: list[Any], is_kernel: bool) -> None:
-        self.worker = worker
-        self.call = call
-        self.job = job
-        self.outputs = outputs
-        self.is_kernel = is_kernel
-
-    def done(self) -> bool:
-        return False
-
-    def set_result(self, result: Any) -> None:
-        worker, task, outputs = self.worker, self.task, self.outputs
-        del worker.tasks[self.call]
-        array = (result if outputs[0] is None else outputs[0]) if len(outputs) == 1 else None
-        if type(result) is np.ndarray and not outputs and result.nbytes <= INLINE and result.dtype.kind in "biuf":
-            returned = (Array(spell(result.dtype), result.shape, result.tobytes()),)  # type: ignore[arg-type]
-            worker.outlet.send(wire.Done(self.call, returned, task.place, task.elapsed, _FIRST), (), not worker.tasks)
-        elif not self.is_kernel or len(outputs) > 1 or (array is not None and array.nbytes > INLINE):
-            worker.answer(self.call, self._collect(result))
-        else:
-            packed = () if array is None else (Array(spell(array.dtype), array.shape, array.tobytes()),)
-            worker.outlet.send(wire.Done(self.call, packed, task.place, task.elapsed), (), not worker.tasks)
-
-    async def _collect(self, result: Any) -> tuple[wire.Message, list[Attachment]]:
-        count = sum(each is None for each in self.outputs)
-        results = [result] if not count or type(result) is not tuple else [*result]
-        returned = results.pop(0) if len(results) > count else None
-        arrays = [results.pop(0) if each is None else each for each in self.outputs]
-        returned = pack_result(returned, arrays)
-        packed, attachments = await self.worker.pack(arrays)
-        return wire.Done(self.call, tuple(packed), self.task.place, self.task.elapsed, returned), attachments
-
-    def set_exception(self, error: Exception) -> None:
-        if isinstance(error, JobTimeoutError) and self.task.started:  # Only the end of the process stops it.
-            return self.worker.give_up(error, [self.call])
-        self.worker.spoilage.add(self.call, self.worker.catalog.written_data(self.job))
-        self.worker.fail(self.call, error, may_have_run=self.task.started)
-        self.worker.tasks.pop(self.call, None)
-        return None
-
-
 Answer = wire.Message | tuple[wire.Message, list[Attachment]]
 
 
@@ -102,7 +55,7 @@ class Worker:
         self.node = config.node or socket.gethostname()
         self.catalog = Catalog(functions)
         self.graphs = Graphs(self)
-        self.spoilage = Spoilage()
+        self.spoilage = Spoilage(self.catalog.written_data)
         self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
         self.dispatcher = scheduler._admitted()
         self._recipes: dict[tuple[Any, ...], tuple[Recipe, tuple[Parameter, ...] | None]] = {}
@@ -112,6 +65,7 @@ class Worker:
         self._handlers: dict[type, Callable[[Any, Sequence[Attachment]], object]] = {
             wire.Submit: self._submit,
             wire.Cancel: self._cancel,
+            wire.Heard: lambda request, _: self.spoilage.clear_call(request.call),
             wire.Compile: lambda request, _: self.answer(request.call, self._compile(request)),
             wire.Define: lambda request, _: self.catalog.define(request.source, request.kernel),
             wire.Store: self._store,
@@ -151,14 +105,14 @@ class Worker:
         job = request.job
         key = astuple(job)[2:]  # all but its arguments
         if self.spoilage:
-            self.spoilage.check(job, self.catalog.written_data(job))
+            self.spoilage.check((job,))
         try:
             recipe, parameters = (not job.uses and self._recipes.get(key)) or self._recipe(job, key)
             values, outputs = self.catalog.arguments(job.args, parameters, attachments)
-            run = _Run(self, request.call, job, outputs, parameters is not None)
+            run = JobRun(self, request.call, job, outputs, parameters is not None)
             self.tasks[request.call] = run.task = recipe.make(run, values)
         except Exception:
-            self.spoilage.add(request.call, self.catalog.written_data(job))
+            self.spoilage.add(request.call, (job,))
             raise
 
     def _recipe(self, job: Job, key: tuple[Any, ...]) -> tuple[Recipe, tuple[Parameter, ...] | None]:
@@ -178,7 +132,6 @@ class Worker:
         return found
 
     def _cancel(self, request: wire.Cancel, _: object) -> None:
-        self.spoilage.clear_call(request.call)
         if (task := self.tasks.get(request.call)) is not None:
             self.dispatcher.ledger.cancel(task)
         elif self._answers:  # A wait that came with its cancel has yet to begin.

@@ -1,0 +1,79 @@
+"""Each hears how a task ended, within the scheduler's turn, and answers its call. A future would cost another turn."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiogpu import JobTimeoutError
+from aiogpu.protocol import messages as wire
+from aiogpu.protocol.arrays import INLINE, Attachment, pack_result, spell
+from aiogpu.protocol.bodies import Array, Job
+from aiogpu.tasks.task import Task
+
+if TYPE_CHECKING:
+    from aiogpu_service.worker.worker import Worker
+
+_FIRST = {"$output": 0}  # the result of a function that returns one array
+
+
+class Run:
+    __slots__ = ("call", "jobs", "task", "worker")
+    call: int
+    jobs: Sequence[Job]
+    task: Task
+    worker: "Worker"
+
+    def done(self) -> bool:
+        return False
+
+    def set_exception(self, error: Exception) -> None:
+        if isinstance(error, JobTimeoutError) and self.task.started:  # Only the end of the process stops it.
+            return self.worker.give_up(error, [self.call])
+        self.worker.spoilage.add(self.call, self.jobs)
+        self.worker.fail(self.call, error, may_have_run=self.task.started)
+        self.worker.tasks.pop(self.call, None)
+        return None
+
+
+class JobRun(Run):
+    __slots__ = ("is_kernel", "outputs")
+
+    def __init__(self, worker: "Worker", call: int, job: Job, outputs: list[Any], is_kernel: bool) -> None:
+        self.worker, self.call, self.jobs = worker, call, (job,)
+        self.outputs = outputs
+        self.is_kernel = is_kernel
+
+    def set_result(self, result: Any) -> None:
+        worker, task, outputs = self.worker, self.task, self.outputs
+        del worker.tasks[self.call]
+        array = (result if outputs[0] is None else outputs[0]) if len(outputs) == 1 else None
+        if type(result) is np.ndarray and not outputs and result.nbytes <= INLINE and result.dtype.kind in "biuf":
+            returned = (Array(spell(result.dtype), result.shape, result.tobytes()),)  # type: ignore[arg-type]
+            worker.outlet.send(wire.Done(self.call, returned, task.place, task.elapsed, _FIRST), (), not worker.tasks)
+        elif not self.is_kernel or len(outputs) > 1 or (array is not None and array.nbytes > INLINE):
+            worker.answer(self.call, self._collect(result))
+        else:
+            packed = () if array is None else (Array(spell(array.dtype), array.shape, array.tobytes()),)
+            worker.outlet.send(wire.Done(self.call, packed, task.place, task.elapsed), (), not worker.tasks)
+
+    async def _collect(self, result: Any) -> tuple[wire.Message, list[Attachment]]:
+        count = sum(each is None for each in self.outputs)
+        results = [result] if not count or type(result) is not tuple else [*result]
+        returned = results.pop(0) if len(results) > count else None
+        arrays = [results.pop(0) if each is None else each for each in self.outputs]
+        returned = pack_result(returned, arrays)
+        packed, attachments = await self.worker.pack(arrays)
+        return wire.Done(self.call, tuple(packed), self.task.place, self.task.elapsed, returned), attachments
+
+
+class ReplayRun(Run):
+    __slots__ = ("times",)
+
+    def __init__(self, worker: "Worker", request: wire.Replay, steps: Sequence[Job], task: Task) -> None:
+        self.worker, self.call, self.jobs, self.task = worker, request.call, steps, task
+        self.times = request.times
+
+    def set_result(self, result: Any) -> None:
+        del self.worker.tasks[self.call]
+        self.worker.answer(self.call, self.worker.graphs.outputs(self.call, self.times, result))

@@ -301,15 +301,22 @@ async def while_loops(scheduler):
     await handled(scheduler, "while", 333)
 
 
+async def wrongly(scheduler, source):
+    """As a job, and in a WHILE node, where a tool could pass it over. The buffer ends its resident's allocation."""
+    in_job, in_loop = (Kernel(source.replace("NAME", name)) for name in ("wrong_in_a_job", "wrong_in_a_loop"))
+    await scheduler.submit(in_job, scheduler.zeros(64, "float32"), out(64, "float32"), block=64)
+    graph = Graph()
+    graph.add(in_loop, graph.buffer(64, "float32"), graph.output("y", 64, "float32"), block=64)
+    async with scheduler.resident(graph, engine="while") as resident:
+        await resident.step()
+
+
 async def overrun(scheduler):
-    """Reads one element too many."""
-    x, y = scheduler.zeros(128, "float32"), scheduler.zeros(256, "float32")
-    await scheduler.submit(twice, x, y, 129, threads=129)
+    await wrongly(scheduler, "__global__ void NAME(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x + 1]; }")
 
 
 async def race(scheduler):
-    hasty = Kernel(mirror.source.replace("__syncthreads();", ""))
-    await scheduler.submit(hasty, values(64), out(64, "float32"), block=64)
+    await wrongly(scheduler, mirror.source.replace("mirror", "NAME").replace("__syncthreads();", ""))
 
 
 SOUND = (batches, chains, loops, reductions, shards, repeats, replays, grids)

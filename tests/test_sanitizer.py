@@ -71,3 +71,4 @@ def test_a_wrong_kernel_is_reported(tool, part, report):
     status, output = sanitize(tool, part)
     assert status != 0
     assert report in output
+    assert set(re.findall(r"^=.*wrong_in_a_(job|loop)", output, re.MULTILINE)) == {"job", "loop"}

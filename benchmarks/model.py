@@ -6,7 +6,7 @@ from typing import Any
 import aiogpu
 
 FEATURES, CLASSES = 256, 10
-MAX_BATCH, MAX_WAIT = 64, 0.001  # the shortest wait that mosec takes
+MAX_BATCH = 64
 
 
 @functools.cache
@@ -27,7 +27,6 @@ def load(where: str | None = None) -> Any:
 @aiogpu.function(
     setup=load,
     max_batch=MAX_BATCH,
-    max_wait=MAX_WAIT,
     inputs={"x": ((-1, FEATURES), "float32")},
     outputs={"scores": ((-1, CLASSES), "float32")},
 )

@@ -43,7 +43,7 @@ class Classify(Twice):
 
 
 def serve_model(port: int, workers: int) -> None:
-    serve_mosec(port, workers, Classify, max_batch_size=model.MAX_BATCH, max_wait_time=round(model.MAX_WAIT * 1000))
+    serve_mosec(port, workers, Classify, max_batch_size=model.MAX_BATCH, max_wait_time=1)  # its shortest, in ms
 
 
 def serve_mosec(port: int, workers: int, worker: type[mosec.Worker] = Twice, **batching: int) -> None:

@@ -15,7 +15,7 @@ from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block
 from aiogpu.memory.scratch import SMALL, ZEROS
 from aiogpu.ordering import READ, WRITE, Extent, Region
-from aiogpu.streams import errands, foreign
+from aiogpu.streams import foreign
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -75,7 +75,7 @@ class Operand:
         """From scratch, if the job may have written it."""
 
     async def fill(self, device: "Device", block: Block, task: "Task") -> None:
-        raise NotImplementedError
+        """Its block, if it brings values."""
 
     async def collect(self, device: "Device", block: Block) -> None:
         """From its block, if the job may have written it."""
@@ -109,9 +109,6 @@ class Result(Operand):
 
     def take_back(self, scratch: memoryview) -> None:
         self.array = np.ndarray(self.shape, self.dtype, scratch, self.offset).copy()
-
-    async def fill(self, device: "Device", block: Block, task: "Task") -> None:
-        await errands.run(device, errands.zero, block.address, self.nbytes, block)
 
     async def collect(self, device: "Device", block: Block) -> None:
         self.array = device.dispatcher.pinned.result(Out(self.shape, self.dtype, self.nbytes))

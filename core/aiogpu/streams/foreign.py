@@ -93,6 +93,21 @@ def follow_current_streams(task: "Task", device: "Device") -> None:
         follow_streams(task, device, current_streams(device.backend.ordinal))
 
 
+def outwait_later(task: "Task", device: "Device") -> Callable[[], None]:
+    """As `follow_current_streams`, but the task's own thread asks the driver, by the call that this returns."""
+    ordinal = device.backend.ordinal
+    streams = current_streams(ordinal) if device.backend.kind == "cuda" else {}
+    if _PER_THREAD_STREAM in streams:
+        follow_streams(task, device, {_PER_THREAD_STREAM: streams.pop(_PER_THREAD_STREAM)})
+
+    def outwait() -> None:
+        for handle in streams:
+            if (marker := _cuda().mark_foreign(handle, ordinal)) is not None:
+                marker.wait()
+
+    return outwait
+
+
 async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) -> bool:
     """Makes a stream of the caller's wait for jobs, once they are in streams of ours. False if it cannot."""
     if any(device.backend.kind != "cuda" for device in dispatcher.devices) or isinstance(stream, Stream):

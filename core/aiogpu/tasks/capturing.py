@@ -13,7 +13,7 @@ from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
-from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH
+from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.tasks import placement
@@ -133,8 +133,15 @@ class Capturing(Task):
     def own_operands(self) -> list[Operand]:
         return [operand for operand in self.operands or () if operand.twin is None]
 
+    def fits_scratch(self) -> bool:
+        room = JOB_SCRATCH
+        for operand in self.operands or ():
+            if operand.is_copied and operand.twin is None:
+                room -= operand.nbytes + ALIGNMENT if operand.suits_scratch else JOB_SCRATCH + 1
+        return room >= 0
+
     def lay_out(self, operands: list[Operand]) -> None:
-        """Arrays go through scratch while they fit, and the others get blocks."""
+        """Small arrays go through scratch, and the others too if all fit there. The rest get blocks."""
         for operand in operands:
             if operand.mode != READ and type(operand) is not Result and len(operands) > 1:
                 self.alias(operands)
@@ -142,7 +149,7 @@ class Capturing(Task):
         room, is_large = JOB_SCRATCH, any(data._keeper is None for data in self.data())
         for operand in operands:
             if operand.is_copied and operand.twin is None:
-                if operand.nbytes < room and operand.suits_scratch:
+                if operand.nbytes < room and operand.suits_scratch and (operand.nbytes <= SMALL or self.fits_scratch()):
                     operand.in_scratch = True
                     room -= operand.nbytes + ALIGNMENT
                 else:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from aiogpu.memory.data import Data
+from aiogpu.memory.operands import Result
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ
 from aiogpu.streams.flight import Cost, Flight
@@ -11,13 +12,14 @@ from aiogpu.tasks.call import Call
 
 
 class Departure:
-    __slots__ = ("device", "keeps", "stream", "waits")
+    __slots__ = ("blanks", "device", "keeps", "stream", "waits")
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.device = stream.device
         self.waits: list[Flight] = []
         self.keeps: list[Any] = []
+        self.blanks: list[tuple[Block, int]] = []  # to be zeroed, with their sizes
 
     def accept(self, call: Call) -> bool:
         """False if its data is not here after all, in which case it will advance again."""
@@ -27,6 +29,9 @@ class Departure:
             self.waits += call.producers_in_flight()
         if call.prepared:
             self.device.memory.make_way(call)
+            self.blanks += [
+                (each.block, each.nbytes) for each in call.operands or () if type(each) is Result and each.block
+            ]
         return True
 
     def block_of(self, data: Data, mode: int) -> Block:
@@ -55,6 +60,9 @@ class Departure:
         flight = stream.board(cost, expected, short)
         for milestone in milestones:
             stream.send(flight, milestone.hold, stream.queue)
+        for block, nbytes in self.blanks:
+            stream.send(flight, stream.queue.zero, block.address, nbytes)
+            self.keeps.append(block)
         if self.keeps:
             flight.keeps = (flight.keeps, self.keeps)
         return flight

@@ -15,7 +15,6 @@ from aiogpu.functions import Function, name_of
 from aiogpu.memory.data import Data
 from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
 from aiogpu.memory.pool import Block
-from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flight import UNKNOWN
 from aiogpu.streams.foreign import follow_current_streams
@@ -90,7 +89,10 @@ class FunctionTask(PythonCall):
         for operand in self.own_operands():
             operand.needs_block = operand.is_copied
         self.check_fit()
-        # It may reach arrays that it was not given, and CuPy may hand it memory that the caller's work still reads.
+        self.follow_the_caller()
+
+    def follow_the_caller(self) -> None:
+        """It may reach arrays that it was not given, and CuPy may hand it memory that the caller's work still reads."""
         for device in self.dispatcher.gpus if self.device is None else [self.device]:
             follow_current_streams(self, device)
 
@@ -98,22 +100,14 @@ class FunctionTask(PythonCall):
         device, operands = self.device or self.choose_device(), self.operands or ()
         if any(operand.is_late for operand in operands) and self.outwait_producers():
             return
-        if not self.prepared and not (device.is_open and self._is_light()):
+        is_light = device.is_open and self.fits_scratch() and not any(each.pages for each in operands)
+        if not self.prepared and not is_light:
             self.prepare(device)
         elif self.fetch(device) and not self.chain(device, False):
             self.stand_in(device.computes, self.board)
 
-    def _is_light(self) -> bool:
-        """Whether its arrays can travel with it, through its stream's scratch."""
-        room = JOB_SCRATCH
-        for operand in self.own_operands():
-            if operand.pages is not None or (operand.needs_block and not operand.suits_scratch):
-                return False
-            room -= operand.nbytes + ALIGNMENT if operand.needs_block else 0
-        return room >= 0
-
     def _stow(self, stream: Stream) -> bool:
-        """Each array still gets a block, since the function may keep it. False if those cannot be had at once."""
+        """Its arrays travel with it. Each still gets a block, which the function may keep. False if one is lacking."""
         stowed = [operand for operand in self.own_operands() if operand.needs_block]
         blocks = [stream.device.memory.take_at_once(operand.nbytes) for operand in stowed]
         if None in blocks:

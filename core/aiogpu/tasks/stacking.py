@@ -15,6 +15,7 @@ from aiogpu.memory.foreign import to_host
 from aiogpu.memory.operands import HostArray
 from aiogpu.memory.scratch import SMALL
 from aiogpu.ordering import READ
+from aiogpu.streams.foreign import outwait_later
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.capturing import Capturing
 from aiogpu.tasks.function import FunctionTask, presented
@@ -85,6 +86,7 @@ class Stack:
         self._batches = dict.fromkeys(first.dispatcher.devices if first.device is None else [first.device], 0)
         self._calls: list[StackedCall] = []
         self._rows = 0
+        self.streams: dict[Device, Stream] = {}  # that ran the last batch, so that their threads' caches are warm
         self._alarm: asyncio.Handle | None = None
 
     def add(self, call: StackedCall) -> None:
@@ -129,7 +131,7 @@ class Stack:
 class Batch(FunctionTask):
     """Stacks, calls and splits on its stream's thread, so that the loop does little for each caller."""
 
-    __slots__ = ("_calls", "_moved", "_outcomes", "_stack")
+    __slots__ = ("_calls", "_moved", "_outcomes", "_outwait_caller", "_stack")
     jobs = 0
     obeys_barriers = False  # Its calls have passed theirs, and a later one waits for them.
     device: "Device"
@@ -155,7 +157,15 @@ class Batch(FunctionTask):
         self.dispatcher.ledger.enter(self)
         self.dispatcher.wake()
 
+    def follow_the_caller(self) -> None:
+        """Beside another batch, the loop could ask only through the device's thread, which takes as long as a batch."""
+        self._outwait_caller = outwait_later(self, self.device)
+
+    def preferred_stream(self) -> Stream | None:
+        return self._stack.streams.get(self.device)
+
     def board(self, stream: Stream) -> None:
+        self._stack.streams[self.device] = stream
         self._calls = [call for call in self._calls if call.line is self]  # Some may have been cancelled.
         for call in self._calls:
             call.started, call.device = True, self.device
@@ -165,6 +175,7 @@ class Batch(FunctionTask):
 
     def call(self, states: dict[object, Any], settle: Callable[[], object], values: list[Any]) -> None:
         if self._calls:
+            self._outwait_caller()
             body = self.plan.bind(states, settle)
             self.begin()
             self._outcomes = self._run(body, self._calls)
@@ -189,7 +200,9 @@ class Batch(FunctionTask):
         if self.device.backend.kind == "cuda":
             import cupy
 
-            array = cupy.asarray(array)
+            # `cupy.asarray` takes longer to stage it than the driver does.
+            source, array = np.ascontiguousarray(array), cupy.empty(array.shape, array.dtype)
+            array.data.copy_from_host_async(source.ctypes.data, source.nbytes, cupy.cuda.get_current_stream())
         return presented(array, column[0], READ)
 
     def _split(self, returned: Any, calls: list[StackedCall]) -> list[Any]:

@@ -276,3 +276,19 @@ async def test_use_after_close(scheduler):
         with pytest.raises(ClosedError, match="closed"):
             await use()
     data.free()
+
+
+async def test_pinned_copies_of_data_on_a_device_keep_their_order(scheduler):
+    source, first, second = (scheduler.pinned(LARGE, "float32") for _ in range(3))
+    source[:], data = ramp(LARGE), scheduler.zeros(LARGE, "float32")
+    for _ in range(2):  # The second time, the data is on the device and the arrays are pinned.
+        before = dict(scheduler.stats()["bytes_moved"])
+        calls = data.set(source), data.get(out=first), scheduler.submit(inc, data, LARGE, threads=LARGE)
+        assert await asyncio.gather(calls[0], calls[2]) == [None, None]
+        assert await calls[1] is first
+        assert await data.get(out=second) is second
+        same(first, source)
+        same(second, source + 1)
+        source += 5
+    moved = {link: nbytes - before[link] for link, nbytes in scheduler.stats()["bytes_moved"].items()}
+    assert moved == {"host->0": source.nbytes, "0->host": 2 * source.nbytes}

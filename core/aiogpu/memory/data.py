@@ -13,13 +13,13 @@ from aiogpu.errors import ArgumentError, DataLostError
 from aiogpu.job import Job
 from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.memory import lending
+from aiogpu.memory.access import DataAccess
 from aiogpu.memory.copies import Copies
 from aiogpu.memory.foreign import GpuArray, adopt
 from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.operands import DeviceArray, HostArray
 from aiogpu.memory.scratch import SMALL
 from aiogpu.ordering import READ, WRITE
-from aiogpu.streams import errands
 from aiogpu.streams.foreign import follow_current_streams
 from aiogpu.tasks import placement
 from aiogpu.tasks.routine import Routine, awaited
@@ -35,28 +35,6 @@ _BULKY = 16
 
 class _Hold:
     pass
-
-
-class _Get(Routine):
-    """Small data that is at home on a device takes one errand, and none of the turns that a coroutine would."""
-
-    __slots__ = ("_array",)
-
-    def advance(self) -> None:
-        (data,) = self.arguments
-        device = data._home
-        if device is None or not errands.has_room(device) or not all(each.ended for each in self.producers or ()):
-            return super().advance()
-        self._array: Any = np.empty(data.shape, data.dtype)
-        self.flight = errands.fetch(device.errand_stream, data._address, self._array, data._copies[device])
-        self.flight.tasks.append(self)
-        self.started = True
-        self.dispatcher.moved[device.index, "host"] += data.nbytes
-        return None
-
-    def land(self) -> None:
-        array, self._array = self._array, None
-        self.dispatcher.ledger.end(self, array)
 
 
 class Data(Copies):
@@ -84,7 +62,7 @@ class Data(Copies):
 
     def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
         """Its value, in a new NumPy array or in `out`."""
-        routine, target = self._routine("Data.get", _Get if out is None and self.nbytes <= SMALL else Routine), None
+        routine, target = self._routine("Data.get"), None
         if out is not None:
             if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
                 raise ArgumentError(f"out must be an array of {self.dtype} with shape {self.shape}, got {show(out)}")
@@ -92,7 +70,7 @@ class Data(Copies):
             target.require_writable("out")
             routine.operands = [target]
             target.borrow(routine)
-        routine.arguments, routine.plan = [self], lambda: self._read(target)
+        routine.plan = lambda: self._read(target)
         self._record(routine, READ)
         return awaited(routine.enter_as_job())
 
@@ -153,10 +131,12 @@ class Data(Copies):
         self._check(self._dispatcher)
         return lending.export(self, stream, options)
 
-    def _routine(self, name: str, kind: type[Routine] = Routine) -> Routine:
+    def _routine(self, name: str) -> Routine:
         self._dispatcher.admit()
         self._check(self._dispatcher)
-        return kind(self._dispatcher, name)
+        routine = DataAccess(self._dispatcher, name)
+        routine.arguments = [self]
+        return routine
 
     def _check(self, dispatcher: "Dispatcher") -> None:
         if self._freed:

@@ -38,6 +38,18 @@ async def download(device: "Device", address: int, array: NDArray[Any], keep: ob
     await _carry(device, address, array, keep, None, upward=False)
 
 
+def start_pinned(device: "Device", address: int, array: NDArray[Any], keep: object, *, upward: bool) -> Flight | None:
+    """With no await. None unless the array is large and pinned, and a transfer stream is free."""
+    pages = device.dispatcher.pinned.pages_of(array) if array.nbytes > SMALL and array.flags.c_contiguous else None
+    if pages is None or device.backend.kind not in pages.pins or (flight := device.transfers.claim_now()) is None:
+        return None
+    flight.is_copy, flight.keeps = True, (keep, array)
+    _send(flight, address, array, upward)
+    flight.stream.signal(flight)
+    _count(device, array, upward)
+    return flight
+
+
 async def copy_on_host(dispatcher: "Dispatcher", target: NDArray[Any], source: NDArray[Any]) -> None:
     """Both have the same shape, and `target` is contiguous."""
     if _is_brief(source):
@@ -73,6 +85,10 @@ async def _carry(
         await _directly(await _claim(device, task, (keep, array)), address, array, upward)
     elif not await _staged(device, address, array, keep, task, upward):
         await _by_errands(device, address, array, keep, upward)
+    _count(device, array, upward)
+
+
+def _count(device: "Device", array: NDArray[Any], upward: bool) -> None:
     device.dispatcher.moved[("host", device.index) if upward else (device.index, "host")] += array.nbytes
 
 
@@ -87,9 +103,13 @@ def _staged_in(block: Block, like: NDArray[Any]) -> NDArray[Any]:
 
 
 async def _directly(flight: Flight, address: int, pinned: NDArray[Any], upward: bool) -> None:
+    _send(flight, address, pinned, upward)
+    await _finish(flight)
+
+
+def _send(flight: Flight, address: int, pinned: NDArray[Any], upward: bool) -> None:
     ends = (address, pinned.ctypes.data) if upward else (pinned.ctypes.data, address)
     flight.stream.send(flight, flight.stream.queue.copy, *ends, pinned.nbytes)
-    await _finish(flight)
 
 
 async def _by_errands(device: "Device", address: int, array: NDArray[Any], keep: object, upward: bool) -> None:

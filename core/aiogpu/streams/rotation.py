@@ -52,13 +52,17 @@ class Rotation:
         waiter.board(stream)
         return True
 
+    def claim_now(self) -> Flight | None:
+        stream = None if self.waiters else self.choose(None)
+        return None if stream is None else stream.board(None, UNKNOWN, False)
+
     async def claim(self, priority: float, number: int) -> Flight:
         """A flight that has its stream to itself until the caller signals it."""
         dispatcher = self.streams[0].device.dispatcher
         dispatcher.check()
         dispatcher.wake()
-        if not self.waiters and (stream := self.choose(None)) is not None:
-            return stream.board(None, UNKNOWN, False)
+        if (flight := self.claim_now()) is not None:
+            return flight
         claim = _Claim()
         self.wait(claim, priority, number)
         try:

@@ -45,7 +45,8 @@ class StackedCall(Capturing):
             if type(argument) is Access and argument.mode == READ:
                 argument = argument.target
             if type(argument) is ndarray and argument.nbytes <= SMALL and not self.dispatcher.regions.any_written:
-                argument = argument.copy()
+                base: object = argument.base
+                argument = argument if type(base) is bytes else argument.copy()  # Bytes cannot change.
             elif isinstance(argument, _PLAIN):
                 self.arguments[position] = argument
                 self.form.append(repr(argument))  # 1, 1.0 and True are equal, but not the same.

@@ -127,6 +127,22 @@ async def test_a_node_with_many_devices_is_one_loss(front):
     assert [job.outcome for job in jobs] == [[]] * 200
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_a_barrier_parts_jobs_that_have_no_data(front, is_lost):
+    await front.join(*"abc")
+    before = [front.job() for _ in range(6)]
+    barrier, after = front.ask(wire.Barrier(0)), front.job()
+    if is_lost:
+        front.supervisor.dismiss(front.posts[0])
+    while not all(job.replies for job in before):
+        assert (barrier.call.post, after.call.post) == (None, None)
+        next(post.worker for post in front.posts if post.flying).answer()
+        await asyncio.sleep(0)
+    assert after.call.post is None
+    await front.settle()
+    assert (barrier.outcome, after.outcome) == ({}, [])
+
+
 @pytest.mark.parametrize("nodes", ["abcd", "aaaaaaa"])
 async def test_a_job_that_ends_one_worker_after_another_fails(front, nodes):
     await front.join(nodes[0])
@@ -243,3 +259,4 @@ async def test_each_call_is_answered_once_and_in_order_whatever_is_lost(front, s
             assert outcome == [values[each.data] for each in request.job.args]
             values |= {each.data: request.call for each in request.job.args if each.access == "rw"}
     assert not front.supervisor._router._traffic
+    assert not front.supervisor._router._free

@@ -2,6 +2,7 @@
 
 A worker keeps the order of the calls that it is given. So a call follows the unanswered calls that it conflicts with,
 if they are all with one worker that it can go to. Otherwise it is held here until they are answered.
+A job that can conflict with nothing but a barrier goes straight to a worker, and is counted only if one comes.
 """
 
 import asyncio
@@ -61,6 +62,7 @@ class Router:
         self._traffic: dict[Hashable, _Traffic] = {}
         self._held: dict[Call, _Entry] = {}
         self._routed: dict[Call, _Entry] = {}
+        self._free: set[Call] = set()  # routed, and not counted
         self._due: deque[_Entry] = deque()
 
     def close(self) -> list[Call]:
@@ -73,6 +75,9 @@ class Router:
             if type(request) is wire.Delete:  # What it names has gone with the workers.
                 return self._supervisor.settle(call, wire.Done(0), ())
             return self._supervisor.fail(call, ClosedError(NO_WORKER))
+        if type(request) is wire.Submit and _is_free(call) and not self._has_barrier():
+            self._free.add(call)
+            return self._placement.choose(request, {}, None).submit(call)
         if type(request) is wire.Stats:
             return Survey(self._supervisor, call).start()
         if type(request) in (wire.Drive, wire.Delete, wire.Compile):  # These are not ordered with jobs.
@@ -83,7 +88,15 @@ class Router:
             pin = self._placement.pin(request)
         except ArgumentError as error:
             return self._supervisor.fail(call, error)
+        while type(request) is wire.Barrier and self._free:
+            job = self._free.pop()
+            assert job.post is not None
+            self._count(self._enter(job, {_ORDER: False}), job.post)
         return self._hold(call, pin)
+
+    def _has_barrier(self) -> bool:
+        traffic = self._traffic.get(_ORDER)
+        return traffic is not None and bool(traffic.held_writer or traffic.writers)
 
     def take_back(self, calls: list[Call], same_node: list[Post]) -> None:
         """Their post has gone. They and the calls that are held here line up again, in the order of their arrival."""
@@ -137,6 +150,7 @@ class Router:
         self._release(call)
 
     def _release(self, call: Call) -> _Entry | None:
+        self._free.discard(call)
         if (entry := self._routed.pop(call, None)) is not None and (post := call.post) is not None:
             for key, writes in entry.uses.items():
                 traffic = self._traffic[key]
@@ -260,6 +274,13 @@ class Router:
         traffic.is_copying = True
         self._count(self._enter(call, {record: False}), holder)
         self._supervisor.submit(call, holder)
+
+
+def _is_free(job: Call) -> bool:
+    for record in job.needs:
+        if type(record) is not KernelRecord or record.info.stateful:
+            return False
+    return job.request.job.device is None
 
 
 def _uses(call: Call) -> dict[Hashable, bool]:

@@ -14,7 +14,7 @@ import numpy as np
 import aiogpu
 from aiogpu import Kernel, Scheduler, out
 from benchmarks.harness import Result, Sampler, expect, rate, side_by_side
-from benchmarks.kernels import SOURCE, twice
+from benchmarks.kernels import twice, twice_in_cupy
 from benchmarks.ray_nodes import RayNodes
 from benchmarks.remote import CALLERS, _many_callers, _one_caller, _servers
 
@@ -48,20 +48,8 @@ def _plain_actor(on_gpu: bool) -> Any:
     import ray
 
     class Plain:
-        def __init__(self) -> None:
-            if on_gpu:
-                import cupy
-
-                self._kernel = cupy.RawKernel(SOURCE, "twice")
-
         def double(self, x: Any) -> Any:
-            if not on_gpu:
-                return 2 * x
-            import cupy
-
-            y = cupy.empty(x.size, "float32")
-            self._kernel((-(-x.size // 256),), (256,), (cupy.asarray(x), y, np.int32(x.size)))
-            return y.get()
+            return twice_in_cupy(x) if on_gpu else 2 * x
 
     # Our worker has reserved the GPU, which this shares.
     visible = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}

@@ -43,6 +43,10 @@ class RayNodes:
     def kill(self, node: str) -> None:
         self._ask("kill", node)
 
+    def kill_head(self) -> None:
+        """Only the process that makes node 0 the head. The nodes take a minute to give it up."""
+        self._ask("kill head", None)
+
     def _ask(self, *command: object) -> Any:
         assert self._process.stdout is not None
         print(json.dumps(command), file=self._process.stdin, flush=True)
@@ -63,14 +67,17 @@ def _obey() -> None:
 
     cluster, nodes = Cluster(), {}
     for verb, argument in map(json.loads, sys.stdin):
+        answer = None
         if verb == "add":
             # With no CPUs, it starts no idle Python workers. In a shared folder, nodes delete each other's files.
             folder = tempfile.mkdtemp("", "", Path.home()) if nodes else None
             node = cluster.add_node(node_ip_address="127.0.0.1", num_cpus=0, temp_dir=folder, **argument)
-            nodes[node.node_id] = node
+            nodes[node.node_id], answer = node, [node.node_id, cluster.address]
+        elif verb == "kill head":
+            cluster.head_node.kill_gcs_server()
         else:
-            cluster.remove_node(node := nodes.pop(argument), allow_graceful=False)
-        print(json.dumps([node.node_id, cluster.address]), file=answers, flush=True)
+            cluster.remove_node(nodes.pop(argument), allow_graceful=False)
+        print(json.dumps(answer), file=answers, flush=True)
     for node in reversed(nodes.values()):
         cluster.remove_node(node, allow_graceful=False)
 

@@ -1,6 +1,8 @@
 """What needs no running cluster."""
 
 import asyncio
+import concurrent.futures
+import gc
 import random
 import weakref
 from types import SimpleNamespace
@@ -37,9 +39,33 @@ def test_parcels_keep_their_order_however_loads_arrive(seed):
     np.testing.assert_equal([parcel for load in loads for parcel in receiver.arrive(load)], sent)
 
 
-def test_small_jobs_travel_many_to_a_call_and_not_by_the_object_store():
-    (sender := Sequencer()).outbox += [(0, bytes(4200), ())] * 32
-    assert [len(sender.depart()) // 4200 for _ in range(3)] == [23, 9, 0]
+async def test_small_jobs_share_a_call_and_a_reply_is_freed_without_the_collector():
+    def remote(load):
+        loads.append(load)
+        crossings.append(crossing := concurrent.futures.Future())
+        return SimpleNamespace(future=lambda: crossing)
+
+    loads, crossings = [], []
+    ferry = Ferry(SimpleNamespace(cross=SimpleNamespace(remote=remote)))
+    for _ in range(32):
+        ferry.post((0, bytes(4200), ()))
+    await asyncio.sleep(0)
+    assert [len(load) // 4200 for load in loads] == [32]
+    gc.disable()
+    try:
+        kept = weakref.ref(crossings[0])
+        crossings.pop().set_result(b"")
+        await asyncio.sleep(0)
+        assert kept() is None
+    finally:
+        gc.enable()
+        ferry.ended.cancel()
+
+
+async def test_a_worker_that_is_starting_fails_with_its_actor():
+    (ferry := Ferry(None)).end(Error("its node has died"))
+    with pytest.raises(Error, match="its node has died"):
+        await ferry.start_worker()
 
 
 async def test_a_ferry_that_has_ended_holds_no_array():

@@ -5,6 +5,8 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from cluster_kit import await_nodes, nodes_of, serve, start_nodes
@@ -38,7 +40,9 @@ pid = aiogpu.function(name="pid")(lambda: os.getpid())
 
 @pytest.fixture(scope="module")
 def nodes():
-    with start_nodes(num_gpus=1 if ON_GPU else 2) as nodes:
+    with mock.patch.dict(os.environ, RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES="1"):  # as some clusters have it
+        nodes = start_nodes(num_gpus=1 if ON_GPU else 2)
+    with nodes:
         yield nodes
 
 
@@ -62,6 +66,8 @@ def test_each_gpu_is_reserved_and_freed_with_the_server(nodes):
         environments = [call(first, "environment", device=device) for device in range(count)]
         assert len({each["CUDA_VISIBLE_DEVICES"] for each in environments}) == count
         assert not any("AIOGPU_TOKEN" in each for each in environments)
+        folders = [Path(each["TMPDIR"]) for each in environments]
+        assert all(map(Path.exists, folders))
         processes = [call(first, name, args=[0] * (name == "nap"), device=0) for name in ("nap", "parent")]
         with serve(nodes) as second:
             assert second.get("/readyz").status == 503
@@ -69,8 +75,29 @@ def test_each_gpu_is_reserved_and_freed_with_the_server(nodes):
             eventually(lambda: len(nodes_of(second)) == count)
             eventually(lambda: not any(map(is_alive, processes)))
             worker = call(second, "nap", args=[0])
+            folders.append(Path(call(second, "environment")["TMPDIR"]))
         assert second.process.returncode == 0
     eventually(lambda: not is_alive(worker))
+    eventually(lambda: not any(map(Path.exists, folders)))
+
+
+def test_without_the_head_the_server_drains_and_ends():
+    with start_nodes() as nodes, serve(nodes, "--devices", "cpu", drain_time=DEADLINE) as server:
+        server.post("/v1/jobs?wait=0", {"function": "nap", "args": [10 * DEADLINE]})
+        nodes.kill_head()
+        eventually(lambda: server.get("/readyz").status == 503)
+        assert server.post("/v1/jobs", {"function": "echo"}).status == 503
+        server.process.terminate()  # It cuts the draining short.
+        assert server.process.wait(DEADLINE) == 1
+        assert "Ray's head has gone" in server.log
+
+
+def test_a_server_that_waits_for_its_head_can_be_stopped():
+    patient = {"RAY_gcs_rpc_server_reconnect_timeout_s": "3600"}
+    with start_nodes() as nodes, serve(nodes, "--devices", "cpu", environment=patient) as server:
+        nodes.kill_head()
+        assert call(server, "nap", args=[2])  # Meanwhile the front has asked the head for its nodes.
+    assert server.process.returncode == 0
 
 
 def test_the_cpu_device_of_each_node_runs_an_app_that_ray_has_sent(nodes, tmp_path):

@@ -8,15 +8,20 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import PathFinder
 from typing import Any
 
 from aiogpu import ArgumentError, Error
+from aiogpu_service.cluster.loads import RAY_SETTINGS
 
-_KNOCK_TIME, _JOIN_TIME = 3, 10
+_KNOCK_TIME, _JOIN_TIME, _LEAVE_TIME = 3, 10, 2
 _HIDDEN = [".?*"]  # With ".*", Ray would leave out the folder itself.
 
 _log = logging.getLogger("aiogpu")
+
+# For Ray's calls that block. Once the head is dead they never return, and the loop would wait for threads of its own.
+helpers = ThreadPoolExecutor(thread_name_prefix="aiogpu-ray")
 
 
 @contextlib.contextmanager
@@ -24,13 +29,15 @@ def connect(address: str, devices: str | None, app: str | None) -> Iterator[None
     if devices is not None and devices.strip().lower() != "cpu":
         raise ArgumentError(f"with --ray, Ray deals out the GPUs, so --devices can only be cpu, got {devices!r}")
     if address != "auto":
-        _knock(address)
+        knock(address)
+    os.environ.update(RAY_SETTINGS)
     try:
         import ray
     except ModuleNotFoundError as error:
         raise Error(f"--ray needs the extra `ray`, as in pip install '.[ray]': {error}") from None
+    questions = "is that its head, and has `ray start` made this machine one of its nodes?"
     try:
-        with _deadline(address):
+        with _deadline(_JOIN_TIME, f"cannot join the Ray cluster at {address} within {_JOIN_TIME} s: {questions}"):
             ray.init(address, logging_level=logging.ERROR)
         if app is not None and (environment := _environment_for(app)):  # An upload may take long.
             ray.shutdown()
@@ -41,10 +48,12 @@ def connect(address: str, devices: str | None, app: str | None) -> Iterator[None
     try:
         yield
     finally:
-        ray.shutdown()
+        with _deadline(_LEAVE_TIME, sys.exception()):
+            helpers.shutdown()
+            ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def knock(address: str) -> None:
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise ArgumentError(f"--ray takes auto, or the HOST:PORT that `ray start --head` prints, got {address!r}")
@@ -55,15 +64,15 @@ def _knock(address: str) -> None:
 
 
 @contextlib.contextmanager
-def _deadline(address: str) -> Iterator[None]:
-    """Ray would go on trying for many minutes, in native code that nothing interrupts."""
+def _deadline(seconds: float, complaint: object) -> Iterator[None]:
+    """Ends the process. Ray would go on trying for minutes, in native code that nothing interrupts."""
 
     def give_up() -> None:
-        questions = "is that its head, and has `ray start` made this machine one of its nodes?"
-        print(f"aiogpu: cannot join the Ray cluster at {address} within {_JOIN_TIME} s: {questions}", file=sys.stderr)
-        os._exit(1)
+        if complaint is not None:
+            print(f"aiogpu: {complaint}", file=sys.stderr)
+        os._exit(complaint is not None)
 
-    (timer := threading.Timer(_JOIN_TIME, give_up)).start()
+    (timer := threading.Timer(seconds, give_up)).start()
     try:
         yield
     finally:

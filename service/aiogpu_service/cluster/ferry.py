@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from aiogpu import Error
@@ -13,7 +14,8 @@ from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
 from aiogpu.workers import notify
 from aiogpu_service import installed_version
-from aiogpu_service.cluster.loads import DIRECT, LINGER, MOST_CROSSINGS, Load, Parcel, Sequencer
+from aiogpu_service.cluster.connection import helpers
+from aiogpu_service.cluster.loads import DIRECT, END, LINGER, MOST_CROSSINGS, START, Load, Parcel, Sequencer
 from aiogpu_service.front.children import Listener
 
 _decode = Decoder(Reply | Fault).decode
@@ -25,6 +27,7 @@ class RemoteWorker:
     def __init__(self, ferry: "Ferry", number: int) -> None:
         self.listener: Listener | None = None
         self.is_closed = False
+        self.started: asyncio.Future[Any] = asyncio.Future()  # with its first message
         self._post = ferry.post
         self._number = number
 
@@ -33,7 +36,17 @@ class RemoteWorker:
 
     def kill(self) -> None:
         self.listener, self.is_closed = None, True
-        self._post((self._number, b"", ()))
+        self._post((self._number, END, ()))
+
+    def receive(self, frame: bytes, attachments: Sequence[Attachment]) -> None:
+        if frame == END:
+            self.is_closed = True
+            if self.listener is not None:
+                self.listener.lose(self)
+        elif self.listener is not None:
+            self.listener.receive(_decode(frame), attachments)
+        elif not self.started.done():
+            self.started.set_result(_decode(frame)[0])
 
 
 class Ferry:
@@ -59,9 +72,12 @@ class Ferry:
         number = next(self._numbers)
         self._workers = {key: each for key, each in self._workers.items() if not each.is_closed}
         self._workers[number] = worker = RemoteWorker(self, number)
+        self.post((number, START, ()))
         try:
-            (first,) = _decode(await self._keeper.start.remote(number))
-            if type(first) is not Hello:
+            await asyncio.wait([worker.started, self.ended], return_when=asyncio.FIRST_COMPLETED)
+            if not worker.started.done():
+                raise Error(self.ended.result())
+            if type(first := worker.started.result()) is not Hello:
                 raise rebuild(first.type, first.error)
         except BaseException:
             worker.kill()
@@ -78,28 +94,25 @@ class Ferry:
     def _depart(self) -> None:
         while self._crossings < (MOST_CROSSINGS if self._loads.outbox else 1) and not self.ended.done():
             self._crossings += 1
-            if isinstance(load := self._loads.depart(), bytes) and len(load) <= DIRECT:
+            if isinstance(load := self._loads.depart(), bytes) and len(load) < DIRECT:
                 self._cross(load)
             else:  # Ray copies it to the object store, and may wait for room there.
-                self._loop.run_in_executor(None, self._cross, load)
+                helpers.submit(self._cross, load)
 
     def _cross(self, load: Load) -> None:
         try:
-            crossing = self._keeper.cross.remote(load).future()
+            # A callback that named its own future would be a cycle, and keep the reply in the object store.
+            self._keeper.cross.remote(load).future().add_done_callback(partial(notify, self._loop, self._arrive))
         except Exception as error:
-            return notify(self._loop, self.end, error)
-        return crossing.add_done_callback(lambda _: notify(self._loop, self._arrive, crossing))  # type: ignore[no-any-return]
+            notify(self._loop, self.end, error)
 
     def _arrive(self, crossing: concurrent.futures.Future[Load]) -> None:
         self._crossings -= 1
         if (error := crossing.exception()) is not None:
             return self.end(error)
         for number, frame, attachments in self._loads.arrive(crossing.result()):
-            if (worker := self._workers.get(number)) is None:
-                continue
-            worker.is_closed |= not frame
-            if worker.listener is not None:
-                worker.listener.receive(_decode(frame), attachments) if frame else worker.listener.lose(worker)
+            if (worker := self._workers.get(number)) is not None:
+                worker.receive(frame, attachments)
         if self._loads.outbox:
             self._depart()
         elif not self._crossings:  # Those who have just been answered may call again.

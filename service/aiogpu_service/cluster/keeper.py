@@ -4,14 +4,13 @@ So a fault costs neither the GPU nor the time that Ray takes to start a process,
 """
 
 import asyncio
-import math
 import os
 import socket
+import subprocess
 import tempfile
 import threading
 from collections import deque
 from collections.abc import Sequence
-from queue import SimpleQueue
 from typing import Any, Self
 
 import msgspec
@@ -22,10 +21,10 @@ from aiogpu import OverloadedError
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Flusher, encode
 from aiogpu.protocol.errors import describe
-from aiogpu.protocol.messages import Failed, Hello
+from aiogpu.protocol.messages import Failed
 from aiogpu_service import installed_version
 from aiogpu_service.arena import Arena
-from aiogpu_service.cluster.loads import LINGER, MOST_CROSSINGS, Load, Parcel, Sequencer
+from aiogpu_service.cluster.loads import END, LINGER, MOST_CROSSINGS, START, Load, Parcel, Sequencer
 from aiogpu_service.front.children import Child, Children
 from aiogpu_service.worker.config import Config
 
@@ -38,42 +37,52 @@ class Keeper:
     def __init__(self, config: Config) -> None:
         context = ray.get_runtime_context()
         config = msgspec.structs.replace(config, node=f"{socket.gethostname()}/{context.get_node_id()[:8]}")
-        # Ray ends an actor with no warning, so its files go with Ray's own.
-        session = os.path.join(context.get_temp_dir(), context.get_session_name())
+        if gpus := context.get_accelerator_ids().get("GPU"):  # A cluster can tell Ray not to set it.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        folder = _make_folder(os.path.join(context.get_temp_dir(), context.get_session_name()))
         self._loop = uvloop.new_event_loop()
-        self._relay = self._loop.run_until_complete(_Relay.open(config, tempfile.mkdtemp("", "aiogpu-", session)))
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._relay = self._loop.run_until_complete(_Relay.open(config, folder))
+        self._helm = threading.Lock()
 
     def version(self) -> str:
         return installed_version()
 
-    def start(self, number: int) -> bytes:
-        """Returns the new worker's first frame."""
-        try:
-            return encode([asyncio.run_coroutine_threadsafe(self._relay.start(number), self._loop).result()])
-        except Exception as error:
-            return encode([Failed(0, *describe(error))])
-
     def cross(self, load: Load) -> Load:
-        """Brings requests, and waits to take back replies, which may be to any requests."""
-        way_back = SimpleQueue[Load]()
-        self._loop.call_soon_threadsafe(self._relay.unload, load, way_back)
-        return way_back.get()
+        """Brings requests, and waits to take back replies, which may be to any requests.
+
+        Those that wait take turns to run the loop. A thread of its own would have to be woken, and to wake them.
+        """
+        self._loop.call_soon_threadsafe(self._relay.unload, load)
+        with self._helm:
+            while not self._relay.bound_back:
+                self._loop.run_forever()
+            return self._relay.bound_back.popleft()
+
+
+def _make_folder(parent: str) -> str:
+    """An orphan removes it when this process ends, since Ray kills an actor and its children with no warning."""
+    folder, (ending, _held) = tempfile.mkdtemp("", "aiogpu-", parent), os.pipe()
+    script = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf "$0") &'  # It gives the workers a moment to die.
+    subprocess.run(["sh", "-c", script, folder], stdin=ending, start_new_session=True, check=True)
+    os.close(ending)
+    return folder
 
 
 class _Relay:
     """All that belongs to the loop."""
 
     def __init__(self, config: Config, folder: str) -> None:
+        self.bound_back: deque[Load] = deque()  # The loop stops when there is one.
         self._loop = asyncio.get_running_loop()
         self._devices = config.devices
         self._arena = Arena.create(config.max_pending_bytes, writable=True)
         self._children = Children(config, Flusher(), self._arena, folder)
+        self._starting: dict[int, asyncio.Task[None]] = {}
         self._workers: dict[int, Child] = {}
         self._loads = Sequencer()
-        self._waiting: deque[SimpleQueue[Load]] = deque()
+        self._waiting = 0  # crossings
         self._wanted: deque[int] = deque()  # the sizes of their loads
-        self._replies = 0.0  # in the outbox
+        self._replies = 0  # in the outbox
         self._timer: asyncio.TimerHandle | None = None
         self._tidy()
 
@@ -81,25 +90,32 @@ class _Relay:
     async def open(cls, config: Config, folder: str) -> Self:
         return cls(config, folder)
 
-    async def start(self, number: int) -> Hello:
-        self._workers[number] = worker = await self._children.start(self._devices)
-        worker.listener = _Listener(self, number)
-        if worker.is_closed:
-            worker.listener.lose(worker)
-        return worker.hello
-
-    def unload(self, load: Load, way_back: SimpleQueue[Load]) -> None:
-        self._waiting.append(way_back)
+    def unload(self, load: Load) -> None:
+        self._waiting += 1
         if parcels := self._loads.arrive(load):
             self._wanted.append(len(parcels))
         for number, request, attachments in parcels:
-            if (worker := self._workers.get(number)) is None:
-                continue
-            if not request:
+            if request == START:
+                self._starting[number] = asyncio.create_task(self._start(number))
+            elif (worker := self._workers.get(number)) is None:
+                self._starting.pop(number, None)  # Only its end can come so early.
+            elif request == END:
                 self._workers.pop(number).kill()
             else:
                 worker.send(msgspec.Raw(request), attachments and [*map(self._share, attachments)])  # type: ignore[arg-type]
         self._plan()
+
+    async def _start(self, number: int) -> None:
+        listener = _Listener(self, number)
+        try:
+            worker = await self._children.start(self._devices)
+        except Exception as error:
+            return listener.receive([Failed(0, *describe(error))], ())
+        if self._starting.pop(number, None) is None:
+            return worker.kill()
+        self._workers[number], worker.listener = worker, listener
+        listener.receive([worker.hello], ())
+        return listener.lose(worker) if worker.is_closed else None
 
     def post(self, parcel: Parcel, replies: int) -> None:
         self._loads.outbox.append(parcel)
@@ -110,7 +126,7 @@ class _Relay:
         """Replies go back once they are as many as the oldest load brought. The front must always be able to send."""
         if self._waiting and self._replies >= (self._wanted[0] if self._wanted else 1):
             self._send_back()
-        elif self._timer is None and len(self._waiting) >= (1 if self._loads.outbox else MOST_CROSSINGS):
+        elif self._timer is None and self._waiting >= (1 if self._replies else MOST_CROSSINGS):
             self._timer = self._loop.call_later(LINGER, self._send_back)
 
     def _send_back(self) -> None:
@@ -118,9 +134,9 @@ class _Relay:
             self._timer.cancel()
         if self._wanted:
             self._wanted.popleft()
-        self._waiting.popleft().put(self._loads.depart())
-        self._timer, self._replies = None, math.inf if self._loads.outbox else 0  # What is left is overdue.
-        self._plan()
+        self._timer, self._replies, self._waiting = None, 0, self._waiting - 1
+        self.bound_back.append(self._loads.depart())
+        self._loop.stop()
 
     def _share(self, attachment: Attachment) -> Attachment:
         try:
@@ -142,4 +158,4 @@ class _Listener:
         self._post((self._number, encode(replies), attachments), len(replies))
 
     def lose(self, worker: object) -> None:
-        self._post((self._number, b"", ()), 1)
+        self._post((self._number, END, ()), 1)

@@ -1,6 +1,5 @@
 """What crosses between the front and an actor. Ray may run calls, and report their ends, in any order."""
 
-import bisect
 import itertools
 from collections.abc import Sequence
 
@@ -11,11 +10,12 @@ from aiogpu.protocol.channel import encode
 
 MOST_CROSSINGS = 3  # under way at once, each on a thread of the actor
 LINGER = 0.001  # for which one waits to be fuller. That is about what it costs.
-# Ray sends over 100 KiB through its object store, which costs as much as three calls.
-DIRECT = 96 << 10
-_PARCEL_HEADER = 16
+DIRECT = 1 << 20  # A larger load goes through Ray's object store, which costs as much as three calls.
+# For the front and the actors only. Ray's own limit is 100 KiB, which 25 small jobs fill.
+RAY_SETTINGS = {"RAY_max_direct_call_object_size": str(DIRECT)}
 
-# A worker's number, with a request for it or a frame from it. With no bytes, the worker has ended.
+START, END = b"start", b""
+# A worker's number, with a request for it, a frame from it, or one of those two.
 Parcel = tuple[int, bytes, Sequence[Attachment]]
 Load = bytes | tuple[bytes, list[Attachment]]  # Bare bytes are spared Ray's pickling.
 
@@ -31,12 +31,9 @@ class Sequencer:
         self._early: dict[int, list[Parcel]] = {}
 
     def depart(self) -> Load:
-        """It may leave some of the outbox for the next."""
         if not self.outbox:
             return b""
-        ends = list(itertools.accumulate(len(parcel[1]) + _PARCEL_HEADER for parcel in self.outbox))
-        count = (ends[-1] <= 2 * DIRECT and bisect.bisect(ends, DIRECT)) or len(ends)
-        parcels, self.outbox, self._sent = self.outbox[:count], self.outbox[count:], self._sent + 1
+        parcels, self.outbox, self._sent = self.outbox, [], self._sent + 1
         manifest = encode((self._sent, [(worker, content, len(attached)) for worker, content, attached in parcels]))
         attachments = [each for parcel in parcels for each in parcel[2]]
         return (manifest, attachments) if attachments else manifest

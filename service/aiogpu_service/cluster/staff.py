@@ -2,15 +2,19 @@
 
 import asyncio
 import logging
+import os
+from collections.abc import Callable
+from time import monotonic
 from typing import Any, Self
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aiogpu import Error
+from aiogpu_service.cluster.connection import helpers, knock
 from aiogpu_service.cluster.ferry import Ferry, RemoteWorker, explain
 from aiogpu_service.cluster.keeper import Keeper
-from aiogpu_service.cluster.loads import MOST_CROSSINGS
+from aiogpu_service.cluster.loads import MOST_CROSSINGS, RAY_SETTINGS
 from aiogpu_service.front.post import Post
 from aiogpu_service.front.supervisor import Supervisor
 from aiogpu_service.settings import Settings
@@ -20,12 +24,14 @@ _CENSUS_INTERVAL = 1.0
 _FIRST_WAIT, _REST_WAIT = 30, 5  # at the start, for one worker and then for the others
 _GRACE = 5  # for an actor to say that its worker did not start in time
 _LONGEST_PAUSE = 60  # before a worker that did not start is tried again
+_HEAD_TIME = 5  # for which the head may be out of reach
 
 _Seat = tuple[str, int]  # a node's id, and which of its GPUs
 
 _log = logging.getLogger("aiogpu")
-# It has threads for the crossings, and to start a worker and its spare.
-_Keeper: Any = ray.remote(num_cpus=0, max_concurrency=MOST_CROSSINGS + 2, enable_task_events=False)(Keeper)
+_Keeper: Any = ray.remote(
+    num_cpus=0, max_concurrency=MOST_CROSSINGS, enable_task_events=False, runtime_env={"env_vars": RAY_SETTINGS}
+)(Keeper)
 
 
 class Staff:
@@ -35,11 +41,13 @@ class Staff:
         self._config = config
         self._gpus = int(config.devices is None)  # for each worker
         self._seats: dict[_Seat, asyncio.Task[None]] = {}
+        self._heard = monotonic()  # from the head
+        self._loss: Error | None = None  # of the head
 
     async def __aenter__(self) -> Self:
         """Fails if the nodes that are there now all fail to start a worker."""
-        is_any_free = not self._gpus or (await asyncio.to_thread(ray.available_resources)).get("GPU", 0) >= 1
-        tries = self._follow(await asyncio.to_thread(ray.nodes))
+        is_any_free = not self._gpus or (await _ask(ray.available_resources)).get("GPU", 0) >= 1
+        tries = self._follow(await _ask(ray.nodes))
         if tries and is_any_free:
             await asyncio.wait(tries, timeout=_FIRST_WAIT, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait(tries, timeout=_REST_WAIT)
@@ -47,21 +55,41 @@ class Staff:
                 raise Error(f"no node of the cluster can start a worker: {tries[0].result()}")
         else:
             _log.warning("the cluster has no free GPU yet; to serve the CPU device of each node, add --devices cpu")
-        self._census = asyncio.create_task(self._take_census())
+        self._chores = [*map(asyncio.create_task, (self._take_census(), self._watch_head(asyncio.current_task())))]
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in (tasks := [self._census, *self._seats.values()]):
+        for task in (tasks := [*self._chores, *self._seats.values()]):
             task.cancel()
         await asyncio.wait(tasks)
+        if self._loss is not None:
+            raise self._loss from None
 
     async def _take_census(self) -> None:
         while True:
             await asyncio.sleep(_CENSUS_INTERVAL)
             try:
-                self._follow(await asyncio.to_thread(ray.nodes))
+                self._follow(await _ask(ray.nodes))
+                self._heard = monotonic()
             except Exception as error:
                 _log.warning("Ray did not list its nodes: %s", explain(error))
+
+    async def _watch_head(self, server: Any) -> None:
+        """Cancels the server's task, so that it drains. Ray would end the process a minute later, with no warning."""
+        head = ray.get_runtime_context().gcs_address
+        # Where the head is to be restarted, this says how long Ray waits for it.
+        allowed = float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 0))  # noqa: SIM112
+        patience = max(_HEAD_TIME, allowed - self._settings.drain_time - _HEAD_TIME)
+        while self._loss is None:
+            await asyncio.sleep(_CENSUS_INTERVAL)
+            try:
+                if monotonic() - self._heard > patience:
+                    await asyncio.to_thread(knock, head)  # One that is only busy still takes connections.
+                    self._heard = monotonic()
+            except Error as error:
+                self._loss = Error(f"Ray's head has gone: {error}")
+        if not server.cancelling():  # A second cancel would cut the draining short.
+            server.cancel()
 
     def _follow(self, nodes: list[dict[str, Any]]) -> list[asyncio.Future[str | None]]:
         """Returns the first try at each new seat, which ends with the reason if it fails."""
@@ -95,7 +123,7 @@ class Staff:
         """For the life of one actor."""
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         placed = _Keeper.options(num_gpus=self._gpus, scheduling_strategy=there)
-        keeper = await asyncio.to_thread(placed.remote, self._config)
+        keeper = await _ask(placed.remote, self._config)
         ferry = Ferry(keeper)
 
         async def launch() -> RemoteWorker:
@@ -118,7 +146,11 @@ class Staff:
         finally:
             ferry.ended.cancel()
             self._supervisor.dismiss(post)
-            await asyncio.to_thread(ray.kill, keeper)
+            helpers.submit(ray.kill, keeper)
+
+
+def _ask(call: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
+    return asyncio.wrap_future(helpers.submit(call, *arguments))
 
 
 async def _start_worker(ferry: Ferry, patience: float) -> RemoteWorker:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ class RayNodes:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,
         )
         quick_to_notice = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
         self.address: str = self._ask("add", {"include_dashboard": False, "_system_config": quick_to_notice, **head})[1]
@@ -80,6 +82,7 @@ def _obey() -> None:
         print(json.dumps(answer), file=answers, flush=True)
     for node in reversed(nodes.values()):
         cluster.remove_node(node, allow_graceful=False)
+    os.killpg(os.getpid(), signal.SIGKILL)  # The nodes' agents would wait minutes for a head that has gone.
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ TOKEN = secrets.token_urlsafe()
 Doubler = Callable[[NDArray[np.float32]], Awaitable[NDArray[np.float32]]]
 
 _START_TIME = 120
+_LARGE = 1 << 20  # An array over this is sent from where it lies, as it is to the rivals.
 _LENGTH = "Inference-Header-Content-Length"
 
 
@@ -96,6 +97,11 @@ async def rival(name: str, workers: int = 1, size: int = 1) -> AsyncIterator[Dou
         yield double
 
 
+async def _one_by_one(parts: Sequence[Any]) -> AsyncIterator[memoryview]:
+    for part in parts:
+        yield memoryview(part).cast("B")
+
+
 class Service:
     def __init__(self, url: str, http: aiohttp.ClientSession) -> None:
         self.url = url
@@ -105,10 +111,13 @@ class Service:
         return aiogpu_client.connect(self.url, TOKEN)
 
     async def post(self, path: str, body: object, method: str = "POST") -> Any:
-        async with self.http.request(method, path, data=msgspec.msgpack.encode(body)) as response:
+        return await self.send(method, path, msgspec.msgpack.encode(body), msgspec.msgpack.decode)
+
+    async def send(self, method: str, path: str, data: object, decode: Callable[[bytes], Any]) -> Any:
+        async with self.http.request(method, path, data=data) as response:
             if response.status >= 400:
                 raise RuntimeError(f"{path} answered {response.status}: {await response.read()!r}")
-            return msgspec.msgpack.decode(await response.read() or b"\xc0")
+            return decode(await response.read() or b"\xc0")
 
     def infer(self, model: str, shape: tuple[int, ...], names: Sequence[str] = "x") -> Callable[..., Awaitable[Any]]:
         """With binary tensors each way, as tritonclient sends them."""
@@ -118,8 +127,11 @@ class Service:
 
         async def call(*arrays: NDArray[np.float32]) -> NDArray[np.float32]:
             header = msgspec.json.encode(request)
-            data = b"".join((header, *map(np.ascontiguousarray, arrays)))
-            async with self.http.post(path, data=data, headers={_LENGTH: str(len(header))}) as response:
+            parts, headers = (header, *map(np.ascontiguousarray, arrays)), {_LENGTH: str(len(header))}
+            if is_large := arrays[0].nbytes > _LARGE:
+                headers["Content-Length"] = str(len(header) + sum(each.nbytes for each in arrays))
+            data = _one_by_one(parts) if is_large else b"".join(parts)
+            async with self.http.post(path, data=data, headers=headers) as response:
                 body = await response.read()
                 if response.status != 200:
                     raise RuntimeError(f"{path} answered {response.status}: {body!r}")

@@ -97,8 +97,21 @@ def _sent(array: Any) -> dict[str, Any]:
     return {"bytes": np.ascontiguousarray(array).data.cast("B"), "dtype": "float32"}
 
 
-def _received(array: dict[str, Any]) -> Any:
-    return np.frombuffer(array["bytes"], np.float32)
+class _Reply(msgspec.Struct):
+    """Any reply, or an array in one. As in the baseline's client, its bytes stay where they arrived."""
+
+    id: str = ""
+    bytes: memoryview | None = None
+    result: "_Reply | None" = None
+    outputs: "list[_Reply] | dict[str, _Reply]" = []
+    jobs: "list[_Reply]" = []
+
+
+_encode_into, _decode = msgspec.msgpack.Encoder().encode_into, msgspec.msgpack.Decoder(_Reply).decode
+
+
+def _received(array: Any) -> Any:
+    return np.frombuffer(array.bytes, np.float32)
 
 
 async def _kernel_ids(service: "Service", case: Case) -> list[str]:
@@ -124,27 +137,33 @@ def _graph(case: Case, kernel: str) -> dict[str, Any]:
 async def in_rest(service: "Service", case: Case, stack: contextlib.AsyncExitStack) -> Call | None:
     x, n, kernels = case.arrays[0], case.size, itertools.cycle(await _kernel_ids(service, case))
 
+    buffer = bytearray()  # The baseline's client allocates none either.
+
+    async def post(path: str, body: object, method: str = "POST") -> Any:
+        _encode_into(body, buffer)
+        return await service.send(method, path, buffer, _decode)
+
     def body(*arrays: Any) -> dict[str, Any]:
         return {"kernel": next(kernels), "args": [*map(_sent, arrays), *case.weights, {"out": n}, n], "threads": n}
 
     async def job() -> Any:
-        return _received((await service.post("/v1/jobs", body(*case.arrays)))["outputs"][0])
+        return _received((await post("/v1/jobs", body(*case.arrays))).outputs[0])
 
     async def batch() -> Any:
-        jobs = (await service.post("/v1/jobs/batch", [body(row) for row in x]))["jobs"]
-        return [_received(each["outputs"][0]) for each in jobs]
+        jobs = (await post("/v1/jobs/batch", [body(row) for row in x])).jobs
+        return [_received(each.outputs[0]) for each in jobs]
 
     async def function() -> Any:
-        reply = await service.post("/v1/jobs", {"function": "double", "args": [_sent(x) | {"access": "read"}]})
-        return _received(reply["result"])
+        reply = await post("/v1/jobs", {"function": "double", "args": [_sent(x) | {"access": "read"}]})
+        return _received(reply.result)
 
     async def data() -> Any:
-        path = "/v1/data/" + (await service.post("/v1/data", _sent(x)))["id"]
+        path = "/v1/data/" + (await post("/v1/data", _sent(x))).id
         stack.push_async_callback(service.post, path, None, "DELETE")
-        return _received(await service.post(path, None, "GET"))
+        return _received(await service.send("GET", path, None, _decode))
 
     async def step() -> Any:
-        return _received((await service.post(f"{graph}/step", {"inputs": {"a": _sent(x)}}))["outputs"]["y"])
+        return _received((await post(f"{graph}/step", {"inputs": {"a": _sent(x)}})).outputs["y"])
 
     if case.feature == "resident":
         graph = "/v1/graphs/" + (await service.post("/v1/graphs", _graph(case, next(kernels))))["id"]

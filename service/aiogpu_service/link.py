@@ -29,14 +29,10 @@ class Link(Channel):
         self._lent: defaultdict[int, list[Attachment]] = defaultdict(list)
         self._mailbox = mailbox
         self._sent = self._read = self._taken = 0  # frames; those read came through the socket
-        self._is_attaching = False
 
-    def emit(self, frame: bytes, header_size: int) -> None:
+    def announce(self, frame: bytes | memoryview) -> None:
         self._sent += 1
-        # It must not overtake its attachments.
-        self._mailbox.put(self._sent, b"" if self._is_attaching else memoryview(frame)[header_size:])
-        self._is_attaching = False
-        self.transport.write(frame)
+        self._mailbox.put(self._sent, frame)
 
     def look(self, patience: float = 0) -> None:
         """Takes the next frame, if the mailbox has it within `patience` seconds."""
@@ -54,12 +50,12 @@ class Link(Channel):
             self._taken = self._read
             super().on_binary(message)
 
-    def attach(self, attachment: Attachment) -> None:
-        self._is_attaching = True
+    def attach(self, attachment: Attachment) -> list[bytes | memoryview]:
         if (offset := self.ours.offset_of(attachment)) is None:
             return super().attach(attachment)
         self._lent[offset].append(attachment)
-        return self.write(TEXT, b"lend %d %d" % (offset, len(attachment)))
+        loan = b"lend %d %d" % (offset, len(attachment))
+        return [self.header(TEXT, len(loan)) + loan]
 
     def on_text(self, message: bytes) -> None:
         match message.split():

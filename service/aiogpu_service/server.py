@@ -23,7 +23,7 @@ from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.websocket import GOING_AWAY
 from aiogpu_service.arena import Arena
 from aiogpu_service.cluster.connection import connect
-from aiogpu_service.front import token
+from aiogpu_service.front import heap, token
 from aiogpu_service.front.children import Children
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.http import Http
@@ -36,6 +36,7 @@ from aiogpu_service.worker.config import Config
 
 _CHORE_INTERVAL = 1.0
 _SLOW_CHORES = 10  # intervals
+_IDLE_TIME = 75  # of a connection; longer than proxies keep theirs
 _FAREWELL_TIME = 2  # for the last replies to leave
 
 _log = logging.getLogger("aiogpu")
@@ -51,6 +52,7 @@ class _Server(uvicorn.Server):
 def run(settings: Settings) -> None:
     logging.basicConfig(format="%(levelname)s %(message)s")
     _log.setLevel(settings.log_level.upper())
+    heap.keep_freed_memory()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # The usual 1,024 are fewer than its sockets.
     with _listen(settings.host, settings.port) as listener, _connection_to_ray(settings):
@@ -152,7 +154,7 @@ def _configure(rest: Rest, handshake: object) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         date_header=False,
-        timeout_keep_alive=75,  # longer than proxies keep theirs
+        timeout_keep_alive=_IDLE_TIME,
         timeout_graceful_shutdown=_FAREWELL_TIME,
     )
 
@@ -168,6 +170,7 @@ async def _do_chores(rest: Rest, sessions: set[Session], serving: asyncio.Task[N
         rest.desk.supervisor.check_pulse()
         if count % _SLOW_CHORES == 0:
             rest.desk.arena.tidy()
+            heap.release_freed_memory()
             for session in sessions:
                 session.probe()
 

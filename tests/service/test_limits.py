@@ -77,9 +77,11 @@ def test_stored_data_and_residents(server, kernel):
 
 
 def test_old_results_make_room_for_new_ones(server, kernel):
+    keys = *map(str, range(200)), None  # With none, a large result is not kept once it has been sent.
     job, accept = doubling(kernel) | {"args": [[1], {"out": MIB // 4}, 1]}, {"Accept": "application/msgpack"}
-    ids = [msgspec.msgpack.decode(server.post("/v1/jobs", job, headers=accept).body)["id"] for _ in range(200)]
-    assert [server.get(f"/v1/jobs/{one}", headers=accept).status for one in (ids[0], ids[-1])] == [404, 200]
+    replies = [server.post("/v1/jobs", job, headers=accept | {"Idempotency-Key": key}) for key in keys]
+    ids = [msgspec.msgpack.decode(reply.body)["id"] for reply in replies]
+    assert [server.get(f"/v1/jobs/{one}", headers=accept).status for one in (ids[0], *ids[-2:])] == [404, 200, 404]
 
 
 async def test_a_burst_gets_429_while_health_is_answered_and_then_all_is_well(server, kernel, tmp_path):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,12 +22,12 @@ from support import twice
 
 
 class End(Link):
-    """It is its own transport, which holds what is written until `deliver`."""
+    """Its transport holds what is written until `deliver`."""
 
     def __init__(self, file, arena, *, is_front):
         super().__init__(Decoder(Request), Flusher(), arena, arena, mailbox.Mailbox(file.fileno(), is_front=is_front))
         self.heard, self.written = [], []
-        self.transport = type("Transport", (), {"write": self.written.append, "is_closing": staticmethod(bool)})
+        self.transport = SimpleNamespace(write=self.written.append, writelines=self.written.extend, is_closing=bool)
 
     def receive(self, messages, attachments, size):
         self.heard += [(each.call, len(attachments)) for each in messages]

@@ -1,5 +1,6 @@
-"""Small requests to hot routes skip the ASGI cycle, and must behave as all others do."""
+"""Requests to hot routes skip the ASGI cycle, and must behave as all others do."""
 
+import contextlib
 import json
 import socket
 import time
@@ -7,7 +8,7 @@ import time
 import pytest
 from service_kit import doubling, spin, spinning
 
-from serving import DEADLINE, TOKEN
+from serving import DEADLINE, TOKEN, Server
 from support import twice
 
 
@@ -82,3 +83,47 @@ def test_pipelined_requests_are_answered_in_order(server, peer, double):
     assert [peer.reply()[0] for _ in range(7)] == [200, 200, 200, 422, 200, 200, 200]
     peer.send(double(4, more="Connection: close\r\n"))
     assert (peer.output(), peer.file.read()) == (8, b"")
+
+
+def test_a_large_body_in_pieces_among_other_requests(peer, double):
+    large = double(5).replace(b"Content-Length: ", b"Content-Length: 3000")
+    head, _, body = large.partition(b"\r\n\r\n")
+    large = head + b"\r\n\r\n" + body.rjust(int(head.split()[-1]))
+    status = f"GET /healthz HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\n\r\n".encode()
+    for _ in range(2):
+        peer.send(large[:1000], large[1000:-1], large[-1:] + double(1))
+        assert [peer.output(), peer.output()] == [10, 2]
+        for _ in range(3):
+            peer.send(status)
+            assert peer.reply() == (200, {"ok": True})
+
+
+def test_a_body_that_is_refused_unread_is_skipped(peer, double):
+    whole = request("x" * (17 << 20))
+    peer.send(whole[:1000])
+    assert peer.reply()[0] == 413
+    peer.send(whole[1000:], double(1))
+    assert peer.output() == 2
+
+
+def test_a_body_that_an_offer_to_upgrade_has_dropped_is_not_taken_for_empty(peer, double):
+    peer.send(double(1, more="Connection: Upgrade\r\nUpgrade: h2c\r\n"))
+    status, problem = peer.reply()
+    assert (status, "Upgrade" in problem["error"]) == (400, True)
+
+
+def test_trailers_that_never_end_are_cut_off(peer):
+    peer.send(b"POST /v1/jobs HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n")
+    with pytest.raises(ConnectionError):
+        peer.send(*[b"a: b\r\n" * 100_000] * 100)
+
+
+def test_a_connection_with_no_whole_request_is_closed_but_a_long_job_is_awaited():
+    with Server(prelude="import aiogpu_service.server as s; s._IDLE_TIME = 1") as server:
+        slow = request(spinning(server.kernel(spin), 1.5))
+        with contextlib.ExitStack() as stack:
+            peers = [stack.enter_context(contextlib.closing(Peer(server))) for _ in range(4)]
+            for peer, piece in zip(peers, (slow, b"", slow[:10], slow[:-1]), strict=True):
+                peer.send(piece)
+            assert peers[0].reply()[0] == 200
+            assert [peer.file.read() for peer in peers] == [b""] * 4

@@ -16,6 +16,7 @@ from aiogpu.protocol.structure import check_msgpack
 from aiogpu.protocol.websocket import BINARY, TEXT, WebSocket
 
 _encode = msgspec.msgpack.Encoder().encode
+_GATHERED = 2 << 20  # bytes, up to which a frame and its attachments take one system call
 _ARRAY_OF = [bytes([0x90 | count]) for count in range(16)]  # msgpack's headers
 
 
@@ -60,38 +61,53 @@ class Channel(WebSocket):
     def send(self, message: Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None:
         """Attachments must stay as they are until they have arrived. A message that `is_alone` expects no company."""
         encoded = encode(message)
-        is_bulky = attachments or len(encoded) > self.frame_limit >> 4
-        if is_bulky:  # It gets a frame to itself.
-            if len(encoded) >= self.frame_limit:
-                raise TooLargeError(f"a message of {len(encoded):,} bytes is over the limit of {self.frame_limit:,}")
-            check_msgpack(encoded, self.frame_limit)
-            self.flush()
-            for attachment in attachments:
-                self.attach(attachment)
+        if attachments or len(encoded) > self.frame_limit >> 4:
+            return self._send_bulky(encoded, attachments)
         outbox = self._outbox
         outbox.append(encoded)
         flusher = self.flusher
-        if (is_alone and not flusher.is_planned) or is_bulky or len(outbox) >= self.frame_messages:
+        if (is_alone and not flusher.is_planned) or len(outbox) >= self.frame_messages:
             self.flush()
         elif len(outbox) == 1:
             flusher.due.append(self)
             if not flusher.is_planned:
                 flusher.is_planned = True
                 flusher.loop.call_soon(flusher.flush)
+        return None
+
+    def _send_bulky(self, encoded: bytes, attachments: Sequence[Attachment]) -> None:
+        """It gets a frame to itself."""
+        if len(encoded) >= self.frame_limit:
+            raise TooLargeError(f"a message of {len(encoded):,} bytes is over the limit of {self.frame_limit:,}")
+        check_msgpack(encoded, self.frame_limit)
+        self.flush()
+        if self.is_closed or self.transport.is_closing():
+            return
+        pieces = [piece for attachment in attachments for piece in self.attach(attachment)]
+        pieces += self.header(BINARY, 1 + len(encoded)), _ARRAY_OF[1], encoded
+        self.announce(b"")
+        if sum(map(len, pieces)) <= _GATHERED:
+            self.transport.writelines(pieces)
+        else:  # Some loops would join them first.
+            for piece in pieces:
+                self.transport.write(piece)
 
     def flush(self) -> None:
         if outbox := self._outbox:
             self._outbox = []
             if not self.is_closed and not self.transport.is_closing():
                 header = self.header(BINARY, 1 + sum(map(len, outbox)))
-                self.emit(b"".join([header, _ARRAY_OF[len(outbox)], *outbox]), len(header))
+                whole = b"".join([header, _ARRAY_OF[len(outbox)], *outbox])
+                self.announce(memoryview(whole)[len(header) :])
+                self.transport.write(whole)
 
-    def emit(self, frame: bytes, header_size: int) -> None:
-        self.transport.write(frame)
+    def announce(self, frame: bytes | memoryview) -> None:
+        """Of each frame that is about to be written. A bulky one is given as empty."""
 
-    def attach(self, attachment: Attachment) -> None:
-        self.write(TEXT, b"%d" % len(attachment))
-        self.write(BINARY, attachment.data)
+    def attach(self, attachment: Attachment) -> list[bytes | memoryview]:
+        """What to write for it."""
+        size = b"%d" % len(attachment)
+        return [self.header(TEXT, len(size)) + size + self.header(BINARY, len(attachment)), attachment.data]
 
     def allocate(self, nbytes: int) -> Attachment | None:
         """For an attachment that is about to arrive. With None, it is skipped."""

@@ -21,12 +21,12 @@ _STRINGS = {0xD9: 1, 0xDA: 2, 0xDB: 4}
 _WIDTHS = _BINARY | _STRINGS | {0xDC: 2, 0xDD: 4, 0xDE: 2, 0xDF: 4}
 
 
-def check_json(body: bytes | bytearray, limit: int) -> None:
+def check_json(body: bytes, limit: int) -> None:
     if len(body) > (most := limit // BYTES_PER_LIST) and body.count(b"[") + body.count(b"{") > most:
         raise _too_many(most)
 
 
-def check_msgpack(body: bytes | bytearray | memoryview, limit: int) -> None:
+def check_msgpack(body: bytes | memoryview, limit: int) -> None:
     """Only raw bytes may make it larger than `limit`. What is malformed is left for the decoder to refuse."""
     position, raw, count, most = 0, 0, 0, limit // BYTES_PER_LIST
     if len(body) <= most:

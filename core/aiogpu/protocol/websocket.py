@@ -40,9 +40,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._gathered = 0
         self._sink: memoryview | None = None
         self._expected: int | None = None
-        self._payload: memoryview | None = (
-            None  # of a frame that is being read outside the buffer, unless it is skipped
-        )
+        self._payload: memoryview | None = None  # of a frame that is read outside the buffer, unless it is skipped
         self._missing = 0
         self._frame = (False, _NO_MASK)  # whether it is final, and its mask
 
@@ -64,14 +62,9 @@ class WebSocket(asyncio.BufferedProtocol):
             return _medium(_FINAL | opcode, self._mask_bit | 126, size) + self._key
         return _long(_FINAL | opcode, self._mask_bit | 127, size) + self._key
 
-    def write(self, opcode: int, payload: bytes | memoryview) -> None:
-        if self.is_closed or self.transport.is_closing():
-            return
-        if isinstance(payload, bytes):
+    def write(self, opcode: int, payload: bytes) -> None:
+        if not self.is_closed and not self.transport.is_closing():
             self.transport.write(self.header(opcode, len(payload)) + payload)
-        else:
-            self.transport.write(self.header(opcode, len(payload)))
-            self.transport.write(payload)
 
     def close(self, code: int = 1000, reason: str = "") -> None:
         self.write(CLOSE, code.to_bytes(2) + reason.encode("ascii", "replace")[:123])

@@ -106,11 +106,11 @@ class Desk:
             raise record.lost()
         return record
 
-    def share(self, array: Array, attachments: list[Attachment]) -> None:
+    def _share(self, call: Call, array: Array) -> None:
         """Moves the bytes of a large array to shared memory."""
         if array.bytes is not None and len(array.bytes) > INLINE:
-            attachments.append(self.arena.adopt(np.frombuffer(array.bytes, np.uint8)))
-            array.bytes, array.attachment = None, len(attachments) - 1
+            block = self.arena.adopt(np.frombuffer(array.bytes, np.uint8))
+            array.bytes, array.attachment, call.attachments = None, len(call.attachments), (*call.attachments, block)
 
     def _check_job(self, call: Call, job: Job) -> None:
         parameters: Sequence[Any] = ()
@@ -134,6 +134,8 @@ class Desk:
                 call.needs += (record,)
                 if argument.access != "read" and (argument.access or parameter is None or parameter.writes):
                     call.writes += (record,)
+            else:
+                self._share(call, argument)
         if outputs > self.settings.max_output:
             _at_most(outputs, self.settings.max_output, "the output of a job")
         call.cost += outputs
@@ -278,6 +280,9 @@ class Desk:
             call.finish = self.meter.step_ended
         self._expect(call, record.output_bytes, "the output of a graph")
         call.needs = (record,)
+        for value in request.values.values():
+            if type(value) is Array:
+                self._share(call, value)
 
     def _check_delete(self, call: Call, request: wire.Delete) -> None:
         """A resident is torn down before the reply. The rest go when the last call that needs them has ended."""

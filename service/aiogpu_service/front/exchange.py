@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 
 import msgspec
 from numpy.typing import NDArray
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope
 
 from aiogpu import ArgumentError, Error
 from aiogpu.kernels.values import show
@@ -56,7 +56,7 @@ class Exchange:
         self.desk = rest.desk
         self.headers = headers
         self.id = id  # in the path
-        self.body: bytes | bytearray = b""
+        self.body = b""
         self.is_msgpack = b"msgpack" in headers.get(b"content-type", b"")
         self.has_left = False
         self._listed = 0  # bytes of arrays that have been made into lists
@@ -72,31 +72,40 @@ class Exchange:
     def address(self) -> str:
         return client[0] if (client := self._scope.get("client")) else ""
 
-    async def read(self, *, is_binary: bool = False) -> bytes | bytearray:
-        desk, declared = self.desk, int(self.headers.get(b"content-length", 0))
+    async def read(self, *, is_binary: bool = False) -> bytes:
+        declared = int(self.headers.get(b"content-length", 0))
         self._check_size(declared, is_binary=True)
         message = await self._receive()
-        body = message.get("body", b"")
+        body: bytes = message.get("body", b"")
         is_binary = is_binary or self.is_msgpack or body[: len(NPY)] == NPY[: len(body)]
         if message.get("more_body"):
-            body, held = bytearray(body), 0
-            try:
-                while message.get("more_body"):
-                    self._check_size(size := max(declared, len(body)), is_binary)
-                    desk.check_room(0, size - held)
-                    desk.arriving, held = desk.arriving + size - held, size
-                    async with asyncio.timeout(_READ_TIME):
-                        message = await self._receive()
-                    body += message.get("body", b"")
-            except TimeoutError:
-                raise ProtocolError(f"no more of the body came for {_READ_TIME} s") from None
-            finally:
-                desk.arriving -= held
-        if message["type"] != "http.request":
-            raise ProtocolError("the body was cut short")
+            body, message = await self._read_on([body], declared, is_binary)
+        if message["type"] != "http.request" or len(body) < declared:
+            # Uvicorn drops the body of a request that offers an upgrade, as to h2c.
+            raise ProtocolError("the body was cut short; it cannot come with the header Upgrade")
         self._check_size(len(body), is_binary)
         self.body = body
-        return body  # type: ignore[no-any-return]
+        return body
+
+    async def _read_on(self, pieces: list[bytes], declared: int, is_binary: bool) -> tuple[bytes, Message]:
+        """Returns the body, and the last message."""
+        desk, size, held = self.desk, len(pieces[0]), 0
+        try:
+            while True:
+                if (wanted := max(declared, size)) > held:
+                    self._check_size(wanted, is_binary)
+                    desk.check_room(0, wanted - held)
+                    desk.arriving, held = desk.arriving + wanted - held, wanted
+                async with asyncio.timeout(_READ_TIME):
+                    message = await self._receive()
+                pieces.append(message.get("body", b""))
+                size += len(pieces[-1])
+                if not message.get("more_body"):
+                    return b"".join(pieces), message
+        except TimeoutError:
+            raise ProtocolError(f"no more of the body came for {_READ_TIME} s") from None
+        finally:
+            desk.arriving -= held
 
     def _check_size(self, size: int, is_binary: bool) -> None:
         settings = self.desk.settings

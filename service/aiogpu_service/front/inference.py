@@ -1,6 +1,7 @@
 """The routes of the Open Inference Protocol, and those that put a graph under it."""
 
 import asyncio
+import functools
 import re
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 
 from aiogpu import ArgumentError
 from aiogpu.kernels.values import show
-from aiogpu.protocol.arrays import INLINE, Attachment, unpack
+from aiogpu.protocol.arrays import unpack
 from aiogpu.protocol.bodies import Graph
 from aiogpu.protocol.errors import TooLargeError
 from aiogpu_service import installed_version
@@ -89,19 +90,15 @@ async def model_ready(exchange: Exchange) -> Response:
 @route("POST /v2/models/{id}/infer", {200: InferResponse}, tensors.InferRequest, hot=True)
 async def infer(exchange: Exchange) -> Response:
     """Runs a model. With `Inference-Header-Content-Length`, binary tensors follow that many bytes of JSON."""
-    headers, desk = exchange.headers, exchange.desk
-    header_length, limit = headers.get(_HEADER_LENGTH), desk.settings.max_json
+    headers = exchange.headers
+    header_length, limit = headers.get(_HEADER_LENGTH), exchange.desk.settings.max_json
     body = await exchange.read(is_binary=header_length is not None)
     if (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
         exchange.body = body = await asyncio.to_thread(tensors.inflate, body, encoding, limit)
     header, binary = tensors.split(body, header_length, limit)
     model = exchange.rest.models[exchange.id]
     plan = model.plan(header)
-    inputs, attachments = plan.arrays(binary), list[Attachment]()
-    if len(body) > INLINE // 4:  # Numbers in JSON can take less room than their bytes.
-        for array in inputs.values():
-            desk.share(array, attachments)
-    return _respond(model, plan, await model.run(exchange, inputs, attachments), limit)
+    return _respond(model, plan, await model.run(exchange, functools.partial(plan.arrays, binary)), limit)
 
 
 def _respond(model: Model, plan: Plan, outputs: Outputs, json_room: int) -> Response:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from aiogpu_service.front.exchange import Exchange
 from aiogpu_service.front.routes import launch
 from aiogpu_service.front.tensors import ModelMetadata, Plan, describe, fits
 
+Inputs = Callable[[], dict[str, Any]]  # A request uses up the arrays that it is given.
 Outputs = tuple[Mapping[str, Array], Sequence[Attachment]]
 
 _SHORT_HEADER = 2048
@@ -37,16 +38,15 @@ class Model:
     def is_ready(self, desk: Desk) -> bool:
         return desk.is_ready
 
-    async def run(self, exchange: Exchange, inputs: dict[str, Array], attachments: list[Attachment]) -> Outputs:
+    async def run(self, exchange: Exchange, inputs: Inputs) -> Outputs:
         raise NotImplementedError
 
 
 class FunctionModel(Model):
-    async def run(self, exchange: Exchange, inputs: dict[str, Array], attachments: list[Attachment]) -> Outputs:
-        for array in inputs.values():
+    async def run(self, exchange: Exchange, inputs: Inputs) -> Outputs:
+        for array in (arrays := tuple(inputs().values())):
             array.access = "read"
-        request = wire.Submit(0, Job(tuple(inputs.values()), function=self.name))
-        ticket = await exchange.ask(request, attachments)
+        ticket = await exchange.ask(wire.Submit(0, Job(arrays, function=self.name)))
         returned = unpack_result(ticket.outcome.result, ticket.outcome.outputs.__getitem__)
         if not isinstance(returned, dict):
             values = returned if isinstance(returned, tuple | list) else [returned]
@@ -98,16 +98,15 @@ class GraphModel(Model):
         with contextlib.suppress(NotFoundError):
             await exchange.ask(wire.Delete(0, self.resident))
 
-    async def run(self, exchange: Exchange, inputs: dict[str, Array], attachments: list[Attachment]) -> Outputs:
-        values: dict[str, Any] = inputs
+    async def run(self, exchange: Exchange, inputs: Inputs) -> Outputs:
         self._steps += 1
         try:
-            ticket = await exchange.ask(wire.Drive(0, used := self.resident, "step", values), attachments)
+            ticket = await exchange.ask(wire.Drive(0, used := self.resident, "step", inputs()))
         except (DataLostError, NotFoundError):
             if not self._can_restart:
                 raise DataLostError(f"the model {show(self.name)} has lost its graph; put it again") from None
             await self.launch(exchange, used)
-            ticket = await exchange.ask(wire.Drive(0, self.resident, "step", values), attachments)
+            ticket = await exchange.ask(wire.Drive(0, self.resident, "step", inputs()))
         finally:
             self._steps -= 1
         return ticket.outcome.outputs, ticket.attachments

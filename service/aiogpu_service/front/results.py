@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import hashlib
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -83,7 +83,7 @@ class Results:
         self.tickets: dict[str, Ticket] = {}
         self._seconds = seconds
         self._room = self._budget = budget
-        self._ended: deque[tuple[float, int, str]] = deque()
+        self._ended: OrderedDict[str, tuple[float, int]] = OrderedDict()  # with its expiry and its size
 
     def find(self, identifier: str) -> Ticket:
         if identifier not in self.tickets:
@@ -103,20 +103,20 @@ class Results:
             self.tickets.pop(ticket.id, None)
             return
         self.tickets[ticket.id] = ticket
-        self._ended.append((monotonic() + self._seconds, nbytes, ticket.id))
+        self._ended[ticket.id] = monotonic() + self._seconds, nbytes
         self._room -= nbytes
         while self._room < 0 and len(self._ended) > 1:
-            self._drop()
+            self.drop(next(iter(self._ended)))
 
     def tidy(self) -> None:
         now = monotonic()
-        while self._ended and self._ended[0][0] < now:
-            self._drop()
+        while self._ended and self._ended[oldest := next(iter(self._ended))][0] < now:
+            self.drop(oldest)
 
-    def _drop(self) -> None:
-        _, nbytes, identifier = self._ended.popleft()
-        self._room += nbytes
-        del self.tickets[identifier]
+    def drop(self, identifier: str) -> None:
+        if identifier in self._ended:
+            self._room += self._ended.pop(identifier)[1]
+            del self.tickets[identifier]
 
 
 class _Attempt(NamedTuple):
@@ -132,7 +132,7 @@ class Keys:
         self._seconds = seconds
         self._attempts: OrderedDict[bytes, _Attempt] = OrderedDict()
 
-    async def once(self, key: bytes, path: str, body: bytes | bytearray, action: Callable[[], Awaitable[T]]) -> T:
+    async def once(self, key: bytes, path: str, body: bytes, action: Callable[[], Awaitable[T]]) -> T:
         """What `action` returns must be small."""
         key, digest = hashlib.sha256(key).digest(), hashlib.sha256(body)
         digest.update(path.encode(errors="replace"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from aiogpu import ArgumentError
 from aiogpu.protocol import messages as wire
-from aiogpu.protocol.arrays import INLINE, Attachment, spell, unpack, unpack_result
+from aiogpu.protocol.arrays import Attachment, spell, unpack, unpack_result
 from aiogpu.protocol.bodies import Array, DataInfo, Graph, GraphInfo, Job, KernelInfo, Source
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError
 from aiogpu_service.front import replies
@@ -112,9 +112,7 @@ async def submit_job(exchange: Exchange) -> Response:
     else:
         ticket = _start(exchange, job)
     await exchange.wait(ticket, seconds)
-    if exchange.has_left:
-        _abandon(exchange, [ticket])
-    return _job_reply(exchange, ticket)
+    return _job_reply(exchange, _part_with(exchange, ticket))
 
 
 @route(
@@ -134,20 +132,13 @@ async def submit_batch(exchange: Exchange) -> Response:
     deadline = monotonic() + seconds
     for ticket in reversed(tickets):
         await exchange.wait(ticket, deadline - monotonic())
-    if exchange.has_left:
-        _abandon(exchange, tickets)
-    statuses = [_status(exchange, ticket) for ticket in tickets]
+    statuses = [_part_with(exchange, ticket) for ticket in tickets]
     return exchange.reply(200 if all(ticket.outcome for ticket in tickets) else 202, replies.BatchStatus(statuses))
 
 
 def _start(exchange: Exchange, job: Job) -> Ticket:
     ticket = Ticket(exchange.address, results := exchange.rest.results)
-    attachments: list[Attachment] = []
-    if len(exchange.body) > INLINE:
-        for argument in job.args:
-            if type(argument) is Array:
-                exchange.desk.share(argument, attachments)
-    call = exchange.desk.accept(ticket, wire.Submit(0, job), attachments, len(exchange.body))
+    call = exchange.desk.accept(ticket, wire.Submit(0, job), (), len(exchange.body))
     if ticket.outcome is None:
         ticket.call, results.tickets[ticket.id] = call, ticket
     return ticket
@@ -171,11 +162,15 @@ async def _start_once(exchange: Exchange, jobs: tuple[Job, ...]) -> list[Ticket]
     return tickets or [results.find(identifier) for identifier in identifiers]
 
 
-def _abandon(exchange: Exchange, tickets: list[Ticket]) -> None:
-    """The client left before it learnt their ids. With a key it can come back for them."""
-    for ticket in tickets if b"idempotency-key" not in exchange.headers else ():
-        if ticket.call is not None:
+def _part_with(exchange: Exchange, ticket: Ticket) -> JobStatus:
+    """Its status, as its submit ends. Only with a key can the client come back for a reply that it has missed."""
+    status = _status(exchange, ticket)
+    if b"idempotency-key" not in exchange.headers:
+        if exchange.has_left and ticket.call is not None:
             exchange.desk.supervisor.cancel(ticket.call)
+        elif ticket.attachments and status.error is None:  # The next result would need fresh pages, which are slow.
+            exchange.rest.results.drop(ticket.id)
+    return status
 
 
 def _status(exchange: Exchange, ticket: Ticket) -> JobStatus:
@@ -206,10 +201,9 @@ def _returned(result: Any, outputs: list[Any], is_msgpack: bool) -> tuple[Any, l
     return result, outputs[: len(outputs) - len(taken)]
 
 
-def _job_reply(exchange: Exchange, ticket: Ticket) -> Response:
-    status = _status(exchange, ticket)
-    if ticket.outcome is None:
-        return exchange.reply(202, status, f"/v1/jobs/{ticket.id}")
+def _job_reply(exchange: Exchange, status: JobStatus) -> Response:
+    if status.state in ("queued", "running"):
+        return exchange.reply(202, status, f"/v1/jobs/{status.id}")
     return exchange.reply(200 if status.type is None else STATUSES.get(status.type, UNPROCESSABLE), status)
 
 
@@ -218,7 +212,7 @@ async def get_job(exchange: Exchange) -> Response:
     """Answers as the submit would have, after waiting up to `wait` for the job to end."""
     ticket = exchange.rest.results.find(exchange.id)
     await exchange.wait(ticket, exchange.wait_time(0))
-    return _job_reply(exchange, ticket)
+    return _job_reply(exchange, _status(exchange, ticket))
 
 
 @route("DELETE /v1/jobs/{id}", {200: JobStatus})
@@ -233,14 +227,14 @@ async def cancel_job(exchange: Exchange) -> Response:
     return exchange.reply(200, _status(exchange, ticket))
 
 
-@route("POST /v1/data", {201: DataInfo}, Array, "npy")
+@route("POST /v1/data", {201: DataInfo}, Array, "npy", hot=True)
 async def create_data(exchange: Exchange) -> Response:
     """Keeps an array on the server, until it is deleted. With only `shape` and `dtype`, it is zeros."""
     data = await _store(exchange, None)
     return exchange.reply(201, data, f"/v1/data/{data.id}")
 
 
-@route("PUT /v1/data/{id}", {200: DataInfo}, Array, "npy")
+@route("PUT /v1/data/{id}", {200: DataInfo}, Array, "npy", hot=True)
 async def set_data(exchange: Exchange) -> Response:
     """Replaces its values, in order with the jobs. That also mends data that was lost."""
     return exchange.reply(200, await _store(exchange, exchange.id))
@@ -252,7 +246,7 @@ async def _store(exchange: Exchange, identifier: str | None) -> DataInfo:
     return (await exchange.ask(wire.Store(0, array, identifier), attachments)).outcome.data  # type: ignore[no-any-return]
 
 
-def _from_npy(body: bytes | bytearray) -> tuple[Array, list[Attachment]]:
+def _from_npy(body: bytes) -> tuple[Array, list[Attachment]]:
     """`np.load` would allocate whatever the header claims."""
     file, npy = io.BytesIO(body[: 1 << 16]), np.lib.format
     try:
@@ -269,7 +263,7 @@ def _from_npy(body: bytes | bytearray) -> tuple[Array, list[Attachment]]:
     return array, [contents]
 
 
-@route("GET /v1/data/{id}", {200: replies.DataValue}, None, "npy")
+@route("GET /v1/data/{id}", {200: replies.DataValue}, None, "npy", hot=True)
 async def get_data(exchange: Exchange) -> Response:
     """Its values, once earlier jobs have written them. With `Accept: application/x-npy`, as a .npy file."""
     ticket = await exchange.ask(wire.Fetch(0, exchange.id))

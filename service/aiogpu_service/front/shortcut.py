@@ -1,4 +1,4 @@
-"""A small request to a hot route. It gets the route's own handler, but no ASGI cycle, which costs as much as a job."""
+"""A request to a hot route. It gets the route's own handler, but no ASGI cycle, which costs as much as a job."""
 
 import asyncio
 import logging
@@ -33,16 +33,24 @@ class Shortcut:
 
     def __init__(self, head: Head) -> None:
         self.head = head
-        self.body = b""
         self.keep_alive = True
-        self.response_started = self.response_complete = self.disconnected = self._is_read = False
+        self.response_started = self.response_complete = self.disconnected = False
+        self._pieces: list[bytes] = [] if head.body_size else [b""]
+        self._unread = head.body_size
         self._event: asyncio.Event | None = None
 
     @property
     def message_event(self) -> asyncio.Event:
-        """It is set when the connection is lost. Few requests last long enough to need one."""
+        """It is set by a piece of the body, and when the connection is lost. Few requests need one."""
         self._event = self._event or asyncio.Event()
         return self._event
+
+    def feed(self, piece: bytes) -> None:
+        """Reading never pauses, since a handler that has a large body takes all the pieces in each turn, or ends."""
+        if not self.response_complete:
+            self._pieces.append(piece)
+            if self._event is not None:
+                self._event.set()
 
     async def serve(self, rest: Rest, transport: asyncio.Transport, on_end: Callable[[], None]) -> None:
         route, identifier, scope, headers, _ = self.head
@@ -52,7 +60,7 @@ class Shortcut:
             _log.exception("%s %s broke", route.method, route.path)
             (status, body, extra), self.keep_alive = _BROKEN, False
         self.response_started = self.response_complete = True
-        self.body = b""
+        self._pieces.clear()
         if not transport.is_closing():
             lines = STATUS_LINE[status]
             for header in extra if self.keep_alive else (*extra, (b"connection", b"close")):
@@ -66,8 +74,10 @@ class Shortcut:
         on_end()
 
     async def _receive(self) -> dict[str, Any]:
-        if not self._is_read:
-            self._is_read = True
-            return {"type": "http.request", "body": self.body}
-        await self.message_event.wait()
-        return {"type": "http.disconnect"}
+        while not self._pieces:
+            if self.disconnected:
+                return {"type": "http.disconnect"}
+            self.message_event.clear()
+            await self.message_event.wait()
+        self._unread -= len(piece := self._pieces.pop(0))
+        return {"type": "http.request", "body": piece, "more_body": self._unread > 0}

@@ -198,7 +198,7 @@ def describe(tensors: Mapping[str, Tensor]) -> list[TensorMetadata]:
     return [TensorMetadata(name, DATATYPES[tensor.dtype], tensor.shape) for name, tensor in tensors.items()]
 
 
-def split(body: bytes | bytearray, header_length: bytes | None, limit: int) -> tuple[bytes, memoryview]:
+def split(body: bytes, header_length: bytes | None, limit: int) -> tuple[bytes, memoryview]:
     """The JSON, and what follows it."""
     length, view = len(body), memoryview(body)
     if header_length is not None:
@@ -211,7 +211,7 @@ def split(body: bytes | bytearray, header_length: bytes | None, limit: int) -> t
     return header, view[length:]
 
 
-def inflate(body: bytes | bytearray, encoding: bytes, limit: int) -> bytes:
+def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
     if (window := _WINDOWS.get(encoding.lower())) is None:
         raise ProtocolError("Content-Encoding must be gzip or deflate")
     inflater = zlib.decompressobj(window)

@@ -108,7 +108,7 @@ class Catalog:
                 value, mode = self._array(argument, parameter, attachments, values[:position], ports)
             else:
                 value, mode = argument if parameters is None and kind is str else plain_numbers(argument), None
-                if kind is list and parameter is not None and parameter.writes:
+                if kind is list and parameter is not None and parameter.is_pointer:
                     value = parameter.to_array(value)
             if type(value) is ndarray:
                 if parameter is not None and not parameter.is_pointer:

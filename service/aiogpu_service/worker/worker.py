@@ -30,6 +30,7 @@ from aiogpu_service.worker.spoilage import Spoilage
 
 _WATCH_INTERVAL = 0.1
 _MOST_RECIPES = 4096
+_QUICK_COPY = 2 << 20  # To wake a thread would take as long.
 _COPY_CHUNK = 8 << 20
 _OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", "timeout", "name")
 
@@ -223,14 +224,18 @@ class Worker:
         if (nbytes := sum(each.nbytes for each in arrays)) > self.config.max_output:
             raise TooLargeError(f"a result of {nbytes:,} bytes is over the limit of {self.config.max_output:,}")
         attachments: list[Attachment] = []
-        hosted = [each if isinstance(each, np.ndarray) else await asyncio.to_thread(to_host, each) for each in arrays]
+        helpers = self.dispatcher.helpers
+        hosted = [each if isinstance(each, np.ndarray) else await helpers.run(to_host, each) for each in arrays]
         packed = [pack(each, attachments) for each in hosted]
         for index, attachment in enumerate(attachments):
-            if (block := self.outlet.reserve(len(attachment))) is not None:
+            if (block := self.outlet.reserve(len(attachment))) is None:
+                continue
+            if nbytes <= _QUICK_COPY:
+                block[:] = attachment
+            else:
                 chunks = [slice(start, start + _COPY_CHUNK) for start in range(0, len(block), _COPY_CHUNK)]
-                copiers = self.dispatcher.helpers
-                await asyncio.gather(*(copiers.run(np.copyto, block[each], attachment[each]) for each in chunks))
-                attachments[index] = block
+                await asyncio.gather(*(helpers.run(np.copyto, block[each], attachment[each]) for each in chunks))
+            attachments[index] = block
         return packed, attachments
 
     def fail(self, call: int, error: Exception, *, may_have_run: bool) -> None:

@@ -79,7 +79,7 @@ def test_doctor_names_the_fix_for_an_old_driver_and_broken_packages(monkeypatch)
     assert ("driver 550" in driver["fix"], "[cu12]" in packages["fix"]) == (True, True)
 
 
-@pytest.mark.parametrize("saved", [X, np.asfortranarray(X), X.astype(">f4"), X[:0]])
+@pytest.mark.parametrize("saved", [X, np.asfortranarray(X), X.astype(">f4"), X[:0], np.tile(X, 5000)])
 def test_run(saved):
     np.save("x.npy", saved)
     assert aiogpu(TWICE).stdout == "y.npy\n"
@@ -120,6 +120,7 @@ def test_one_bad_file_of_many_fails_alone(source):
     assert len(os.listdir("out")) == 9
     assert np.load("out/[6] é.npy").tolist() == [0, 2, 4]
     refused("run twice.cu in out:in size", "would overwrite an input", 2)
+    refused("run twice.cu x.npy out:new/../x.npy size", "would overwrite an input", 2)
 
 
 @pytest.mark.host_only

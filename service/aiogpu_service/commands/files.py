@@ -1,21 +1,27 @@
 """From the words of `aiogpu run` to the arguments of each job, and the .npy files behind them."""
 
 import contextlib
+import functools
 import glob
+import io
+import math
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu import ArgumentError
+from aiogpu_service import npy
 from aiogpu_service.commands.output import UsageError
 
 SIZE = "size"
+SMALL = 64 << 10  # bytes of a file that takes less time than to wake a thread
 
 _LENGTHS = r"[0-9]{1,18}(?:[x,][0-9]{1,18})*"
 _OUT = re.compile(
@@ -90,55 +96,76 @@ def _expand(source: Path | None) -> dict[str, Path]:
     return by_name
 
 
-def _identity(path: Path) -> object:
-    """The same for every name and link of one file."""
-    return (status.st_dev, status.st_ino) if path.exists() and (status := path.stat()) else os.path.realpath(path)
+def _identity(path: Path, resolve: Callable[[Path], str] = os.path.realpath) -> object:
+    """The same for every name and link of one file. If there is none yet, it is the path that one would have."""
+    if ".." in path.parts:  # The folder before it may be yet to be made.
+        path = Path(os.path.realpath(path))
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return os.path.realpath(path) if path.is_symlink() else os.path.join(resolve(path.parent), path.name)
+    return status.st_dev, status.st_ino
 
 
 def _check_targets(files: list[File], kernel: Path) -> None:
     taken = dict.fromkeys(map(_identity, {kernel, *(each.source for each in files if each.source)}), "an input")
+    resolve = functools.cache(os.path.realpath)
     for target in (each.target for each in files if each.target):
-        if (identity := _identity(target)) in taken:
+        if (identity := _identity(target, resolve)) in taken:
             raise UsageError(f"{target} would overwrite {taken[identity]}")
-        if target.exists() and not target.is_file():
+        if type(identity) is tuple and not target.is_file():
             raise UsageError(f"{target} exists, and is not a plain file")
         taken[identity] = "another output"
 
 
 def load(path: Path, wanted: np.dtype[Any] | None) -> NDArray[Any]:
-    """It is mapped first, since `np.load` would allocate whatever the header claims."""
+    def refusal(cause: str) -> ArgumentError:
+        return ArgumentError(f"{path} cannot be read as a .npy file: {cause}")
+
+    with io.BufferedReader(io.FileIO(str(path)), npy.LONGEST_HEADER) as file:
+        try:
+            shape, is_transposed, dtype, start = npy.read_header(file.peek())
+        except ValueError as error:
+            raise refusal("it is cut short" if "EOF" in str(error) else "np.save did not write it") from None
+        if dtype.hasobject:
+            raise refusal("it holds pickled objects")
+        if (nbytes := math.prod(shape) * dtype.itemsize) > os.fstat(file.fileno()).st_size - start:
+            raise refusal("it is cut short")
+        file.read(start)
+        if file.readinto((contents := np.empty(nbytes, np.uint8)).data) < nbytes:
+            raise refusal("it is cut short")
     try:
-        mapped = np.lib.format.open_memmap(path, "r")
-    except OSError:
-        raise
-    except Exception as error:  # NumPy evaluates the header as a Python literal.
-        causes = {
-            "Python objects": "it holds pickled objects",
-            "mmap length": "it is cut short",
-            "EOF": "it is cut short",
-        }
-        cause = next((cause for words, cause in causes.items() if words in str(error)), "np.save did not write it")
-        raise ArgumentError(f"{path} cannot be read as a .npy file: {cause}") from None
-    array = np.array(mapped, mapped.dtype.newbyteorder("="), order="C")
+        stored = np.ndarray(shape, dtype, contents, order="F" if is_transposed else "C")
+    except ValueError:  # An empty one may claim any lengths.
+        raise refusal("np.save did not write it") from None
+    array = np.asarray(stored, dtype.newbyteorder("="), order="C")
     # np.save keeps only the size of a type that is not NumPy's own, such as bfloat16.
     return array.view(wanted) if wanted is not None and array.dtype == np.dtype(wanted.str) else array
 
 
 def save(arrays: dict[Path, NDArray[Any]]) -> None:
     """Each file appears whole, and none before all are written."""
-    drafts: dict[Path, Path] = {}
+    drafts: list[tuple[Path, Path]] = []
     try:
         for path, array in arrays.items():
-            target = Path(os.path.realpath(path))
-            drafts[target] = draft = target.with_name(f".aiogpu-{secrets.token_hex(8)}")
+            target = Path(os.path.realpath(path)) if path.is_symlink() else path
+            drafts.append((draft := target.with_name(f".aiogpu-{secrets.token_hex(8)}"), target))
             try:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with draft.open("xb") as file:
-                    np.save(file, array, allow_pickle=False)
+                _write(draft, array)
             except OSError as error:
                 raise ArgumentError(f"{path} cannot be written: {error.strerror or error}") from None
-        for target, draft in drafts.items():
+        for draft, target in drafts:
             draft.replace(target)
-    finally:
-        for draft in filter(os.path.exists, drafts.values()):
-            draft.unlink()
+    except BaseException:
+        for draft, _ in drafts:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        raise
+
+
+def _write(path: Path, array: NDArray[Any]) -> None:
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "xb", SMALL) as file:
+        # With a real file, NumPy spares a copy, but makes a dozen system calls.
+        np.save(file if array.nbytes > SMALL else SimpleNamespace(write=file.write), array, allow_pickle=False)

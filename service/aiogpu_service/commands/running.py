@@ -1,15 +1,13 @@
 """`aiogpu run`: one kernel, on files."""
 
 import asyncio
+import contextlib
+import functools
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
-import aiogpu_client
 from aiogpu import ClosedError, DeviceFaultError, Error, Kernel, Parameter, Scheduler, out
 from aiogpu_service.commands import files
 from aiogpu_service.commands.files import Argument, File
@@ -21,7 +19,28 @@ _LANES = 4  # Enough that reading, running and writing overlap, and few enough f
 def scheduler_for(devices: str | None, url: str | None) -> Any:
     if devices is not None and url is not None:
         raise UsageError("a server has its own devices, so give either --devices or --url")
-    return Scheduler(devices) if url is None else aiogpu_client.connect(url)
+    if url is None:
+        return Scheduler(devices)
+    import aiogpu_client  # It is slow to load, as Rich is.
+
+    return aiogpu_client.connect(url)
+
+
+@contextlib.contextmanager
+def _progress(total: int) -> Iterator[Callable[[], None]]:
+    """Gives what to call after each job."""
+    if total == 1 or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+        yield functools.partial(progress.advance, progress.add_task("files", total=total))
+
+
+async def _on_files(nbytes: int, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if nbytes <= files.SMALL else await asyncio.to_thread(function, *args)
 
 
 def run(
@@ -46,7 +65,6 @@ class _Run:
 
     def __init__(self, scheduler: Any, kernel: Kernel, options: Mapping[str, Any]) -> None:
         self._scheduler, self._kernel, self._options = scheduler, kernel, options
-        self._progress = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
 
     async def all_of(self, jobs: list[list[Argument]]) -> list[dict[str, Any]]:
         reports: list[dict[str, Any]] = [{} for _ in jobs]
@@ -55,9 +73,7 @@ class _Run:
             if len(jobs[0]) != len(self._parameters):
                 takes = ", ".join(f"{each.type_name} {each.name}" for each in self._parameters)
                 raise UsageError(f"{self._kernel.label} takes ({takes}), but got {len(jobs[0])} arguments")
-            self._progress.disable = len(jobs) == 1 or not sys.stderr.isatty()
-            self._bar = self._progress.add_task("files", total=len(jobs))
-            with self._progress:
+            with _progress(len(jobs)) as self._advance:
                 pending = zip(jobs, reports, strict=True)
                 await asyncio.gather(*(self._lane(pending) for _ in range(_LANES)))
         return reports
@@ -75,12 +91,12 @@ class _Run:
             except (Error, OSError) as error:
                 report["error"] = text = explain(error)
                 complain(text if not sources or text.startswith(tuple(sources)) else f"{', '.join(sources)}: {text}")
-            self._progress.advance(self._bar)
+            self._advance()
 
     async def _one(self, arguments: list[Argument]) -> float | None:
         named = {position: each for position, each in enumerate(arguments) if type(each) is File}
         arrays: dict[int, Any] = {
-            n: await asyncio.to_thread(files.load, each.source, self._parameters[n].dtype)
+            n: await _on_files(each.source.stat().st_size, files.load, each.source, self._parameters[n].dtype)
             for n, each in named.items()
             if each.source
         }
@@ -93,7 +109,8 @@ class _Run:
         options = self._options if "grid" in self._options else {"threads": size, **self._options}
         result = await (job := self._scheduler.submit(self._kernel, *values, **options))
         arrays.update(zip(fresh, result if type(result) is tuple else [result], strict=False))
-        await asyncio.to_thread(files.save, {each.target: arrays[n] for n, each in named.items() if each.target})
+        outputs = {each.target: arrays[n] for n, each in named.items() if each.target}
+        await _on_files(sum(each.nbytes for each in outputs.values()), files.save, outputs)
         return job.elapsed  # type: ignore[no-any-return]
 
     def _out(self, position: int, file: File, shapes: list[tuple[int, ...]]) -> object:

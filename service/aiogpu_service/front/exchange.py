@@ -20,6 +20,7 @@ from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
 from aiogpu.protocol.messages import Failed
 from aiogpu.protocol.structure import BYTES_PER_LIST, check_json, check_msgpack
+from aiogpu_service import npy
 from aiogpu_service.front.records import Call
 from aiogpu_service.front.replies import EXTRA_HEADERS, JSON, MSGPACK, Response, as_json, with_bytes
 from aiogpu_service.front.results import Alarm, Ticket
@@ -31,7 +32,6 @@ T = TypeVar("T")
 
 LONGEST_WAIT = 3600
 LONGEST_TRACE = 60
-NPY = b"\x93NUMPY"
 
 _READ_TIME = 60  # for each piece of a body
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
@@ -77,7 +77,7 @@ class Exchange:
         self._check_size(declared, is_binary=True)
         message = await self._receive()
         body: bytes = message.get("body", b"")
-        is_binary = is_binary or self.is_msgpack or body[: len(NPY)] == NPY[: len(body)]
+        is_binary = is_binary or self.is_msgpack or npy.MAGIC.startswith(body[: len(npy.MAGIC)])
         if message.get("more_body"):
             body, message = await self._read_on([body], declared, is_binary)
         if message["type"] != "http.request" or len(body) < declared:

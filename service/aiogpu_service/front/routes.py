@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiogpu import ArgumentError
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment, spell, unpack, unpack_result
 from aiogpu.protocol.bodies import Array, DataInfo, Graph, GraphInfo, Job, KernelInfo, Source
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError
+from aiogpu_service import npy
 from aiogpu_service.front import replies
-from aiogpu_service.front.exchange import NPY, Exchange
+from aiogpu_service.front.exchange import Exchange
 from aiogpu_service.front.replies import STATUSES, UNPROCESSABLE, JobStatus, Response, spell_float
 from aiogpu_service.front.results import Ticket
 
@@ -242,22 +242,17 @@ async def set_data(exchange: Exchange) -> Response:
 
 async def _store(exchange: Exchange, identifier: str | None) -> DataInfo:
     body = await exchange.read()
-    array, attachments = _from_npy(body) if body.startswith(NPY) else (exchange.parse(Array), [])
+    array, attachments = _from_npy(body) if body.startswith(npy.MAGIC) else (exchange.parse(Array), [])
     return (await exchange.ask(wire.Store(0, array, identifier), attachments)).outcome.data  # type: ignore[no-any-return]
 
 
 def _from_npy(body: bytes) -> tuple[Array, list[Attachment]]:
-    """`np.load` would allocate whatever the header claims."""
-    file, npy = io.BytesIO(body[: 1 << 16]), np.lib.format
     try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, is_transposed, dtype = read_header(file)
-    except Exception as error:  # It evaluates the header as a Python literal.
+        shape, is_transposed, dtype, start = npy.read_header(body)
+    except ValueError as error:
         raise ProtocolError(f"the .npy file cannot be read: {error}") from None
-    if min(shape, default=0) < 0:
-        raise ArgumentError(f"no array can have the shape {shape}")
     array = Array(spell(dtype), shape[::-1] if is_transposed else shape, attachment=0)
-    contents = np.frombuffer(body, np.uint8)[file.tell() :]
+    contents = np.frombuffer(body, np.uint8)[start:]
     if is_transposed:
         contents, array.shape = np.frombuffer(unpack(array, [contents]).T.tobytes(), np.uint8), shape
     return array, [contents]

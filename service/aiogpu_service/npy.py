@@ -1,0 +1,35 @@
+"""The header of a .npy file. `np.load` would allocate whatever that claims."""
+
+import functools
+import io
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAGIC = b"\x93NUMPY"
+LONGEST_HEADER = 1 << 16
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    is_transposed: bool
+    dtype: np.dtype[Any]
+    size: int
+
+
+def read_header(start: bytes) -> Header:
+    """From the start of a file. It raises `ValueError`."""
+    return _parse(start[: start.find(b"\n", 12, LONGEST_HEADER) + 1 or LONGEST_HEADER])
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(header: bytes) -> Header:
+    file, npy = io.BytesIO(header), np.lib.format
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, is_transposed, dtype = read(file)
+    except Exception as error:  # NumPy evaluates it as a Python literal.
+        raise ValueError(str(error)) from None
+    if min(shape, default=0) < 0:
+        raise ValueError(f"no array can have the shape {shape}")
+    return Header(shape, is_transposed, dtype, file.tell())

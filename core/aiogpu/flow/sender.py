@@ -23,6 +23,7 @@ LONGEST_CHAIN = 60
 _SLICE = 0.001
 _SENT_ALONE = 30  # So many tasks that differ only in their numbers may be the start of a long chain.
 _LONGEST_REST = 1.0
+_BRIEF_REST, _BRIEF_RESTS = 0.005, 8
 
 
 class Sender:
@@ -38,6 +39,7 @@ class Sender:
         self._outbox: deque[Iterator[None]] = deque()  # Each yields wherever it can pause.
         self._alone: dict[int, tuple[asyncio.Future[Any], int]] = {}  # the first job and a count, by id of options
         self._rest: tuple[asyncio.Future[Any], float] | None = None  # until that job has ended, or that time
+        self._brief_rests = 0
         self._is_due = self._is_closed = False
 
     def send(self, tasks: list[FlowTask]) -> None:
@@ -143,12 +145,18 @@ class Sender:
         options = task.options if device is None else {**task.options, "device": device}
         self._journal.record([task], 1, job := _outcome_of(functools.partial(self._submit, task, options)))
         if task.is_plain and self.local is not None and not self._is_gated():
-            # A chain needs its data on the device and its kernels measured, so the rest gain by waiting for the first.
-            first, count = self._alone.get(id(task.options), (job, 0))
-            self._alone[id(task.options)] = first, count + 1
-            if count == _SENT_ALONE:
-                self._rest = first, clock() + _LONGEST_REST
+            self._note_alone(id(task.options), job)
         return 1
+
+    def _note_alone(self, form: int, job: asyncio.Future[Any]) -> None:
+        """A chain needs its data on the device and its kernels measured, so later tasks gain by waiting for that."""
+        first, count = self._alone.get(form, (job, 0))
+        self._alone[form] = first, count + 1
+        if count == _SENT_ALONE:
+            self._rest = first, clock() + _LONGEST_REST
+        elif count and not count % _SENT_ALONE and self._brief_rests < _BRIEF_RESTS:
+            self._brief_rests += 1  # While sending keeps the loop busy, no kernel is seen to be short.
+            self._rest = job, clock() + _BRIEF_REST
 
     def _submit(self, task: FlowTask, options: dict[str, Any]) -> Job:
         # The scheduler fails only the jobs that were already waiting for the one that failed.

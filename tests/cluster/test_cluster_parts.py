@@ -33,8 +33,7 @@ def test_parcels_keep_their_order_however_loads_arrive(seed):
         sent.append((number, draw.randbytes(draw.choice([0, 9, 5000, 40_000, 120_000])), attachments))
         sender.outbox.append(sent[-1])
         loads += [sender.depart() for _ in range(draw.choice([0, 0, 0, 1, 2]))]
-    while sender.outbox:
-        loads.append(sender.depart())
+    loads.append(sender.depart())
     draw.shuffle(loads)
     np.testing.assert_equal([parcel for load in loads for parcel in receiver.arrive(load)], sent)
 
@@ -54,7 +53,7 @@ async def test_small_jobs_share_a_call_and_a_reply_is_freed_without_the_collecto
     gc.disable()
     try:
         kept = weakref.ref(crossings[0])
-        crossings.pop().set_result(b"")
+        crossings.pop().set_result(Sequencer().depart())
         await asyncio.sleep(0)
         assert kept() is None
     finally:

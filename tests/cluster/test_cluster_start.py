@@ -1,5 +1,6 @@
 """How a server joins a cluster, what it takes there, and how it leaves."""
 
+import json
 import os
 import signal
 import socket
@@ -13,7 +14,7 @@ from cluster_kit import await_nodes, nodes_of, serve, start_nodes
 
 from benchmarks.server_process import is_alive
 from serving import DEADLINE, Server, eventually
-from support import ON_GPU
+from support import ON_GPU, inc
 
 APP = """
 from pathlib import Path
@@ -132,6 +133,19 @@ def test_calls_leave_a_node_whose_worker_no_longer_starts(nodes, tmp_path):
         broken.unlink()
         await_nodes(server, head, other)
         nodes.kill(other)
+
+
+def test_a_broken_connection_loses_no_data_and_repeats_no_job(nodes):
+    # Some of Ray's calls fail before they are sent, some while they run, and some after.
+    odds = {"num_failures": -1, "req_failure_prob": 3, "resp_failure_prob": 3, "in_flight_failure_prob": 3}
+    chaos = {"RAY_testing_rpc_failure": json.dumps({"CoreWorkerService.grpc_client.PushTask": odds})}
+    chaos["RAY_testing_rpc_failure_avoid_intra_node_failures"] = "0"
+    with serve(nodes, "--devices", "cpu", environment=chaos) as server:
+        data = server.create("data", {"values": [0], "dtype": "float32"})
+        job = {"kernel": server.kernel(inc), "args": [{"data": data}, 1], "threads": 1}
+        assert [server.post("/v1/jobs", job).status for _ in range(80)] == [200] * 80
+        assert server.get(f"/v1/data/{data}").body["values"] == [80]
+        assert "has left" not in server.log
 
 
 def test_an_app_that_does_not_import_ends_the_server(nodes):

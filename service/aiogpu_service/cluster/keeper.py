@@ -24,7 +24,7 @@ from aiogpu.protocol.errors import describe
 from aiogpu.protocol.messages import Failed
 from aiogpu_service import installed_version
 from aiogpu_service.arena import Arena
-from aiogpu_service.cluster.loads import END, LINGER, MOST_CROSSINGS, START, Load, Parcel, Sequencer
+from aiogpu_service.cluster.loads import END, LINGER, MOST_CROSSINGS, START, Load, Parcel, Sequencer, numbers_of
 from aiogpu_service.front.children import Child, Children
 from aiogpu_service.worker.config import Config
 
@@ -43,6 +43,7 @@ class Keeper:
         self._loop = uvloop.new_event_loop()
         self._relay = self._loop.run_until_complete(_Relay.open(config, folder))
         self._helm = threading.Lock()
+        self._unconfirmed: dict[int, Load] = {}  # what each crossing took back, until the front has it
 
     def version(self) -> str:
         return installed_version()
@@ -50,13 +51,20 @@ class Keeper:
     def cross(self, load: Load) -> Load:
         """Brings requests, and waits to take back replies, which may be to any requests.
 
-        Those that wait take turns to run the loop. A thread of its own would have to be woken, and to wake them.
+        After a broken connection Ray calls it again, though never beside the earlier attempt.
         """
+        number, confirmed = numbers_of(load)
+        for crossing, back in self._unconfirmed.copy().items():
+            if crossing == number:
+                return back
+            if numbers_of(back)[0] <= confirmed:
+                self._unconfirmed.pop(crossing, None)
         self._loop.call_soon_threadsafe(self._relay.unload, load)
-        with self._helm:
+        with self._helm:  # Crossings take turns to run the loop. A thread of its own would cost two wake-ups.
             while not self._relay.bound_back:
                 self._loop.run_forever()
-            return self._relay.bound_back.popleft()
+            self._unconfirmed[number] = back = self._relay.bound_back.popleft()
+        return back
 
 
 def _make_folder(parent: str) -> str:

@@ -19,7 +19,13 @@ START, END = b"start", b""
 Parcel = tuple[int, bytes, Sequence[Attachment]]
 Load = bytes | tuple[bytes, list[Attachment]]  # Bare bytes are spared Ray's pickling.
 
-_decode = msgspec.msgpack.Decoder(tuple[int, list[tuple[int, bytes, int]]]).decode
+_decode = msgspec.msgpack.Decoder(tuple[int, int, list[tuple[int, bytes, int]]]).decode
+_decode_head = msgspec.msgpack.Decoder(tuple[int, int, msgspec.Raw]).decode
+
+
+def numbers_of(load: Load) -> tuple[int, int]:
+    """Its own, and the one up to which its sender had taken the loads that came the other way."""
+    return _decode_head(load if isinstance(load, bytes) else load[0])[:2]
 
 
 class Sequencer:
@@ -31,22 +37,19 @@ class Sequencer:
         self._early: dict[int, list[Parcel]] = {}
 
     def depart(self) -> Load:
-        if not self.outbox:
-            return b""
         parcels, self.outbox, self._sent = self.outbox, [], self._sent + 1
-        manifest = encode((self._sent, [(worker, content, len(attached)) for worker, content, attached in parcels]))
+        listed = [(worker, content, len(attached)) for worker, content, attached in parcels]
+        manifest = encode((self._sent, self._taken, listed))
         attachments = [each for parcel in parcels for each in parcel[2]]
         return (manifest, attachments) if attachments else manifest
 
     def arrive(self, load: Load) -> list[Parcel]:
         """Those whose turn has come."""
         manifest, attachments = (load, []) if isinstance(load, bytes) else load
-        if manifest:
-            (number, listed), rest = _decode(manifest), iter(attachments)
-            self._early[number] = [
-                (worker, content, [*itertools.islice(rest, count)] if count else ())
-                for worker, content, count in listed
-            ]
+        (number, _, listed), rest = _decode(manifest), iter(attachments)
+        self._early[number] = [
+            (worker, content, [*itertools.islice(rest, count)] if count else ()) for worker, content, count in listed
+        ]
         parcels: list[Parcel] = []
         while self._taken + 1 in self._early:
             self._taken += 1

@@ -30,7 +30,11 @@ _Seat = tuple[str, int]  # a node's id, and which of its GPUs
 
 _log = logging.getLogger("aiogpu")
 _Keeper: Any = ray.remote(
-    num_cpus=0, max_concurrency=MOST_CROSSINGS, enable_task_events=False, runtime_env={"env_vars": RAY_SETTINGS}
+    num_cpus=0,
+    max_concurrency=MOST_CROSSINGS,
+    max_task_retries=5,  # Else one broken connection would cost a worker, and all its data.
+    enable_task_events=False,
+    runtime_env={"env_vars": RAY_SETTINGS},
 )(Keeper)
 
 

@@ -106,10 +106,14 @@ def test_a_body_that_is_refused_unread_is_skipped(peer, double):
     assert peer.output() == 2
 
 
-def test_a_body_that_an_offer_to_upgrade_has_dropped_is_not_taken_for_empty(peer, double):
-    peer.send(double(1, more="Connection: Upgrade\r\nUpgrade: h2c\r\n"))
-    status, problem = peer.reply()
-    assert (status, "Upgrade" in problem["error"]) == (400, True)
+def test_an_offer_to_upgrade_is_declined_and_the_body_is_kept(peer, double):
+    whole = double(1, more="Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n")
+    head, body = whole.partition(b"Content-Length")[0], whole.partition(b"\r\n\r\n")[2]
+    chunked = head + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    peer.send(whole, whole, whole[: -len(body)], body, whole + chunked + double(2))
+    assert [peer.output() for _ in range(6)] == [2, 2, 2, 2, 2, 4]
+    peer.send(b"CONNECT 127.0.0.1:1 HTTP/1.1\r\n\r\n")
+    assert peer.file.read().startswith(b"HTTP/1.1 400")
 
 
 def test_trailers_that_never_end_are_cut_off(peer):

@@ -80,9 +80,8 @@ class Exchange:
         is_binary = is_binary or self.is_msgpack or npy.MAGIC.startswith(body[: len(npy.MAGIC)])
         if message.get("more_body"):
             body, message = await self._read_on([body], declared, is_binary)
-        if message["type"] != "http.request" or len(body) < declared:
-            # Uvicorn drops the body of a request that offers an upgrade, as to h2c.
-            raise ProtocolError("the body was cut short; it cannot come with the header Upgrade")
+        if message["type"] != "http.request":
+            raise ProtocolError("the body was cut short")
         self._check_size(len(body), is_binary)
         self.body = body
         return body

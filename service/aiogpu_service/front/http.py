@@ -5,6 +5,7 @@ import sys
 from time import monotonic
 from typing import Any, cast
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from aiogpu_service.front.rest import Rest
@@ -43,11 +44,28 @@ class Http(HttpToolsProtocol):
             return self._start(shortcut)
         is_first_piece, self._last_bytes = self._is_between_requests, b""
         self._head_size += len(data)
-        super().data_received(data)
+        self._parse(data)
         if is_first_piece and self._is_between_requests and self._last is not last:
             self._remember(data)
         if self._head_size > _LONGEST_HEAD and not self.transport.is_closing():
             self.send_400_response("The request's head is too long.")
+        return None
+
+    def _parse(self, data: bytes) -> None:
+        """Uvicorn would drop the body of a request that offers an upgrade, as Java's client does to h2c."""
+        while data:
+            try:
+                return self.parser.feed_data(data)
+            except HttpParserError:
+                return self.send_400_response("Invalid HTTP request received.")
+            except HttpParserUpgrade as upgrade:
+                if self._should_upgrade():
+                    return self._become_websocket()
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    return self.send_400_response("This is no proxy.")
+                lines = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+                version, self.parser = self.parser.get_http_version().encode(), HttpRequestParser(self)
+                data = b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, lines, data[upgrade.args[0] :])
         return None
 
     def _remember(self, data: bytes) -> None:
@@ -65,7 +83,9 @@ class Http(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_size = 0
-        if self._is_free and (head := self._short_head()) is not None:
+        if self.parser.should_upgrade():
+            self.scope["method"] = self.parser.get_method().decode()
+        elif self._is_free and (head := self._short_head()) is not None:
             self._last, self._arriving = head, Shortcut(head)
             self.cycle = self._arriving
             if head.body_size > SMALL:  # Its handler may refuse it unread.
@@ -77,7 +97,7 @@ class Http(HttpToolsProtocol):
     def _short_head(self) -> Head | None:
         """Whatever is unusual is left to uvicorn."""
         parser, headers, (path, _, query) = self.parser, dict(self.headers), self.url.partition(b"?")
-        if parser.get_http_version() != "1.1" or parser.should_upgrade() or not parser.should_keep_alive():
+        if parser.get_http_version() != "1.1" or not parser.should_keep_alive():
             return None
         if self.expect_100_continue or b"transfer-encoding" in headers:
             return None
@@ -97,7 +117,8 @@ class Http(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         shortcut, self._arriving, self._is_between_requests = self._arriving, None, True
         if shortcut is None:
-            super().on_message_complete()
+            if not self.parser.should_upgrade():
+                super().on_message_complete()
         elif shortcut.head.body_size <= SMALL:
             self._start(shortcut)
 
@@ -123,6 +144,6 @@ class Http(HttpToolsProtocol):
         else:
             self.transport.close()
 
-    def handle_websocket_upgrade(self) -> None:
+    def _become_websocket(self) -> None:
         self._idle_timer.cancel()
-        super().handle_websocket_upgrade()
+        self.handle_websocket_upgrade()

@@ -79,6 +79,8 @@ class Ferry:
                 raise Error(self.ended.result())
             if type(first := worker.started.result()) is not Hello:
                 raise rebuild(first.type, first.error)
+            if worker.is_closed:
+                raise Error("the worker died as it started")
         except BaseException:
             worker.kill()
             raise

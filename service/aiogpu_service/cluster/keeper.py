@@ -54,11 +54,10 @@ class Keeper:
         After a broken connection Ray calls it again, though never beside the earlier attempt.
         """
         number, confirmed = numbers_of(load)
-        for crossing, back in self._unconfirmed.copy().items():
-            if crossing == number:
-                return back
-            if numbers_of(back)[0] <= confirmed:
-                self._unconfirmed.pop(crossing, None)
+        for crossing in [key for key, back in self._unconfirmed.copy().items() if numbers_of(back)[0] <= confirmed]:
+            self._unconfirmed.pop(crossing, None)
+        if (back := self._unconfirmed.get(number)) is not None:
+            return back
         self._loop.call_soon_threadsafe(self._relay.unload, load)
         with self._helm:  # Crossings take turns to run the loop. A thread of its own would cost two wake-ups.
             while not self._relay.bound_back:

@@ -134,6 +134,7 @@ async def test_our_own_client_calls_a_batched_function(server):
         ({"inputs": [BINARY_X]}, 400, "take 12 bytes, got 0"),
         ({"inputs": [X], "outputs": [{"name": "z"}]}, 422, "no output 'z'"),
         ({"inputs": [X], "outputs": [{"name": "y", "parameters": {"classification": 2}}]}, 422, "not supported"),
+        ({"inputs": [X], "parameters": {"sequence_id": 7, "sequence_start": True}}, 422, "not supported"),
         ({}, 400, "inputs"),
         (b"{", 400, "cannot be read"),
     ],

@@ -6,10 +6,12 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from pydantic import SecretStr
 from service_kit import doubling_graph, refused, spin, spinning
 
 import aiogpu_client
-from aiogpu import ArgumentError
+from aiogpu import ArgumentError, Error
+from aiogpu_service.front import token
 from aiogpu_service.settings import Settings
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.process import start_worker
@@ -93,3 +95,10 @@ def test_the_workers_die_with_a_killed_front(tmp_path):
         server.process.kill()
     assert len(family) >= 2
     eventually(lambda: not any(map(is_alive, family)), 5)
+
+
+def test_a_token_that_may_be_guessed_is_for_loopback_only():
+    with pytest.raises(Error, match="16 characters"), token.obtain(SecretStr("hunter2"), "0.0.0.0", 8000):
+        pass
+    with token.obtain(SecretStr("hunter2"), "127.0.0.1", 8000) as checker:
+        assert checker.admits(b"Bearer hunter2")

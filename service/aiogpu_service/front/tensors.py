@@ -39,6 +39,7 @@ class Parameters(Struct, omit_defaults=True):
     # These would change the meaning of a request, so they are refused.
     classification: int = 0
     shared_memory_region: str | None = None
+    sequence_id: int | str = 0
 
 
 class TensorData(Struct, omit_defaults=True):
@@ -172,9 +173,10 @@ def _from_json(what: str, given: TensorData, declared: Tensor) -> NDArray[Any]:
 
 
 def _checked(parameters: Parameters | None) -> Parameters:
-    if parameters is not None and (parameters.classification or parameters.shared_memory_region is not None):
-        raise ArgumentError("the extensions for classification and shared memory are not supported")
-    return parameters or _NO_PARAMETERS
+    given = parameters or _NO_PARAMETERS
+    if given.classification or given.shared_memory_region is not None or given.sequence_id:
+        raise ArgumentError("the extensions for classification, shared memory and sequences are not supported")
+    return given
 
 
 def _check_names(kind: str, names: Sequence[str], declared: Mapping[str, Tensor]) -> None:

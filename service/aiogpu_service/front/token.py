@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hmac
+import ipaddress
 import logging
 import os
 import secrets
@@ -31,6 +32,8 @@ class Token:
 def obtain(given: SecretStr | None, address: str, port: int) -> Iterator[Token]:
     if given is not None:
         if len(given) < _SHORTEST:
+            if not ipaddress.ip_address(address).is_loopback:
+                raise Error(f"beyond loopback, AIOGPU_TOKEN needs at least {_SHORTEST} characters")
             _log.warning("AIOGPU_TOKEN has under %d characters, so it may be guessed", _SHORTEST)
         yield Token(given.get_secret_value())
         return

@@ -43,7 +43,6 @@ class Desk:
         self._job_ended = self.meter.job_ended if settings.metrics else None
         self._data_bytes = self._compiles = 0
         self._checks: dict[type, Callable[[Call, Any], None]] = {
-            wire.Submit: lambda call, request: self._check_job(call, request.job),
             wire.Compile: self._check_compile,
             wire.Store: self._check_store,
             wire.Fetch: self._check_fetch,

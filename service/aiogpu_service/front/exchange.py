@@ -146,7 +146,7 @@ class Exchange:
     async def ask(self, request: Any, attachments: Sequence[Attachment] = (), *, is_a_wait: bool = False) -> Ticket:
         """Returns once it has succeeded. A wait is given up if the client leaves."""
         ticket = Ticket(self.address)
-        ticket.call = call = self.desk.accept(ticket, request, attachments, len(self.body))
+        ticket.follow(call := self.desk.accept(ticket, request, attachments, len(self.body)))
         if is_a_wait:
             await self.wait(ticket, 2 * LONGEST_WAIT)
             self.desk.supervisor.cancel(call)

@@ -1,24 +1,18 @@
 """The ASGI application: the token check, then a hot route or FastAPI."""
 
 import asyncio
-import hashlib
-from collections import Counter
-from collections.abc import Iterable
-from itertools import islice
 
 from starlette.types import Receive, Scope, Send
 
 from aiogpu import Error, OverloadedError
-from aiogpu.protocol.bodies import Job, Source
-from aiogpu.protocol.channel import encode
 from aiogpu.protocol.errors import UnauthorizedError
-from aiogpu.protocol.messages import Compile
 from aiogpu_service.front import page
 from aiogpu_service.front import status as _  # noqa: F401  # It adds its routes.
 from aiogpu_service.front.api import PROBES, STATIC, build_api
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.exchange import Exchange
 from aiogpu_service.front.inference import VERSIONED
+from aiogpu_service.front.inline import InlineKernels
 from aiogpu_service.front.models import Models
 from aiogpu_service.front.replies import UNAUTHORIZED, Response, refusal
 from aiogpu_service.front.results import Alarm, Keys, Results
@@ -35,12 +29,11 @@ class Rest:
         self.results = Results(desk.settings.result_time, desk.settings.result_bytes)
         self.keys = Keys(desk.settings.result_time)
         self.alarm = Alarm()
+        self.inline = InlineKernels(desk)
         self.models = Models(desk)
         self.last_client: object = None  # the address and port of the last to wait
         self._token = token
         self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED + page.ROUTES if route.is_hot}
-        self._inline: dict[bytes, asyncio.Task[str]] = {}  # kernels that came inside jobs, least recently used first
-        self._held: Counter[bytes] = Counter()  # those that a request needs, while it compiles its others
         self._api = build_api(self.answer)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,42 +69,6 @@ class Rest:
             return refusal(error)
         except MemoryError:
             return refusal(OverloadedError("the server is short of memory"))
-
-    async def compile_inline(self, exchange: Exchange, jobs: Iterable[Job]) -> None:
-        """Puts ids in the place of sources."""
-        keys: Counter[bytes] = Counter()
-        try:
-            for job in jobs:
-                if type(job.kernel) is Source:
-                    key = hashlib.sha256(encode(job.kernel)).digest()
-                    keys[key] += 1
-                    self._held[key] += 1
-                    job.kernel = await self._compiled(exchange, job.kernel, key)
-        finally:
-            self._held -= keys
-
-    async def _compiled(self, exchange: Exchange, source: Source, key: bytes) -> str:
-        async def compile_() -> str:
-            return str((await exchange.ask(Compile(0, source))).outcome.kernel.id)
-
-        if (compiling := self._inline.pop(key, None)) is None:
-            self._make_room()
-            compiling = asyncio.create_task(compile_())
-        self._inline[key] = compiling
-        try:
-            return await asyncio.shield(compiling)
-        except Error:
-            self._inline.pop(key, None)
-            raise
-
-    def _make_room(self) -> None:
-        excess = len(self._inline) + 1 - max(self.desk.settings.max_kernels // 4, 1)
-        for key in list(islice((key for key in self._inline if key not in self._held), max(excess, 0))):
-            self._inline.pop(key).add_done_callback(self._evict)
-
-    def _evict(self, compiling: asyncio.Task[str]) -> None:
-        if not compiling.cancelled() and compiling.exception() is None:
-            self.desk.delete(compiling.result())
 
 
 def _is_open(method: str, path: str) -> bool:

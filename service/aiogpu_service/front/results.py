@@ -36,6 +36,13 @@ class Ticket:
         self.attachments: Sequence[Attachment] = ()
         self.waiters: list[asyncio.Future[None]] = []
 
+    def follow(self, call: Call) -> None:
+        """Once it has been accepted, by when it may have been answered too."""
+        if self.outcome is None:
+            self.call = call
+            if self.results is not None:
+                self.results.tickets[self.id] = self
+
     def own(self, identifier: str) -> None:
         """What REST makes stays until it is deleted."""
 

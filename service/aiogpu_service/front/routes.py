@@ -110,7 +110,8 @@ async def submit_job(exchange: Exchange) -> Response:
     if type(job.kernel) is Source or b"idempotency-key" in exchange.headers:
         (ticket,) = await _start_once(exchange, (job,))
     else:
-        ticket = _start(exchange, job)
+        ticket = Ticket(exchange.address, exchange.rest.results)
+        ticket.follow(exchange.desk.accept(ticket, wire.Submit(0, job), (), len(exchange.body)))
     await exchange.wait(ticket, seconds)
     return _job_reply(exchange, _part_with(exchange, ticket))
 
@@ -136,26 +137,14 @@ async def submit_batch(exchange: Exchange) -> Response:
     return exchange.reply(200 if all(ticket.outcome for ticket in tickets) else 202, replies.BatchStatus(statuses))
 
 
-def _start(exchange: Exchange, job: Job) -> Ticket:
-    ticket = Ticket(exchange.address, results := exchange.rest.results)
-    call = exchange.desk.accept(ticket, wire.Submit(0, job), (), len(exchange.body))
-    if ticket.outcome is None:
-        ticket.call, results.tickets[ticket.id] = call, ticket
-    return ticket
-
-
 async def _start_once(exchange: Exchange, jobs: tuple[Job, ...]) -> list[Ticket]:
-    results, tickets = exchange.rest.results, []
+    results, tickets = exchange.rest.results, list[Ticket]()
 
     async def start() -> list[str]:
-        await exchange.rest.compile_inline(exchange, jobs)
-        if len(jobs) == 1:
-            tickets.append(_start(exchange, jobs[0]))
-        else:
-            tickets.extend(Ticket(exchange.address, results) for _ in jobs)
-            for ticket, call in zip(tickets, exchange.desk.accept_jobs(tickets, jobs, len(exchange.body)), strict=True):
-                if ticket.outcome is None:
-                    ticket.call, results.tickets[ticket.id] = call, ticket
+        await exchange.rest.inline.compile(exchange, jobs)
+        tickets.extend(Ticket(exchange.address, results) for _ in jobs)
+        for ticket, call in zip(tickets, exchange.desk.accept_jobs(tickets, jobs, len(exchange.body)), strict=True):
+            ticket.follow(call)
         return [ticket.id for ticket in tickets]
 
     identifiers = await exchange.once(start)
@@ -286,7 +275,7 @@ async def create_graph(exchange: Exchange) -> Response:
 
 
 async def launch(exchange: Exchange, graph: Graph) -> GraphInfo:
-    await exchange.rest.compile_inline(exchange, graph.steps + (graph.handler.steps if graph.handler else ()))
+    await exchange.rest.inline.compile(exchange, graph.steps + (graph.handler.steps if graph.handler else ()))
     return (await exchange.ask(wire.Launch(0, graph))).outcome.graph  # type: ignore[no-any-return]
 
 

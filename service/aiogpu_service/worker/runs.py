@@ -7,8 +7,8 @@ import numpy as np
 
 from aiogpu import JobTimeoutError
 from aiogpu.protocol import messages as wire
-from aiogpu.protocol.arrays import INLINE, Attachment, pack_result, spell
-from aiogpu.protocol.bodies import Array, Job
+from aiogpu.protocol.arrays import INLINE, Attachment, pack, pack_result
+from aiogpu.protocol.bodies import Job
 from aiogpu.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -45,17 +45,19 @@ class JobRun(Run):
         self.is_kernel = is_kernel
 
     def set_result(self, result: Any) -> None:
+        """With at most one small array, the reply leaves at once."""
         worker, task, outputs = self.worker, self.task, self.outputs
         del worker.tasks[self.call]
-        array = (result if outputs[0] is None else outputs[0]) if len(outputs) == 1 else None
-        if type(result) is np.ndarray and not outputs and result.nbytes <= INLINE and result.dtype.kind in "biuf":
-            returned = (Array(spell(result.dtype), result.shape, result.tobytes()),)  # type: ignore[arg-type]
-            worker.outlet.send(wire.Done(self.call, returned, task.place, task.elapsed, _FIRST), (), not worker.tasks)
-        elif not self.is_kernel or len(outputs) > 1 or (array is not None and array.nbytes > INLINE):
-            worker.answer(self.call, self._collect(result))
+        if self.is_kernel and len(outputs) <= 1:
+            array, returned = outputs[0] if outputs and outputs[0] is not None else result, None
+        elif type(result) is np.ndarray and not outputs and result.dtype.kind in "biuf":
+            array, returned = result, _FIRST
         else:
-            packed = () if array is None else (Array(spell(array.dtype), array.shape, array.tobytes()),)
-            worker.outlet.send(wire.Done(self.call, packed, task.place, task.elapsed), (), not worker.tasks)
+            return worker.answer(self.call, self._collect(result))
+        if array is not None and array.nbytes > INLINE:
+            return worker.answer(self.call, self._collect(result))
+        done = wire.Done(self.call, () if array is None else (pack(array, []),), task.place, task.elapsed, returned)
+        return worker.outlet.send(done, (), not worker.tasks)
 
     async def _collect(self, result: Any) -> tuple[wire.Message, list[Attachment]]:
         count = sum(each is None for each in self.outputs)

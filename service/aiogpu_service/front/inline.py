@@ -1,0 +1,57 @@
+"""Kernels whose source came inside a job. They stay compiled for the next such job, until newer ones need the room."""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+from aiogpu import Error
+from aiogpu.protocol.bodies import Job, Source
+from aiogpu.protocol.channel import encode
+from aiogpu.protocol.messages import Compile
+from aiogpu_service.front.desk import Desk
+from aiogpu_service.front.exchange import Exchange
+
+
+class InlineKernels:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+        self._kernels: dict[bytes, asyncio.Task[str]] = {}  # least recently used first
+        self._held: Counter[bytes] = Counter()  # those that a request needs, while it compiles its others
+
+    async def compile(self, exchange: Exchange, jobs: Iterable[Job]) -> None:
+        """Puts ids in the place of sources."""
+        keys: Counter[bytes] = Counter()
+        try:
+            for job in jobs:
+                if type(job.kernel) is Source:
+                    key = hashlib.sha256(encode(job.kernel)).digest()
+                    keys[key] += 1
+                    self._held[key] += 1
+                    job.kernel = await self._compiled(exchange, job.kernel, key)
+        finally:
+            self._held -= keys
+
+    async def _compiled(self, exchange: Exchange, source: Source, key: bytes) -> str:
+        async def compile_() -> str:
+            return str((await exchange.ask(Compile(0, source))).outcome.kernel.id)
+
+        if (compiling := self._kernels.pop(key, None)) is None:
+            self._make_room()
+            compiling = asyncio.create_task(compile_())
+        self._kernels[key] = compiling
+        try:
+            return await asyncio.shield(compiling)
+        except Error:
+            self._kernels.pop(key, None)
+            raise
+
+    def _make_room(self) -> None:
+        excess = len(self._kernels) + 1 - max(self._desk.settings.max_kernels // 4, 1)
+        for key in list(islice((key for key in self._kernels if key not in self._held), max(excess, 0))):
+            self._kernels.pop(key).add_done_callback(self._evict)
+
+    def _evict(self, compiling: asyncio.Task[str]) -> None:
+        if not compiling.cancelled() and compiling.exception() is None:
+            self._desk.delete(compiling.result())

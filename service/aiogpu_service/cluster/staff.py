@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Self
 
+import msgspec
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -25,6 +26,7 @@ _FIRST_WAIT, _REST_WAIT = 30, 5  # at the start, for one worker and then for the
 _GRACE = 5  # for an actor to say that its worker did not start in time
 _LONGEST_PAUSE = 60  # before a worker that did not start is tried again
 _HEAD_TIME = 5  # for which the head may be out of reach
+_SPIN_FACTOR = 4  # A worker must stay awake for a round trip through Ray, or it falls asleep between any two loads.
 
 _Seat = tuple[str, int]  # a node's id, and which of its GPUs
 
@@ -42,7 +44,7 @@ class Staff:
     def __init__(self, supervisor: Supervisor, settings: Settings, config: Config) -> None:
         self._supervisor = supervisor
         self._settings = settings.model_copy(update={"spin": 0})  # A front that spins keeps the GIL from Ray.
-        self._config = config
+        self._config = msgspec.structs.replace(config, spin=_SPIN_FACTOR * config.spin)
         self._gpus = int(config.devices is None)  # for each worker
         self._seats: dict[_Seat, asyncio.Task[None]] = {}
         self._heard = monotonic()  # from the head

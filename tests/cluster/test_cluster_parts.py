@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 from aiogpu import Error
+from aiogpu.protocol.messages import Done
 from aiogpu_service.cluster.connection import _environment_for
 from aiogpu_service.cluster.ferry import Ferry
 from aiogpu_service.cluster.loads import Sequencer
+from aiogpu_service.front.results import Results, Ticket
 
 
 def test_a_folder_with_the_name_of_the_app_does_not_hide_it(tmp_path, monkeypatch):
@@ -75,6 +77,14 @@ async def test_a_ferry_that_has_ended_holds_no_array():
     await asyncio.sleep(0)
     ferry.post((0, b"", [arrays.pop()]))
     assert [each() for each in kept] == [None, None]
+
+
+def test_a_result_that_is_kept_lets_go_of_what_it_came_with():
+    ticket, load = Ticket("", results := Results(60, 1 << 20, copies=True)), np.arange(100, dtype="uint8")
+    ticket.reply(None, Done(0), [load[7:9]])
+    load = weakref.ref(load)
+    results.tidy()
+    assert (load(), results.find(ticket.id).attachments[0].tolist()) == (None, [7, 8])
 
 
 async def test_an_actor_that_is_stuck_is_given_up():

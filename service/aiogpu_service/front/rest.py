@@ -26,7 +26,7 @@ class Rest:
     def __init__(self, desk: Desk, token: Token) -> None:
         self.desk = desk
         self.loop = asyncio.get_running_loop()
-        self.results = Results(desk.settings.result_time, desk.settings.result_bytes)
+        self.results = Results(desk.settings.result_time, desk.settings.result_bytes, copies=bool(desk.settings.ray))
         self.keys = Keys(desk.settings.result_time)
         self.alarm = Alarm()
         self.inline = InlineKernels(desk)

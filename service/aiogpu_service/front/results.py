@@ -86,11 +86,14 @@ class Alarm:
 class Results:
     """Jobs by id. One that has ended is kept for `seconds`, unless newer ones need the room."""
 
-    def __init__(self, seconds: float, budget: int) -> None:
+    def __init__(self, seconds: float, budget: int, *, copies: bool) -> None:
         self.tickets: dict[str, Ticket] = {}
         self._seconds = seconds
         self._room = self._budget = budget
         self._ended: OrderedDict[str, tuple[float, int]] = OrderedDict()  # with its expiry and its size
+        # In a cluster, an attachment pins all that came with it in Ray's object store. So those that stay are copied.
+        self._copies = copies
+        self._to_copy: list[str] = []
 
     def find(self, identifier: str) -> Ticket:
         if identifier not in self.tickets:
@@ -112,6 +115,8 @@ class Results:
         self.tickets[ticket.id] = ticket
         self._ended[ticket.id] = monotonic() + self._seconds, nbytes
         self._room -= nbytes
+        if ticket.attachments and self._copies:
+            self._to_copy.append(ticket.id)
         while self._room < 0 and len(self._ended) > 1:
             self.drop(next(iter(self._ended)))
 
@@ -119,6 +124,9 @@ class Results:
         now = monotonic()
         while self._ended and self._ended[oldest := next(iter(self._ended))][0] < now:
             self.drop(oldest)
+        while self._to_copy:
+            if (ticket := self.tickets.get(self._to_copy.pop())) is not None:
+                ticket.attachments = [each.copy() for each in ticket.attachments]
 
     def drop(self, identifier: str) -> None:
         if identifier in self._ended:

@@ -22,7 +22,7 @@ WINDOW = 1024  # the most tasks that are planned together, or replayed as one gr
 LONGEST_CHAIN = 60
 _SLICE = 0.001
 _SENT_ALONE = 30  # So many tasks that differ only in their numbers may be the start of a long chain.
-_LONGEST_REST = 1.0
+_LONGEST_REST, _LONGEST_LOAD = 1.0, 10.0  # The first load of a process also starts CUDA.
 _BRIEF_REST, _BRIEF_RESTS = 0.005, 8
 
 
@@ -38,7 +38,8 @@ class Sender:
         self._planner = Planner(scheduler)
         self._outbox: deque[Iterator[None]] = deque()  # Each yields wherever it can pause.
         self._alone: dict[int, tuple[asyncio.Future[Any], int]] = {}  # the first job and a count, by id of options
-        self._rest: tuple[asyncio.Future[Any], float] | None = None  # until that job has ended, or that time
+        # Until that job has ended, or the first time, or while kernels are loading, the second.
+        self._rest: tuple[asyncio.Future[Any], float, float] | None = None
         self._brief_rests = 0
         self._is_due = self._is_closed = False
 
@@ -102,8 +103,11 @@ class Sender:
                 asyncio.get_running_loop().call_soon(self._resume)
 
     def _is_resting(self) -> bool:
-        if self._rest is not None and (self._rest[0].done() or clock() > self._rest[1]):
-            self._rest = None
+        if self._rest is not None:
+            job, usual, latest = self._rest
+            is_loading = any(device.gpu.loading for device in self._scheduler.devices)
+            if job.done() or clock() > (latest if is_loading else usual):
+                self._rest = None
         return self._rest is not None
 
     def _in_order(self, tasks: list[FlowTask]) -> Iterator[None]:
@@ -153,10 +157,10 @@ class Sender:
         first, count = self._alone.get(form, (job, 0))
         self._alone[form] = first, count + 1
         if count == _SENT_ALONE:
-            self._rest = first, clock() + _LONGEST_REST
+            self._rest = first, clock() + _LONGEST_REST, clock() + _LONGEST_LOAD
         elif count and not count % _SENT_ALONE and self._brief_rests < _BRIEF_RESTS:
             self._brief_rests += 1  # While sending keeps the loop busy, no kernel is seen to be short.
-            self._rest = job, clock() + _BRIEF_REST
+            self._rest = job, clock() + _BRIEF_REST, clock() + _BRIEF_REST
 
     def _submit(self, task: FlowTask, options: dict[str, Any]) -> Job:
         # The scheduler fails only the jobs that were already waiting for the one that failed.

@@ -80,6 +80,7 @@ class Device:
         self.memory = Budget(self, min(limit or self.memory_total, self.memory_total))
         self.library = Library(self)
         self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
+        self.last_function_stream: Stream | None = None  # Its thread is the quickest to wake, and its caches are warm.
         self.states: dict[object, Any] = {}  # what the `setup` of each function has built
         self.tenancies: set[Tenancy] = set()  # of residents
         self.is_open = False

@@ -106,6 +106,10 @@ class FunctionTask(PythonCall):
         elif self.fetch(device) and not self.chain(device, False):
             self.stand_in(device.computes, self.board)
 
+    def preferred_stream(self) -> Stream | None:
+        assert self.device is not None
+        return super().preferred_stream() or self.device.last_function_stream
+
     def _stow(self, stream: Stream) -> bool:
         """Its arrays travel with it. Each still gets a block, which the function may keep. False if one is lacking."""
         stowed = [operand for operand in self.own_operands() if operand.needs_block]
@@ -129,7 +133,7 @@ class FunctionTask(PythonCall):
             for argument, mode in zip(self.arguments, self.modes, strict=True)
         ]
         self.flight = flight = departure.board(None, UNKNOWN, False)
-        self.started = True
+        self.started, stream.device.last_function_stream = True, stream
         flight.tasks.append(self)
         self.run_on_worker(flight, functools.partial(self._call_in, stream, list(self.arguments), blocks))
 

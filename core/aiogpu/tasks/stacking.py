@@ -87,7 +87,6 @@ class Stack:
         self._batches = dict.fromkeys(first.dispatcher.devices if first.device is None else [first.device], 0)
         self._calls: list[StackedCall] = []
         self._rows = 0
-        self.streams: dict[Device, Stream] = {}  # that ran the last batch, so that their threads' caches are warm
         self._alarm: asyncio.Handle | None = None
 
     def add(self, call: StackedCall) -> None:
@@ -162,11 +161,7 @@ class Batch(FunctionTask):
         """Beside another batch, the loop could ask only through the device's thread, which takes as long as a batch."""
         self._outwait_caller = outwait_later(self, self.device)
 
-    def preferred_stream(self) -> Stream | None:
-        return self._stack.streams.get(self.device)
-
     def board(self, stream: Stream) -> None:
-        self._stack.streams[self.device] = stream
         self._calls = [call for call in self._calls if call.line is self]  # Some may have been cancelled.
         for call in self._calls:
             call.started, call.device = True, self.device

@@ -75,10 +75,11 @@ class Link(Channel):
 class Vigil:
     """Keeps the loop turning for a moment, so that the next message need not wake the process."""
 
-    __slots__ = ("_loop", "_seconds", "_until", "link")
+    __slots__ = ("_loop", "_seconds", "_until", "link", "patience")
 
     def __init__(self, seconds: float, link: Link | None = None) -> None:
         self.link = link  # whose mailbox it watches
+        self.patience = 0.0  # of each turn's look there
         self._loop = asyncio.get_running_loop()
         self._seconds = seconds
         self._until = 0.0
@@ -98,6 +99,6 @@ class Vigil:
         if clock() < self._until and not Workers.under_way:  # A loop that spins would keep the GIL from them.
             self._loop.call_soon(self._turn)
             if self.link is not None:
-                self.link.look()
+                self.link.look(self.patience)
         else:
             self._until = 0.0

@@ -27,6 +27,8 @@ from aiogpu_service.worker.compiler import confine_compilers
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.worker import Outlet, Worker
 
+_STARE = 20e-6  # A request that comes during a turn of the loop must wait for that turn's system call.
+
 _log = logging.getLogger("aiogpu")
 
 
@@ -39,6 +41,7 @@ class FrontLink(Link):
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
         self.worker.receive(messages, attachments)
+        self._vigil.patience = _STARE if self.worker.is_idle else 0
         self._vigil.keep()
 
     def reserve(self, nbytes: int) -> Attachment | None:

@@ -80,6 +80,10 @@ class Worker:
         }
         self._watchdog = asyncio.create_task(self._watch())
 
+    @property
+    def is_idle(self) -> bool:
+        return not self.tasks and not self._answers
+
     def hello(self) -> wire.Hello:
         devices = [
             DeviceInfo(each.index, each.name, self.node, each.backend.kind, each.memory_total)

@@ -27,7 +27,7 @@ TOKEN = secrets.token_urlsafe()
 Doubler = Callable[[NDArray[np.float32]], Awaitable[NDArray[np.float32]]]
 
 _START_TIME = 120
-_LARGE = 1 << 20  # An array over this is sent from where it lies, as it is to the rivals.
+_LARGE = 1 << 20
 _LENGTH = "Inference-Header-Content-Length"
 
 
@@ -97,9 +97,20 @@ async def rival(name: str, workers: int = 1, size: int = 1) -> AsyncIterator[Dou
         yield double
 
 
-async def _one_by_one(parts: Sequence[Any]) -> AsyncIterator[memoryview]:
-    for part in parts:
-        yield memoryview(part).cast("B")
+def body_of(*parts: Any, **headers: str) -> dict[str, Any]:
+    """Options for aiohttp, on every side. It would join a large body to the head, so that is sent where it lies."""
+    views = [memoryview(part).cast("B") for part in parts]
+    if (size := sum(map(len, views))) <= _LARGE:
+        is_lent = len(parts) == 1 and type(parts[0]) is not bytearray  # With a view left, that could not be resized.
+        return {"data": views[0] if is_lent else b"".join(views), "headers": headers}
+
+    async def one_by_one() -> AsyncIterator[memoryview]:
+        yield views[0][:1]
+        yield views.pop(0)[1:]
+        while views:
+            yield views.pop(0)
+
+    return {"data": one_by_one(), "headers": headers | {"Content-Length": str(size)}}
 
 
 class Service:
@@ -111,10 +122,10 @@ class Service:
         return aiogpu_client.connect(self.url, TOKEN)
 
     async def post(self, path: str, body: object, method: str = "POST") -> Any:
-        return await self.send(method, path, msgspec.msgpack.encode(body), msgspec.msgpack.decode)
+        return await self.send(method, path, msgspec.msgpack.decode, data=msgspec.msgpack.encode(body))
 
-    async def send(self, method: str, path: str, data: object, decode: Callable[[bytes], Any]) -> Any:
-        async with self.http.request(method, path, data=data) as response:
+    async def send(self, method: str, path: str, decode: Callable[[bytes], Any], **options: Any) -> Any:
+        async with self.http.request(method, path, **options) as response:
             if response.status >= 400:
                 raise RuntimeError(f"{path} answered {response.status}: {await response.read()!r}")
             return decode(await response.read() or b"\xc0")
@@ -127,11 +138,8 @@ class Service:
 
         async def call(*arrays: NDArray[np.float32]) -> NDArray[np.float32]:
             header = msgspec.json.encode(request)
-            parts, headers = (header, *map(np.ascontiguousarray, arrays)), {_LENGTH: str(len(header))}
-            if is_large := arrays[0].nbytes > _LARGE:
-                headers["Content-Length"] = str(len(header) + sum(each.nbytes for each in arrays))
-            data = _one_by_one(parts) if is_large else b"".join(parts)
-            async with self.http.post(path, data=data, headers=headers) as response:
+            options = body_of(header, *map(np.ascontiguousarray, arrays), **{_LENGTH: str(len(header))})
+            async with self.http.post(path, **options) as response:
                 body = await response.read()
                 if response.status != 200:
                     raise RuntimeError(f"{path} answered {response.status}: {body!r}")

@@ -13,6 +13,7 @@ import numpy as np
 from aiogpu import each, out, read, write
 from benchmarks.graphs import doubling
 from benchmarks.kernels import call_in_cupy, source_of, twice
+from benchmarks.remote import _servers
 from benchmarks.wide.cases import Case, double, kernel_named
 
 if TYPE_CHECKING:
@@ -40,8 +41,7 @@ async def in_fastapi(http: "aiohttp.ClientSession", case: Case, _: object) -> Ca
     paths = itertools.cycle(f"/call/{name}/{len(case.arrays)}/{case.steps}" for name in case.kernels)
 
     async def call(*arrays: Any) -> Any:
-        body = b"".join(arrays) if len(arrays) > 1 else np.ascontiguousarray(arrays[0]).data.cast("B")
-        async with http.post(next(paths), data=body) as response:
+        async with http.post(next(paths), **_servers().body_of(*map(np.ascontiguousarray, arrays))) as response:
             return np.frombuffer(await response.read(), np.float32)
 
     return (lambda: asyncio.gather(*map(call, case.arrays[0]))) if case.feature == "map" else lambda: call(*case.arrays)
@@ -141,7 +141,7 @@ async def in_rest(service: "Service", case: Case, stack: contextlib.AsyncExitSta
 
     async def post(path: str, body: object, method: str = "POST") -> Any:
         _encode_into(body, buffer)
-        return await service.send(method, path, buffer, _decode)
+        return await service.send(method, path, _decode, **_servers().body_of(buffer))
 
     def body(*arrays: Any) -> dict[str, Any]:
         return {"kernel": next(kernels), "args": [*map(_sent, arrays), *case.weights, {"out": n}, n], "threads": n}
@@ -160,7 +160,7 @@ async def in_rest(service: "Service", case: Case, stack: contextlib.AsyncExitSta
     async def data() -> Any:
         path = "/v1/data/" + (await post("/v1/data", _sent(x))).id
         stack.push_async_callback(service.post, path, None, "DELETE")
-        return _received(await service.send("GET", path, None, _decode))
+        return _received(await service.send("GET", path, _decode))
 
     async def step() -> Any:
         return _received((await post(f"{graph}/step", {"inputs": {"a": _sent(x)}})).outputs["y"])

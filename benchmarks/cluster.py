@@ -29,9 +29,9 @@ __global__ void rest(const int* x, int* y) {
 
 
 @contextlib.asynccontextmanager
-async def _service(nodes: RayNodes, *options: str) -> AsyncIterator[tuple[Any, int]]:
+async def _service(nodes: RayNodes, *options: str, **variables: str) -> AsyncIterator[tuple[Any, int]]:
     """A client, and the front's pid."""
-    with mock.patch.dict(os.environ, nodes.environment | {"AIOGPU_LOG_LEVEL": "warning"}):
+    with mock.patch.dict(os.environ, nodes.environment | variables, AIOGPU_LOG_LEVEL="warning"):
         _, front = _servers().start_service("--ray", nodes.address, *options)
     try:
         async with (
@@ -68,7 +68,7 @@ def _cpu_time(pid: int, sampler: Sampler, amount: float) -> Sampler:
     return sample
 
 
-async def small_jobs(_: Scheduler) -> AsyncIterator[Result]:
+async def small_jobs(_scheduler: Scheduler) -> AsyncIterator[Result]:
     """With no GPU, ours run on the CPU device, and the plain actor uses NumPy."""
     on_gpu = bool(aiogpu.device_count())
     with RayNodes(num_gpus=1, object_store_memory=_OBJECT_STORE) as nodes, contextlib.ExitStack() as stack:
@@ -77,16 +77,18 @@ async def small_jobs(_: Scheduler) -> AsyncIterator[Result]:
 
         stack.enter_context(ray.init(nodes.address, logging_level=logging.ERROR))
         actor = _plain_actor(on_gpu)
-        async with _service(nodes) as (client, front):
 
-            def ours(x: Any) -> Any:
-                return client.submit(twice, x, out(x.size, "float32"), x.size, threads=x.size)
+        def ours(x: Any) -> Any:
+            return client.submit(twice, x, out(x.size, "float32"), x.size, threads=x.size)
 
+        async with _service(nodes) as (client, _):
             rates = await side_by_side(_many_callers(ours, 50), _many_callers(actor.double.remote, 15), rounds=5)
             yield Result("32 callers, against a plain Ray actor", "jobs/s", *rates, at_least=4)
             times = await side_by_side(*(_one_caller(each, count=30) for each in (ours, actor.double.remote)), rounds=3)
             yield Result("one caller", "us", *times)
 
+        # Polling would count as work. The option only keeps it from being taken for the first server.
+        async with _service(nodes, "--host", "127.0.0.1", AIOGPU_SPIN="0") as (client, front):
             nbytes = 32 << 20
             lone, crowded, byte = await side_by_side(
                 _cpu_time(front, _one_caller(ours, count=100), 100),

@@ -27,7 +27,7 @@ def nodes():
 
 @pytest.fixture(scope="module")
 def server(nodes):
-    with serve(nodes) as server:
+    with serve(nodes, spin=0.001) as server:
         yield server
 
 

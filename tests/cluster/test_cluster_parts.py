@@ -6,6 +6,7 @@ import gc
 import random
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -40,37 +41,39 @@ def test_parcels_keep_their_order_however_loads_arrive(seed):
     np.testing.assert_equal([parcel for load in loads for parcel in receiver.arrive(load)], sent)
 
 
-async def test_small_jobs_share_a_call_and_a_reply_is_freed_without_the_collector():
-    def remote(load):
-        loads.append(load)
-        crossings.append(crossing := concurrent.futures.Future())
-        return SimpleNamespace(future=lambda: crossing)
-
-    loads, crossings = [], []
-    ferry = Ferry(SimpleNamespace(cross=SimpleNamespace(remote=remote)))
+async def test_small_jobs_share_a_call():
+    loads = []
+    ferry = Ferry(SimpleNamespace(cross=SimpleNamespace(remote=loads.append)), mock.Mock())
     for _ in range(32):
         ferry.post((0, bytes(4200), ()))
     await asyncio.sleep(0)
     assert [len(load) // 4200 for load in loads] == [32]
+
+
+async def test_a_reply_is_freed_without_the_collector():
+    pytest.importorskip("ray")
+    from aiogpu_service.cluster.quay import Quay
+
+    futures, arrived = [concurrent.futures.Future()], []
+    kept = weakref.ref(futures[0])
+    Quay(0).expect(SimpleNamespace(future=lambda: futures[0]), arrived.append)
     gc.disable()
     try:
-        kept = weakref.ref(crossings[0])
-        crossings.pop().set_result(Sequencer().depart())
+        futures.pop().set_result(b"reply")
         await asyncio.sleep(0)
-        assert kept() is None
+        assert (kept(), arrived) == (None, [b"reply"])
     finally:
         gc.enable()
-        ferry.ended.cancel()
 
 
 async def test_a_worker_that_is_starting_fails_with_its_actor():
-    (ferry := Ferry(None)).end(Error("its node has died"))
+    (ferry := Ferry(None, None)).end(Error("its node has died"))
     with pytest.raises(Error, match="its node has died"):
         await ferry.start_worker()
 
 
 async def test_a_ferry_that_has_ended_holds_no_array():
-    ferry, arrays = Ferry(None), [np.zeros(1, "uint8") for _ in range(2)]
+    ferry, arrays = Ferry(None, None), [np.zeros(1, "uint8") for _ in range(2)]
     kept = [*map(weakref.ref, arrays)]
     ferry.post((0, b"", [arrays.pop()]))
     ferry.end(Error("its node has died"))

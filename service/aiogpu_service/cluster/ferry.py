@@ -1,11 +1,9 @@
 """The front's end of an actor. A call of Ray's costs as much as thirty small jobs, so each carries all that is due."""
 
 import asyncio
-import concurrent.futures
 import itertools
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from aiogpu import Error
 from aiogpu.protocol.arrays import Attachment
@@ -17,6 +15,9 @@ from aiogpu_service import installed_version
 from aiogpu_service.cluster.connection import helpers
 from aiogpu_service.cluster.loads import DIRECT, END, LINGER, MOST_CROSSINGS, START, Load, Parcel, Sequencer
 from aiogpu_service.front.children import Listener
+
+if TYPE_CHECKING:
+    from aiogpu_service.cluster.quay import Quay
 
 _decode = Decoder(Reply | Fault).decode
 
@@ -52,10 +53,11 @@ class RemoteWorker:
 class Ferry:
     """One crossing is always under way: for replies to come back by, and so that Ray reports the actor's death."""
 
-    def __init__(self, keeper: Any) -> None:
+    def __init__(self, keeper: Any, quay: "Quay") -> None:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[str] = self._loop.create_future()  # with the reason
         self._keeper = keeper
+        self._quay = quay
         self._numbers = itertools.count()
         self._workers: dict[int, RemoteWorker] = {}
         self._loads = Sequencer()
@@ -97,22 +99,21 @@ class Ferry:
         while self._crossings < (MOST_CROSSINGS if self._loads.outbox else 1) and not self.ended.done():
             self._crossings += 1
             if isinstance(load := self._loads.depart(), bytes) and len(load) < DIRECT:
-                self._cross(load)
+                self._cross(load, self._quay.expect)
             else:  # Ray copies it to the object store, and may wait for room there.
-                helpers.submit(self._cross, load)
+                helpers.submit(self._cross, load, self._quay.watch)
 
-    def _cross(self, load: Load) -> None:
+    def _cross(self, load: Load, follow: Callable[..., None]) -> None:
         try:
-            # A callback that named its own future would be a cycle, and keep the reply in the object store.
-            self._keeper.cross.remote(load).future().add_done_callback(partial(notify, self._loop, self._arrive))
+            follow(self._keeper.cross.remote(load), self._arrive)
         except Exception as error:
             notify(self._loop, self.end, error)
 
-    def _arrive(self, crossing: concurrent.futures.Future[Load]) -> None:
+    def _arrive(self, back: Load | BaseException) -> None:
         self._crossings -= 1
-        if (error := crossing.exception()) is not None:
-            return self.end(error)
-        for number, frame, attachments in self._loads.arrive(crossing.result()):
+        if isinstance(back, BaseException):
+            return self.end(back)
+        for number, frame, attachments in self._loads.arrive(back):
             if (worker := self._workers.get(number)) is not None:
                 worker.receive(frame, attachments)
         if self._loads.outbox:

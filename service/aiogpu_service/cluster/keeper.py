@@ -110,6 +110,8 @@ class _Relay:
                 self._workers.pop(number).kill()
             else:
                 worker.send(msgspec.Raw(request), attachments and [*map(self._share, attachments)])  # type: ignore[arg-type]
+        if len(parcels) > 1 and self._waiting > len(self._wanted) and not self._replies:
+            self._wanted.appendleft(0)  # One that came empty goes back now, since a crowd needs every crossing.
         self._plan()
 
     async def _start(self, number: int) -> None:

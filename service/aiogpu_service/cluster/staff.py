@@ -16,6 +16,7 @@ from aiogpu_service.cluster.connection import helpers, knock
 from aiogpu_service.cluster.ferry import Ferry, RemoteWorker, explain
 from aiogpu_service.cluster.keeper import Keeper
 from aiogpu_service.cluster.loads import MOST_CROSSINGS, RAY_SETTINGS
+from aiogpu_service.cluster.quay import Quay
 from aiogpu_service.front.post import Post
 from aiogpu_service.front.supervisor import Supervisor
 from aiogpu_service.settings import Settings
@@ -26,7 +27,7 @@ _FIRST_WAIT, _REST_WAIT = 30, 5  # at the start, for one worker and then for the
 _GRACE = 5  # for an actor to say that its worker did not start in time
 _LONGEST_PAUSE = 60  # before a worker that did not start is tried again
 _HEAD_TIME = 5  # for which the head may be out of reach
-_SPIN_FACTOR = 4  # A worker must stay awake for a round trip through Ray, or it falls asleep between any two loads.
+_SPIN_FACTOR = 4  # To poll is of use only if it outlasts a round trip through Ray.
 
 _Seat = tuple[str, int]  # a node's id, and which of its GPUs
 
@@ -43,8 +44,9 @@ _Keeper: Any = ray.remote(
 class Staff:
     def __init__(self, supervisor: Supervisor, settings: Settings, config: Config) -> None:
         self._supervisor = supervisor
-        self._settings = settings.model_copy(update={"spin": 0})  # A front that spins keeps the GIL from Ray.
+        self._settings = settings.model_copy(update={"spin": 0})  # Posts do not poll, since the quay does.
         self._config = msgspec.structs.replace(config, spin=_SPIN_FACTOR * config.spin)
+        self._quay = Quay(self._config.spin)
         self._gpus = int(config.devices is None)  # for each worker
         self._seats: dict[_Seat, asyncio.Task[None]] = {}
         self._heard = monotonic()  # from the head
@@ -130,7 +132,7 @@ class Staff:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         placed = _Keeper.options(num_gpus=self._gpus, scheduling_strategy=there)
         keeper = await _ask(placed.remote, self._config)
-        ferry = Ferry(keeper)
+        ferry = Ferry(keeper, self._quay)
 
         async def launch() -> RemoteWorker:
             try:

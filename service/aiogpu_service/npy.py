@@ -19,7 +19,8 @@ class Header(NamedTuple):
 
 def read_header(start: bytes) -> Header:
     """From the start of a file. It raises `ValueError`."""
-    return _parse(start[: start.find(b"\n", 12, LONGEST_HEADER) + 1 or LONGEST_HEADER])
+    text = 10 if start[6:7] == b"\1" else 12  # It follows the version and its own length.
+    return _parse(start[: min(text + int.from_bytes(start[8:text], "little"), LONGEST_HEADER)])
 
 
 @functools.lru_cache(maxsize=16)

@@ -222,3 +222,9 @@ async def test_a_client_that_spins_for_a_reply_gives_up_in_time(server, monkeypa
         start = time.thread_time()
         await client.submit("nap", 0.5, device="host")
         assert time.thread_time() - start < 0.2
+
+
+async def test_jobs_that_are_each_within_the_limit_on_lists_can_be_sent_together(scheduler):
+    rows = [[1]] * 100_000
+    outcomes = await asyncio.gather(*(scheduler.submit("unknown", rows) for _ in range(24)), return_exceptions=True)
+    assert {type(each) for each in outcomes} == {NotFoundError}

@@ -6,9 +6,12 @@ import signal
 
 import numpy as np
 import pytest
+from msgspec import msgpack
+from websockets.asyncio.client import connect
 
 import aiogpu_client
 from aiogpu import DependencyError, Graph, OverloadedError
+from aiogpu.protocol import SUBPROTOCOL
 from serving import TOKEN, Server, eventually
 from support import inc, twice
 
@@ -92,3 +95,14 @@ async def test_a_replay_between_the_failure_and_a_job(server, scheduler):
         os.kill(worker, signal.SIGCONT)
     outcomes = await asyncio.gather(*jobs, return_exceptions=True)
     assert [*map(type, outcomes[1:]), await second.get()] == [DependencyError, DependencyError, 2]
+
+
+async def test_the_number_of_a_call_that_failed_may_be_used_again(server):
+    url, headers = server.url.replace("http", "ws") + "/v1/ws", {"Authorization": f"Bearer {TOKEN}"}
+    async with connect(url, subprotocols=[SUBPROTOCOL], additional_headers=headers) as socket:
+        await socket.recv()
+        outcomes = []
+        for call, function, needs in ((1, "unknown", []), (2, "echo", [1]), (1, "echo", []), (2, "echo", [1])):
+            await socket.send(msgpack.encode([["submit", call, {"function": function}, 0, needs]]))
+            outcomes.append(msgpack.decode(await socket.recv())[0][0])
+    assert outcomes == ["failed", "failed", "done", "done"]

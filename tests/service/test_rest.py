@@ -197,6 +197,11 @@ def test_data_as_npy(server, x):
     np.testing.assert_array_equal(np.load(io.BytesIO(reply.body)), x, strict=True)
 
 
+def test_the_header_of_a_npy_may_have_several_lines(server):
+    data = server.create("data", npy(np.ones(2)).replace(b", 'shape'", b",\n'shape'"))
+    assert server.get(f"/v1/data/{data}").body["values"] == [1, 1]
+
+
 def test_a_bad_npy_is_refused(server):
     whole = npy(np.ones(4))
     refused(server.post("/v1/data", npy(np.array([{}]), allow_pickle=True)), 422, "ArgumentError", "object")

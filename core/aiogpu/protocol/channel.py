@@ -61,7 +61,7 @@ class Channel(WebSocket):
     def send(self, message: Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None:
         """Attachments must stay as they are until they have arrived. A message that `is_alone` expects no company."""
         encoded = encode(message)
-        if attachments or len(encoded) > self.frame_limit >> 4:
+        if attachments or len(encoded) > self.frame_limit >> 8:  # A full frame of the rest has few enough lists.
             return self._send_bulky(encoded, attachments)
         outbox = self._outbox
         outbox.append(encoded)

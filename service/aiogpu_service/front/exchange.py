@@ -75,7 +75,7 @@ class Exchange:
     async def read(self, *, is_binary: bool = False) -> bytes:
         declared = int(self.headers.get(b"content-length", 0))
         self._check_size(declared, is_binary=True)
-        message = await self._receive()
+        message = await (self._receive() if "is_whole" in self._scope else self._await_piece())
         body: bytes = message.get("body", b"")
         is_binary = is_binary or self.is_msgpack or npy.MAGIC.startswith(body[: len(npy.MAGIC)])
         if message.get("more_body"):
@@ -95,16 +95,20 @@ class Exchange:
                     self._check_size(wanted, is_binary)
                     desk.check_room(0, wanted - held)
                     desk.arriving, held = desk.arriving + wanted - held, wanted
-                async with asyncio.timeout(_READ_TIME):
-                    message = await self._receive()
+                message = await self._await_piece()
                 pieces.append(message.get("body", b""))
                 size += len(pieces[-1])
                 if not message.get("more_body"):
                     return b"".join(pieces), message
-        except TimeoutError:
-            raise ProtocolError(f"no more of the body came for {_READ_TIME} s") from None
         finally:
             desk.arriving -= held
+
+    async def _await_piece(self) -> Message:
+        try:
+            async with asyncio.timeout(_READ_TIME):
+                return await self._receive()
+        except TimeoutError:
+            raise ProtocolError(f"no more of the body came for {_READ_TIME} s") from None
 
     def _check_size(self, size: int, is_binary: bool) -> None:
         settings = self.desk.settings

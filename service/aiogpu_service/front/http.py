@@ -108,6 +108,8 @@ class Http(HttpToolsProtocol):
         if route is None or (size and route.body is None) or not self._rest.admits(headers):
             return None
         self.scope.update({"method": method, "path": path.decode(), "query_string": query})
+        if size <= SMALL:
+            cast(Any, self.scope)["is_whole"] = True  # before its handler starts, which then needs no timer
         return Head(route, identifier, self.scope, headers, size)
 
     def on_body(self, body: bytes) -> None:

@@ -105,6 +105,7 @@ class Session(Channel):
             if ticket in self._failures:
                 self._failures.move_to_end(ticket)
                 raise DependencyError("it needs the output of an earlier call that failed or was cancelled")
+        self._failures.pop(request.call, None)  # A client may use a number again.
 
     def own(self, identifier: str) -> None:
         if self.is_closed:

@@ -95,8 +95,8 @@ class Client:
         while (result := self._call(anext, results, _END)) is not _END:
             yield result
 
-    def compile(self, kernel: Kernel) -> list[Parameter]:
-        return list(self._call(self._scheduler.compile, kernel))
+    def compile(self, kernel: Kernel, *, afresh: bool = False) -> list[Parameter]:
+        return list(self._call(self._scheduler.compile, kernel, afresh=afresh))
 
     def replay(self, graph: Graph, /, **inputs_and_options: Any) -> dict[str, NDArray[Any]]:
         return dict(self._call(self._scheduler.replay, graph, **inputs_and_options))

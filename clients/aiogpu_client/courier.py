@@ -113,15 +113,18 @@ class Courier(Dispatcher):
 
     async def _compile(self, kernel: Kernel) -> Compiled:
         if (compiled := self.kernels.get(kernel.key)) is None:
-            connection = self.connection or await self.connect()
-            reply, _ = await self.ask(Compile(0, _source(kernel)), (), connection)
-            compiled = Compiled(connection, reply.kernel)
-            if connection is self.connection:
+            compiled = await self.send_source(kernel, afresh=False)
+            if (connection := compiled.connection) is self.connection:
                 self.kernels[kernel.key] = compiled
             if len(self.kernels) > min(_MOST_KERNELS, max(connection.hello.limits["max_kernels"] // 4, 1)):
                 self.kernels.popitem(last=False)
                 self.recipes.clear()
         return compiled
+
+    async def send_source(self, kernel: Kernel, *, afresh: bool) -> Compiled:
+        connection = self.connection or await self.connect()
+        reply, _ = await self.ask(Compile(0, _source(kernel), afresh), (), connection)
+        return Compiled(connection, reply.kernel)
 
 
 def _live(connection: Connection) -> Connection:

@@ -17,6 +17,7 @@ from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.tenancy import DEFAULT_LEASE
 from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.values import show
+from aiogpu.ordering import WRITE
 from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.messages import Hello, Stats
 from aiogpu.tasks import routine
@@ -139,10 +140,17 @@ class RemoteScheduler:
         """As `map`, but it yields the results as they come, and reads only so far ahead."""
         return mapping.Run(self._admitted(), work, args, options, return_exceptions).stream()
 
-    async def compile(self, kernel: Kernel) -> list[Parameter]:
+    async def compile(self, kernel: Kernel, *, afresh: bool = False) -> list[Parameter]:
+        """With `afresh`, `__device__` variables that were lost with a worker start from their first values."""
         if not isinstance(kernel, Kernel):
             raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
         courier = self._admitted()
+        if afresh and kernel.stateful:
+            renewal = routine.Wait(
+                courier, "compile", lambda: asyncio.shield(courier.spawn(courier.send_source(kernel, afresh=True)))
+            )
+            courier.globals[kernel.module_key].record(renewal, WRITE)  # Earlier jobs count on the lost values.
+            await renewal.enter_as_job()
         compiled = await routine.Wait(
             courier, "compile", lambda: asyncio.shield(courier.compile(kernel))
         ).enter_as_job()

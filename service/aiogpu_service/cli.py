@@ -71,6 +71,7 @@ def run(
     option: Annotated[list[str] | None, typer.Option(help="For the compiler, such as -DN=4. It may repeat.")] = None,
     devices: Devices = None,
     url: Url = None,
+    afresh: Annotated[bool, typer.Option("--afresh", help="Start variables that a server has lost anew.")] = False,
     json: Json = False,
 ) -> None:
     """Run a kernel on .npy files.
@@ -94,7 +95,7 @@ def run(
         sizes = {"threads": threads, "grid": grid, "block": block}
         options: dict[str, Any] = {key: files.lengths(text) for key, text in sizes.items() if text is not None}
         work, jobs = Kernel.from_file(kernel, name, options=option or ()), files.plan(arguments or [], kernel)
-        succeeded = running.run(work, jobs, options | {"shared_mem": shared_mem}, devices, url, json)
+        succeeded = running.run(work, jobs, options | {"shared_mem": shared_mem}, devices, url, afresh, json)
     raise typer.Exit(0 if succeeded else FAILED)
 
 

@@ -137,6 +137,7 @@ class KernelInfo(Body):
     name: str
     parameters: list[Parameter]
     stateful: bool = False  # whether it has `__device__` variables
+    module: str = ""  # If so, it shares them with the kernels that have the same one.
 
     @classmethod
     def of(cls, identifier: str, name: str, parameters: Iterable[signature.Parameter]) -> "KernelInfo":

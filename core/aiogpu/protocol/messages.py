@@ -36,6 +36,7 @@ class Message(msgspec.Struct, array_like=True, tag=_op, tag_field="op", forbid_u
 
 class Compile(Message):
     source: Source
+    afresh: bool = False  # whether `__device__` variables that were lost may start from their first values
 
 
 class Submit(Message):

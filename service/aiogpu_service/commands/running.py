@@ -49,10 +49,11 @@ def run(
     options: Mapping[str, Any],
     devices: str | None,
     url: str | None,
+    afresh: bool,
     as_json: bool,
 ) -> bool:
     """Whether every job succeeded. One that fails does not stop the others."""
-    reports = asyncio.run(_Run(scheduler_for(devices, url), kernel, options).all_of(jobs))
+    reports = asyncio.run(_Run(scheduler_for(devices, url), kernel, options).all_of(jobs, afresh and url is not None))
     if as_json:
         print_json({"jobs": reports})
     else:
@@ -66,10 +67,11 @@ class _Run:
     def __init__(self, scheduler: Any, kernel: Kernel, options: Mapping[str, Any]) -> None:
         self._scheduler, self._kernel, self._options = scheduler, kernel, options
 
-    async def all_of(self, jobs: list[list[Argument]]) -> list[dict[str, Any]]:
+    async def all_of(self, jobs: list[list[Argument]], afresh: bool) -> list[dict[str, Any]]:
         reports: list[dict[str, Any]] = [{} for _ in jobs]
         async with self._scheduler:
-            self._parameters = await self._scheduler.compile(self._kernel)
+            terms = {"afresh": True} if afresh else {}
+            self._parameters = await self._scheduler.compile(self._kernel, **terms)
             if len(jobs[0]) != len(self._parameters):
                 takes = ", ".join(f"{each.type_name} {each.name}" for each in self._parameters)
                 raise UsageError(f"{self._kernel.label} takes ({takes}), but got {len(jobs[0])} arguments")

@@ -29,7 +29,7 @@ _PROBLEMS = {
     401: "The token is missing or wrong.",
     404: "There is no such id or function.",
     409: "The graph is busy, or the job was cancelled.",
-    410: "The data, the graph or the iteration no longer exists.",
+    410: "The data, the kernel's variables, the graph or the iteration no longer exists.",
     413: "The request or its result is over a limit, or does not fit on the device.",
     422: "An argument is wrong, or the kernel did not compile, faulted or timed out, or the function raised.",
     424: "The job needed the output of one that failed.",
@@ -45,6 +45,11 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     },
     "seconds": {"in": "query", "schema": {"type": "number", "minimum": 0, "maximum": LONGEST_TRACE}},
     "iteration": {"in": "query", "description": "By default the latest.", "schema": {"type": "integer", "minimum": 1}},
+    "afresh": {
+        "in": "query",
+        "description": "With 1, `__device__` variables of this source that were lost start from their first values.",
+        "schema": {"type": "integer", "minimum": 0, "maximum": 1},
+    },
     "Idempotency-Key": {"in": "header", "description": "Makes a retry run once.", "schema": {"type": "string"}},
 }
 _NPY = {"application/x-npy": {"schema": {"type": "string", "format": "binary"}}}

@@ -19,7 +19,7 @@ from aiogpu_service.arena import Arena
 from aiogpu_service.front.ids import new_id
 from aiogpu_service.front.meter import Meter
 from aiogpu_service.front.placement import NO_WORKER
-from aiogpu_service.front.records import Call, Caller, DataRecord, GraphRecord, KernelRecord, Record
+from aiogpu_service.front.records import Call, Caller, DataRecord, GraphRecord, KernelRecord, Record, Variables
 from aiogpu_service.front.sources import check_source
 from aiogpu_service.front.supervisor import Supervisor
 from aiogpu_service.settings import Settings
@@ -42,6 +42,7 @@ class Desk:
         self.meter = Meter()
         self._job_ended = self.meter.job_ended if settings.metrics else None
         self._data_bytes = self._compiles = 0
+        self._variables: dict[str, Variables] = {}  # by module
         self._checks: dict[type, Callable[[Call, Any], None]] = {
             wire.Compile: self._check_compile,
             wire.Store: self._check_store,
@@ -117,6 +118,8 @@ class Desk:
             kernel = self.kernels.get(job.kernel) or self.find(self.kernels, job.kernel, "kernel")
             parameters = kernel.parameters
             call.needs += (kernel,)
+            if kernel.variables is not None and kernel.variables not in call.variables:
+                call.variables += (kernel.variables,)
         elif job.function is None or job.kernel is not None:
             raise ArgumentError("a job needs either a kernel or a function; over a WebSocket, a kernel's id")
         if job.timeout is not None:
@@ -156,9 +159,14 @@ class Desk:
     def _compiled(self, call: Call, reply: Any) -> Any:
         self._compiles -= 1
         if type(reply) is wire.Compiled:
-            reply.kernel.id = identifier = new_id()
-            self.kernels[identifier] = KernelRecord(call.request.source, reply.kernel)
-            call.caller.own(identifier)
+            info, variables = reply.kernel, None
+            if info.stateful:
+                variables = self._variables.setdefault(info.module, Variables(info.name))
+                if call.request.afresh:
+                    variables.renew(self.supervisor.latest)
+            info.id = new_id()
+            self.kernels[info.id] = KernelRecord(call.request.source, info, variables)
+            call.caller.own(info.id)
         return reply
 
     def _check_store(self, call: Call, request: wire.Store) -> None:
@@ -234,6 +242,7 @@ class Desk:
         self._check_storage(record.stored_bytes, "a graph")
         self._check_graph_count(request.is_resident)
         call.needs, record.expiry = tuple(needs), math.inf if request.is_resident else 0
+        record.variables = call.variables
         if not request.is_resident:
             record.needs, record.writes = call.needs, tuple(writes)
         self._data_bytes += record.stored_bytes
@@ -265,7 +274,7 @@ class Desk:
     def _check_replay(self, call: Call, request: wire.Replay) -> None:
         record = self.find(self.graphs, request.graph, "graph")
         self._check_timeout(request.timeout)
-        call.finish = self._job_ended
+        call.finish, call.variables = self._job_ended, record.variables
         self._expect(call, record.output_bytes, "the output of a graph")
         named = (value.data for value in request.inputs.values() if type(value) is Array and value.data)
         call.needs = *record.needs, *(self.find(self.data, each, "data") for each in named), record
@@ -279,6 +288,8 @@ class Desk:
             call.finish = self.meter.step_ended
         self._expect(call, record.output_bytes, "the output of a graph")
         call.needs = (record,)
+        if record.variables and request.action in ("step", "data_ready"):
+            call.variables = record.variables
         for value in request.values.values():
             if type(value) is Array:
                 self._share(call, value)

@@ -80,6 +80,8 @@ class GraphModel(Model):
         self._steps = 0
 
     def is_ready(self, desk: Desk) -> bool:
+        if (record := desk.graphs.get(self.resident)) and any(each.are_lost for each in record.variables):
+            return False
         with contextlib.suppress(DataLostError, NotFoundError):
             return desk.is_ready and bool(self._can_restart or desk.find(desk.graphs, self.resident, "graph"))
         return False

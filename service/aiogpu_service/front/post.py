@@ -140,6 +140,9 @@ class Post:
             for record in call.needs:
                 if self.term not in record.holders or record.since > request.call:
                     self._remind(worker, record, call)
+            if call.variables:
+                for variables in call.variables:
+                    variables.check(call)
             worker.send(request, call.attachments, not self.flying)
         except Error as error:
             self._fail(call, error)
@@ -171,6 +174,9 @@ class Post:
                     self.worker.send(Heard(reply.call))
                     if reply.type in _WANT_OF_DATA:
                         self._doubt_copies(call, reply)
+                if call.variables:
+                    for variables in call.variables:
+                        variables.hear(call, reply, self.term)
                 self._settle(call, reply, attachments)
             elif type(reply) is Fault:
                 return self._recover(reply)

@@ -8,7 +8,7 @@ from aiogpu import DataLostError, DependencyError
 from aiogpu.arguments import Layout
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.bodies import KernelInfo, Source
-from aiogpu.protocol.messages import Define, Message
+from aiogpu.protocol.messages import Define, Failed, Launch, Message
 
 if TYPE_CHECKING:
     from aiogpu_service.front.post import Post
@@ -79,12 +79,46 @@ class Record:
         )
 
 
+class Variables:
+    """The `__device__` variables of a source. Workers keep them when its kernels are deleted, so this stays too."""
+
+    __slots__ = ("_renewed", "_terms", "name")
+
+    def __init__(self, name: str) -> None:
+        self.name = name  # of one of those kernels
+        self._terms: set[Term] = set()  # in which they may have left their first values
+        self._renewed = 0  # the last call that counted on values that were lost
+
+    @property
+    def are_lost(self) -> bool:
+        return any(term.is_over for term in self._terms)
+
+    def check(self, call: "Call") -> None:
+        if self.are_lost or call.request.call <= self._renewed:
+            raise DataLostError(
+                f"the __device__ variables of {self.name} were lost with their worker, after a fault or the loss of a "
+                "node; to go on from their first values, call compile(kernel, afresh=True), send the source to "
+                "POST /v1/kernels?afresh=1, or give aiogpu run --afresh"
+            )
+
+    def hear(self, call: "Call", reply: Message, term: Term) -> None:
+        """Only an answered call counts. One that a fault cuts short leaves no trace in the next worker."""
+        has_not_run = type(call.request) is Launch and call.request.graph.handler is None
+        if not has_not_run and (type(reply) is not Failed or reply.may_have_run):
+            self._terms.add(term)
+
+    def renew(self, latest: int) -> None:
+        if self.are_lost:
+            self._terms, self._renewed = {term for term in self._terms if not term.is_over}, latest
+
+
 class KernelRecord(Record):
-    __slots__ = ("info", "parameters", "source_hash")
+    __slots__ = ("info", "parameters", "source_hash", "variables")
     noun = "kernel"
 
-    def __init__(self, source: Source, info: KernelInfo) -> None:
+    def __init__(self, source: Source, info: KernelInfo, variables: Variables | None) -> None:
         super().__init__(info.id)
+        self.variables = variables
         self.info = info
         self.parameters = info.parameters
         self.source_hash = hash(source.source)
@@ -101,7 +135,7 @@ class DataRecord(Record):
 
 
 class GraphRecord(Record):
-    __slots__ = ("expiry", "has_buffers", "needs", "output_bytes", "stored_bytes", "writes")
+    __slots__ = ("expiry", "has_buffers", "needs", "output_bytes", "stored_bytes", "variables", "writes")
     noun = "graph"
 
     def __init__(self, identifier: str) -> None:
@@ -110,6 +144,7 @@ class GraphRecord(Record):
         self.expiry = 0.0  # until which it is resident; 0 if it is for replays
         self.has_buffers = False
         self.output_bytes = self.stored_bytes = 0
+        self.variables: tuple[Variables, ...] = ()
         self.needs: tuple[Record, ...] = ()  # for a replay
         self.writes: tuple[Record, ...] = ()
 
@@ -143,6 +178,7 @@ class Call:
         "post",
         "request",
         "ticket",
+        "variables",
         "writes",
     )
 
@@ -155,6 +191,7 @@ class Call:
         self.cost = cost  # bytes, with its results
         self.needs: tuple[Record, ...] = ()
         self.writes: tuple[Record, ...] = ()
+        self.variables: tuple[Variables, ...] = ()  # of the kernels that it runs
         self.makes: Record | None = None  # what it brings to the worker
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
         self.post: Post | None = None  # once it has been routed

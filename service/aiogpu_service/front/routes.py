@@ -75,11 +75,12 @@ async def barrier(exchange: Exchange) -> Response:
     return _NO_CONTENT
 
 
-@route("POST /v1/kernels", {201: KernelInfo}, Source)
+@route("POST /v1/kernels", {201: KernelInfo}, Source, "afresh")
 async def create_kernel(exchange: Exchange) -> Response:
     """Compiles a kernel, and keeps it until it is deleted."""
     await exchange.read()
-    kernel = (await exchange.ask(wire.Compile(0, exchange.parse(Source)))).outcome.kernel
+    request = wire.Compile(0, exchange.parse(Source), bool(exchange.number("afresh", 0, int, 1)))
+    kernel = (await exchange.ask(request)).outcome.kernel
     return exchange.reply(201, kernel, f"/v1/kernels/{kernel.id}")
 
 

@@ -158,7 +158,8 @@ class Worker:
     async def _compile(self, request: wire.Compile) -> Answer:
         kernel = await asyncio.to_thread(to_kernel, request.source)
         info = KernelInfo.of("", kernel.label, await self.scheduler.compile(kernel))
-        info.stateful = kernel.stateful
+        if kernel.stateful:
+            info.stateful, info.module = True, kernel.module_key
         return wire.Compiled(request.call, info)
 
     def _store(self, request: wire.Store, attachments: Sequence[Attachment]) -> None:

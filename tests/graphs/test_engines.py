@@ -102,6 +102,8 @@ NOT_FUSED = {
         AHEAD,
         [kernel(f"{SHARED} for (int r = 0; r < 2; r++) {{ if (i >= n - 32) break; {TILE} __syncthreads(); }}")],
     ),
+    "a vote in a branch": (AHEAD, [kernel("if (i < n - 8) y[i] = x[i] + __popc(__ballot_sync(~0u, true));")]),
+    "a warp's barrier in a branch": (AHEAD, [kernel("if (i < n - 8) { y[i] = x[i]; __syncwarp(); y[i] += 1; }")]),
     "__ldg": ("__ldg", [kernel("y[i] = __ldg(x + i);")]),
     "a barrier, and blocks of different shapes": ("different shapes", [mirror, (flip, {"grid": 2, "block": 128})]),
     "a barrier, and gridDim in a smaller grid": ("gridDim", [mirror, (strided, {"grid": 2, "block": 64})]),

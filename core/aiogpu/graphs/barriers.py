@@ -1,4 +1,4 @@
-"""Whether all threads of a block reach the same barriers, as far as a source's text shows.
+"""Whether all threads of a block reach the same barriers and warp operations, as far as a source's text shows.
 
 A thread that skips a barrier and ends counts as having reached it, but only if it really ends. In a fused kernel it
 goes on to the next step.
@@ -19,6 +19,10 @@ _PARAMETER = re.compile(r"(\w+)\s*[,)]")
 _NAME = re.compile(r"\w+")
 _MARK = re.compile(r"[{};()]")
 _BARRIERS = {"__syncthreads", "__syncthreads_and", "__syncthreads_or", "__syncthreads_count", "sync"}
+# These wait for the other lanes of a warp. Those with no underscores in front are of cooperative groups.
+_WARP_OPERATION = re.compile(
+    r"\b(?:__syncwarp|__\w+_sync|shfl\w*|ballot|(?:match_)?(?:any|all)|reduce|(?:in|ex)clusive_scan)(?=\s*[(<])"
+)
 _PER_THREAD = {"threadIdx", "thread_rank", "thread_index"}
 
 
@@ -30,7 +34,7 @@ def may_skip_a_barrier(text: str) -> bool:
     clauses = list(_clauses(code))
     # What a function or a macro mentions, a use of it does too.
     uses = [(name, clause) for heads, clause in clauses for head in heads for name in _defined_by(head)]
-    meeting = _spread(_BARRIERS, [*macros, *uses])
+    meeting = _spread({*_BARRIERS, *_WARP_OPERATION.findall(text)}, [*macros, *uses])
     varying = _spread(_PER_THREAD, [*macros, *uses, *_ASSIGNMENT.findall(code)])
     if any(_mentions(body, meeting) and (_BRANCH.search(body) or _LOOP.search(body)) for _, body in macros):
         return True

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import pickle
 import threading
 
 import numpy as np
@@ -196,3 +197,10 @@ async def test_a_result_must_have_a_row_for_each(scheduler, body):
 def test_bad_options(options, words):
     with pytest.raises(ArgumentError, match=words):
         aiogpu.function(**options)(abs)
+
+
+async def test_an_unpickled_input_may_be_reused_at_once(scheduler):
+    x = pickle.loads(pickle.dumps(np.ones((1, 500)), protocol=4))  # It is writable, though its base is `bytes`.
+    job = scheduler.submit(Doubler().function, x)
+    x[:] = 5
+    assert (await job == 2).all()

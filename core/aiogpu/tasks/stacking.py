@@ -46,7 +46,8 @@ class StackedCall(Capturing):
                 argument = argument.target
             if type(argument) is ndarray and argument.nbytes <= SMALL and not self.dispatcher.regions.any_written:
                 base: object = argument.base
-                argument = argument if type(base) is bytes else argument.copy()  # Bytes cannot change.
+                if type(base) is not bytes or argument.flags.writeable:  # An unpickled array may write to its bytes.
+                    argument = argument.copy()
             elif isinstance(argument, _PLAIN):
                 self.arguments[position] = argument
                 self.form.append(repr(argument))  # 1, 1.0 and True are equal, but not the same.

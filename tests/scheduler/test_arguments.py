@@ -258,3 +258,12 @@ async def test_a_kernel_that_polls_a_pinned_array_sees_the_host_write_it(schedul
     x[1] = 7
     await job
     assert x.tolist() == [7, 7]
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("n", [10, 20_000, 200_000, 600_000])
+async def test_the_padding_of_read_only_structs_does_not_pass_for_a_write(scheduler, n, step):
+    first = Kernel("struct S { char a; double b; }; __global__ void first(S* x, float* y) { *y = x->a; }")
+    structs = np.full(16 * n, 7, "uint8").view(np.dtype([("a", "i1"), ("b", "f8")], align=True))[::step]
+    structs.flags.writeable = False
+    assert await scheduler.submit(first, structs, out((), "float32"), threads=1) == 7

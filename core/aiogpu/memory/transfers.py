@@ -94,7 +94,8 @@ def _count(device: "Device", array: NDArray[Any], upward: bool) -> None:
 
 def _is_brief(array: NDArray[Any]) -> bool:
     """Whether the loop copies it sooner than it could hand it to a thread and back."""
-    return array.nbytes <= (_CHUNK if array.flags.c_contiguous else 2 * SMALL)
+    is_one_piece = array.flags.c_contiguous and array.dtype.names is None  # Structs are copied field by field.
+    return array.nbytes <= (_CHUNK if is_one_piece else 2 * SMALL)
 
 
 def _staged_in(block: Block, like: NDArray[Any]) -> NDArray[Any]:

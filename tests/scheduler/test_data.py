@@ -7,7 +7,7 @@ import pytest
 from argument_samples import EDGE, LARGE, add, all_sizes, frozen, ramp, same
 
 from aiogpu import ArgumentError, ClosedError, DataLostError, DependencyError, OutOfMemoryError, Scheduler, out
-from support import held, inc, twice
+from support import DEVICE, held, inc, twice
 
 
 async def on_device(scheduler, array):
@@ -292,3 +292,15 @@ async def test_pinned_copies_of_data_on_a_device_keep_their_order(scheduler):
         source += 5
     moved = {link: nbytes - before[link] for link, nbytes in scheduler.stats()["bytes_moved"].items()}
     assert moved == {"host->0": source.nbytes, "0->host": 2 * source.nbytes}
+
+
+async def test_a_job_does_not_follow_a_copy_of_shared_data_into_its_stream(scheduler):
+    data, source = await on_device(scheduler, ramp(LARGE)), scheduler.pinned(LARGE, "float32")
+    shared = (np if DEVICE == "cpu" else pytest.importorskip("cupy")).from_dlpack(data)
+    for value in range(3):
+        source[:] = value
+        _, result = await asyncio.gather(
+            data.set(source), scheduler.submit(twice, data, out(4, "float32"), 4, threads=4)
+        )
+        assert result.tolist() == [2 * value] * 4
+    assert shared[0] == 2

@@ -37,7 +37,7 @@ class Call(Capturing):
 
     async def _prepare(self, device: "Device") -> None:
         data, operands = set(self.data()), self.own_operands()
-        blocked = [operand for operand in operands if operand.needs_block]
+        blocked = [operand for operand in operands if operand.needs_block and operand.block is None]
         await device.open()
         await device.memory.admit(self)
         blocks = await device.memory.reserve(self, data, [operand.nbytes for operand in blocked])
@@ -101,7 +101,7 @@ class Call(Capturing):
 
     def preferred_stream(self) -> Stream | None:
         for producer in reversed(self.producers or ()):
-            if producer.flight is not None and producer.device is self.device:
+            if producer.flight is not None and producer.device is self.device and not producer.flight.is_copy:
                 return producer.flight.stream
         return None
 

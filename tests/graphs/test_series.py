@@ -1,15 +1,17 @@
 """Chains of short kernels that leave as one launch. Their results are those of launching each alone."""
 
 import asyncio
+import gc
+import weakref
 
 import numpy as np
 import pytest
-from graph_kit import equal, flip, frame
+from graph_kit import a_moment, doubler, equal, flip, frame
 from test_engines import FUSED, NOT_FUSED, SIZE, chain, mix, movers
 
 from aiogpu import ArgumentError, Graph, Kernel, Scheduler, read, rw, write
 from aiogpu.graphs import series
-from support import DEVICE, INDEX, inc, saxpy, twice
+from support import DEVICE, INDEX, held, inc, saxpy, twice
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +30,7 @@ def sent(monkeypatch):
 
 
 async def compiled(scheduler):
-    known = series._known.get(scheduler.devices[0], {})
-    await asyncio.gather(*(each._compiling for each in known.values() if each._compiling))
+    await asyncio.gather(*(each._compiling for each in scheduler.devices[0].series.values() if each._compiling))
 
 
 async def in_rounds(scheduler, arrays, submit, *, deferred=False, rounds=4):
@@ -196,3 +197,43 @@ async def test_a_few_launches_compile_nothing(scheduler, sent, monkeypatch):
     monkeypatch.setattr(series, "_WORTH_A_COMPILE", 1000)
     await in_rounds(scheduler, *ping_pong([twice]))
     assert not sent
+
+
+async def test_beside_a_resident_only_chains_of_one_block_are_series(scheduler, sent):
+    wide, narrow = ping_pong([flip]), ping_pong([(flip, {"threads": SIZE, "block": SIZE})])
+    expected = [await in_rounds(scheduler, *each) for each in (wide, narrow)]
+    async with scheduler.resident(doubler()):
+        sent.clear()
+        np.testing.assert_equal(await in_rounds(scheduler, *wide), expected[0])
+        assert not sent
+        np.testing.assert_equal(await in_rounds(scheduler, *narrow), expected[1])
+        assert sent
+
+
+@pytest.mark.host_only  # A GPU loads nothing beside a latch.
+async def test_a_replay_that_becomes_a_series_while_it_waits_needs_no_more_memory(sent):
+    graph, size = Graph(), 1 << 20
+    graph.add(twice, graph.input("x", size, "float32"), graph.output("y", 8, "float32"), 8, threads=8)
+    async with Scheduler([DEVICE], compute_streams=1, memory_limit=12 << 20) as scheduler:
+        await scheduler.replay(graph, x=frame(0, size))
+        async with held(scheduler):
+            job = scheduler.replay(graph, x=frame(0, size), times=4)
+            await a_moment()
+            await compiled(scheduler)
+        assert equal((await job)["y"], 2 * frame(0, 8))
+    assert sent
+
+
+async def test_a_scheduler_that_closes_during_the_compile_is_not_kept(monkeypatch):
+    async def never_loads(*_):
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(series.fusion, "load", never_loads)
+    async with Scheduler([DEVICE]) as scheduler:
+        await scheduler.replay(stepper())
+        device = weakref.ref(scheduler.devices[0])
+    del scheduler
+    async with asyncio.timeout(20):
+        while device() is not None:
+            await a_moment()
+            gc.collect()

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import math
 import struct
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -60,6 +59,10 @@ class Series:
         if launches >= _WORTH_A_WAIT and self._compiling is not None and not self._compiling.done():
             await asyncio.wait([self._compiling], timeout=launches * _SAVING)
 
+    def is_usable(self, device: "Device") -> bool:
+        """A cooperative launch needs room for all its blocks at once, which residents may never leave it."""
+        return self.loaded is not None and not (self.geometry.cooperative and device.tenancies)
+
     def launches(self, launchers: Sequence[Launcher], arguments: Sequence[bytes], state: int = 0) -> Iterator[Launch]:
         """What stands for those launches. With several blocks, `state` is the address of `STATE_BYTES` zeros."""
         assert self.loaded is not None
@@ -81,12 +84,9 @@ class Series:
             self.geometry = geometry._replace(cooperative=math.prod(geometry.grid) > 1)
 
 
-_known: weakref.WeakKeyDictionary["Device", dict[frozenset[Launcher], Series]] = weakref.WeakKeyDictionary()
-
-
 def series_of(device: "Device", kernels: Mapping[Launcher, Kernel]) -> Series | None:
     """None if it is plain at once that they can have none."""
-    known, key = _known.setdefault(device, {}), frozenset(kernels)
+    known, key = device.series, frozenset(kernels)
     if (series := known.pop(key, None)) is None:
         if not device.dispatcher.batching or len(key) > _MOST_KERNELS or not all(_fits(device, each) for each in key):
             return None

@@ -19,6 +19,7 @@ from aiogpu.workers import Workers
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+    from aiogpu.graphs.series import Series
     from aiogpu.graphs.tenancy import Tenancy
     from aiogpu.tasks.task import Task
 
@@ -82,6 +83,7 @@ class Device:
         self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
         self.last_function_stream: Stream | None = None  # Its thread is the quickest to wake, and its caches are warm.
         self.states: dict[object, Any] = {}  # what the `setup` of each function has built
+        self.series: dict[object, Series] = {}  # by their launchers, the most recently used last
         self.tenancies: set[Tenancy] = set()  # of residents
         self.is_open = False
         self.fault: DeviceFaultError | None = None

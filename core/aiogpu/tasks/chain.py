@@ -46,7 +46,7 @@ class ChainTask(Call):
         if not departure.accept(self):
             return
         arguments, state = self._pack(dict(zip(self.arguments, departure.resolve(self, 0), strict=True))), 0
-        if series is None or series.loaded is None:
+        if series is None or not series.is_usable(stream.device):
             pairs = zip(self.launchers, arguments, strict=True)
             launches = [(launcher.entries.plain, launcher.geometry, packed) for launcher, packed in pairs]
         else:

@@ -59,10 +59,13 @@ def to_layout(shape: Shape, dtype: DType) -> Layout:
 
 def pack(array: NDArray[Any], attachments: list[Attachment], *, is_crowded: bool = False) -> Array:
     """A large one, or any whose frame `is_crowded`, is added to `attachments`, and may share its memory with that."""
+    dtype = array.dtype
+    if dtype.names and not dtype.hasobject:  # NumPy copies by field, and would leave stray memory in the padding.
+        array = array.view(f"V{dtype.itemsize}")
     if array.nbytes <= (0 if is_crowded else INLINE):
-        return Array(spell(array.dtype), array.shape, array.tobytes())  # type: ignore[arg-type]
+        return Array(spell(dtype), array.shape, array.tobytes())  # type: ignore[arg-type]
     attachments.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return Array(spell(array.dtype), array.shape, attachment=len(attachments) - 1)
+    return Array(spell(dtype), array.shape, attachment=len(attachments) - 1)
 
 
 def unpack(array: Array, attachments: Sequence[Attachment], dtype: DType | None = None) -> NDArray[Any]:

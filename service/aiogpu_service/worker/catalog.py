@@ -116,7 +116,7 @@ class Catalog:
                 elif mode != READ and (mode or parameter is None or parameter.writes):
                     if kind is not Array or argument.same is None:
                         # The front's bytes stay as they were, in case the job must run again.
-                        outputs.append(value := value if value.flags.writeable else value.copy())
+                        outputs.append(value := value if value.flags.writeable else _copy(value))
                     elif not any(value is each for each in outputs):
                         raise ArgumentError(f'argument {position} is written, so its first use needs the access "rw"')
             values[position] = value if mode is None else Access(value, mode)
@@ -149,6 +149,11 @@ class Catalog:
         if array.values is not None and not parameter.is_pointer:
             return from_numbers(array.values, None), mode
         return unpack(array, attachments, _dtype_for(parameter)), mode
+
+
+def _copy(array: NDArray[Any]) -> NDArray[Any]:
+    """With the padding of structs, which a client compares to see whether a read-only array was written."""
+    return array.view(f"V{array.itemsize}").copy().view(array.dtype) if array.dtype.names else array.copy()
 
 
 def _usual(array: Array, parameter: Parameter | None) -> Out | NDArray[Any] | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import ml_dtypes  # noqa: F401  # Teaches NumPy the name "bfloat16".
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
@@ -103,3 +103,8 @@ def seconds(name: str, value: object) -> float:
     if not isinstance(value, int | float | np.integer | np.floating) or not value > 0:
         raise ArgumentError(f"{name} must be a positive number of seconds, got {show(value)}")
     return float(value)
+
+
+def with_padding(array: NDArray[Any]) -> NDArray[Any]:
+    """A view to copy. NumPy copies structs field by field, and stray bytes between them would pass for a write."""
+    return array if array.dtype.names is None or array.dtype.hasobject else array.view(f"V{array.itemsize}")

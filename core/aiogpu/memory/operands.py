@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Out, check_dtype
+from aiogpu.arguments import Out, check_dtype, with_padding
 from aiogpu.errors import ArgumentError, ClosedError
 from aiogpu.kernels.signature import Address
 from aiogpu.memory import borrowing, transfers
@@ -187,12 +187,12 @@ class HostArray(Operand):
             self.target[...] = np.ndarray(self.shape, self.dtype, contents)
 
     async def fill(self, device: "Device", block: Block, task: "Task") -> None:
-        await transfers.upload(device, block.address, _with_padding(self.source()), block, task)
+        await transfers.upload(device, block.address, with_padding(self.source()), block, task)
 
     async def collect(self, device: "Device", block: Block) -> None:
         if self.target is not None and self.snapshot is None:
             return await transfers.download(device, block.address, self.target, block)
-        fetched = _with_padding(np.empty(self.shape, self.dtype))
+        fetched = with_padding(np.empty(self.shape, self.dtype))
         await transfers.download(device, block.address, fetched, block)
         if self.snapshot is not None:
             self.write_back(fetched.tobytes())
@@ -286,11 +286,6 @@ class DeviceArray(Operand):
 
     async def collect(self, device: "Device", block: Block) -> None:
         await transfers.repack(device, self.array, block, None, gather=False)
-
-
-def _with_padding(array: NDArray[Any]) -> NDArray[Any]:
-    """NumPy copies structs field by field, and other bytes between the fields would pass for a write."""
-    return array if array.dtype.names is None else array.view(f"V{array.itemsize}")
 
 
 def _same_bytes(fetched: NDArray[Any], original: NDArray[Any]) -> bool:

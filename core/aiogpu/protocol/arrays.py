@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Layout, check_dtype, layout
+from aiogpu.arguments import Layout, check_dtype, layout, with_padding
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.protocol.bodies import Array, DType, Shape
@@ -59,9 +59,7 @@ def to_layout(shape: Shape, dtype: DType) -> Layout:
 
 def pack(array: NDArray[Any], attachments: list[Attachment], *, is_crowded: bool = False) -> Array:
     """A large one, or any whose frame `is_crowded`, is added to `attachments`, and may share its memory with that."""
-    dtype = array.dtype
-    if dtype.names and not dtype.hasobject:  # NumPy copies by field, and would leave stray memory in the padding.
-        array = array.view(f"V{dtype.itemsize}")
+    dtype, array = array.dtype, with_padding(array)
     if array.nbytes <= (0 if is_crowded else INLINE):
         return Array(spell(dtype), array.shape, array.tobytes())  # type: ignore[arg-type]
     attachments.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8))

@@ -9,7 +9,7 @@ from numpy import ndarray
 from numpy.typing import NDArray
 
 from aiogpu import ArgumentError, Data, DataLostError, Function, Kernel, Parameter, Port
-from aiogpu.arguments import Access, Out
+from aiogpu.arguments import Access, Out, with_padding
 from aiogpu.kernels.values import show
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.protocol.arrays import Attachment, from_numbers, plain_numbers, spell, to_layout, to_value, unpack
@@ -152,8 +152,7 @@ class Catalog:
 
 
 def _copy(array: NDArray[Any]) -> NDArray[Any]:
-    """With the padding of structs, which a client compares to see whether a read-only array was written."""
-    return array.view(f"V{array.itemsize}").copy().view(array.dtype) if array.dtype.names else array.copy()
+    return with_padding(array).copy().view(array.dtype)
 
 
 def _usual(array: Array, parameter: Parameter | None) -> Out | NDArray[Any] | None:

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
 
-_to_bytes = np.ndarray.tobytes  # A subclass's own may not give its memory.
-
 
 class Operand:
     """On the device it is in a stream's scratch, in a block of its own, or where it always was."""
@@ -286,6 +284,10 @@ class DeviceArray(Operand):
 
     async def collect(self, device: "Device", block: Block) -> None:
         await transfers.repack(device, self.array, block, None, gather=False)
+
+
+def _to_bytes(array: NDArray[Any]) -> bytes:
+    return with_padding(np.asarray(array)).tobytes()  # A subclass's own method may not give its memory.
 
 
 def _same_bytes(fetched: NDArray[Any], original: NDArray[Any]) -> bool:

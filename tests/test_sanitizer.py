@@ -71,4 +71,6 @@ def test_a_wrong_kernel_is_reported(tool, part, report):
     status, output = sanitize(tool, part)
     assert status != 0
     assert report in output
-    assert set(re.findall(r"^=.*wrong_in_a_(job|loop)", output, re.MULTILINE)) == {"job", "loop"}
+    # Racecheck reports nothing inside a WHILE node. The kernels that we put only there have no shared memory.
+    places = {"job", "loop"} if tool == "memcheck" else {"job"}
+    assert places <= set(re.findall(r"^=.*wrong_in_a_(job|loop)", output, re.MULTILINE))

@@ -48,7 +48,7 @@ async def fault(engine):
             await a_moment()
             gate.value = 1
             await pending
-            calls |= {"data_ready": resident.data_ready, "result_ready": lambda: spin(resident)}
+            calls |= {"data_ready": resident.data_ready, "result_ready": resident.result_ready}
             for name, call in {**calls, "a new resident": lambda: scheduler.resident(graph)}.items():
                 await report(f"later {name}", call)
             assert not resident.is_launched

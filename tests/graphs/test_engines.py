@@ -84,6 +84,10 @@ AHEAD = "ahead of a barrier"
 NOT_FUSED = {
     "a return": (AHEAD, [kernel(f"{SHARED} if (i >= n - 32) return; {TILE}")]),
     "a return in a macro": (AHEAD, [kernel(f"{SHARED} GUARD; {TILE}", "#define GUARD if (i >= n - 32) return\n")]),
+    "a return behind a literal with slashes": (
+        AHEAD,
+        [kernel(f'{SHARED} if (i >= n - 32 * (sizeof "//" - 2)) return; {TILE}')],
+    ),
     "a barrier in a branch": (AHEAD, [kernel(f"{SHARED} if (i < n - 32) {{ {TILE} }}")]),
     "a barrier in a call in a branch": (
         AHEAD,

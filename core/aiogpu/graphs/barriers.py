@@ -7,12 +7,12 @@ goes on to the next step.
 import re
 from collections.abc import Iterator
 
+from aiogpu.kernels.outline import DEFINITION, DIRECTIVE
+
 _LEAVES = re.compile(r"\breturn[ \t]*(?:;|$)|\bgoto\b|\bexit\s*;", re.MULTILINE)
 _LEAVES_A_LOOP = re.compile(r"\b(?:break|continue|return)\b")
 _BRANCH = re.compile(r"\b(?:if|else|switch)\b|\?|&&|\|\|")
 _LOOP = re.compile(r"\b(?:for|while)\s*\(|\bdo\b")
-_MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"(\w+)\s*(?:[-+*/%&|^]|<<|>>)?=(?!=)(?=(\s*\{?[^;{]*))")
 _CALL = re.compile(r"(?=\b(\w+)\s*(?:<[^;(){}]*>)?\s*\()")
 _PARAMETER = re.compile(r"(\w+)\s*[,)]")
@@ -30,7 +30,7 @@ def may_skip_a_barrier(text: str) -> bool:
     text = text.replace("\\\n", " ")
     if _LEAVES.search(text):
         return True
-    macros, code = _MACRO.findall(text), _DIRECTIVE.sub("", text)
+    macros, code = [(name, body) for name, _, body in DEFINITION.findall(text)], DIRECTIVE.sub("", text)
     clauses = list(_clauses(code))
     # What a function or a macro mentions, a use of it does too.
     uses = [(name, clause) for heads, clause in clauses for head in heads for name in _defined_by(head)]

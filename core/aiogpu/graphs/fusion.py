@@ -13,6 +13,7 @@ from aiogpu.graphs.wrapping import Wrapping
 from aiogpu.kernels.includes import included_files
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Loaded
+from aiogpu.kernels.outline import without_comments
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -21,7 +22,6 @@ _MOST_STEPS = 128
 MOST_TABLE_BYTES = 4000  # Kernel parameters may take 4 KiB.
 _ONE_BLOCK, _REPACKED_BLOCK = 1024, 256
 _MOST_REPACKED = 1 << 16
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _READS_PLACE = re.compile(r"%n?(?:tid|ctaid|warpid)|%lane|#[ \t]*undef\b")
 
 
@@ -108,7 +108,7 @@ def _check_room(blocks: int, fitting: int) -> None:
 
 def _text(kernel: Kernel) -> str:
     own = [kernel.source, *kernel.headers.values()]
-    return _COMMENT.sub(" ", "\n".join([*own, *included_files(own, kernel.options).values(), *kernel.options]))
+    return without_comments("\n".join([*own, *included_files(own, kernel.options).values(), *kernel.options]))
 
 
 def can_repack(operation: Operation) -> bool:

@@ -148,7 +148,8 @@ class Resident:
         for _ in _LOOKS:
             if words[DONE] >= awaited:
                 return True
-        if clock() < self._spin_until and awaited != _NEVER and words[LEFT] < self._tenancy.sent:  # type: ignore[union-attr]
+        tenancy: Tenancy = self._tenancy  # type: ignore[assignment]
+        if clock() < self._spin_until and awaited != _NEVER and words[LEFT] < tenancy.sent and not words[TEAR_DOWN]:
             return False
         return self._has_ended(self._asked_for() or 1)
 

@@ -13,6 +13,7 @@ from aiogpu.graphs.blueprint import Addresses, Operation, Slot
 from aiogpu.kernels.includes import find_includes
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Loaded
+from aiogpu.kernels.outline import DEFINITION
 from aiogpu.kernels.program import Program, build_wrapper
 from aiogpu.kernels.signature import Parameter
 from aiogpu.kernels.units import headers_of, own_file, spell_out
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 _SYSTEM_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include[ \t]*<([^>\n]+)>", re.MULTILINE)
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 ROW_ALIGNMENT = 16
 
@@ -127,7 +127,8 @@ def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:
         raise CompileError(f"several sources include {shared[0]}, which has #pragma once; give it an include guard")
     lines = [f"#include <{name}>" for name in dict.fromkeys(libraries)]
     for number, (text, own) in enumerate(zip(texts, owns, strict=True)):
-        lines += [f"namespace aiogpu_{number} {{", text, "}", *(f"#undef {name}" for name in _DEFINE.findall(own))]
+        lines += [f"namespace aiogpu_{number} {{", text, "}"]
+        lines += (f"#undef {name}" for name, *_ in DEFINITION.findall(own))
     return lines
 
 

@@ -86,10 +86,12 @@ class Kernel:
         beside = () if file is None else (f"-I{file.parent}",)
         flags = (*beside, *flags)
         files = included_files(own, flags)
-        if beside:  # Other search paths lead to libraries, whose kernels are not the author's.
-            own += map(_clean, included_files(own, beside).values())
+        # Other search paths lead to libraries, whose kernels are not the author's.
+        neighbours = included_files(own, beside) if beside else {}
+        libraries = {path: text for path, text in files.items() if path not in neighbours}
+        codes = [outline.without_noise(text) for text in (*own, *map(_clean, neighbours.values()))]
 
-        outlines = [tuple(outline.declarations(text)) for text in own]
+        outlines = [tuple(outline.declarations(code)) for code in codes]
         declarations = tuple(kernel for each in outlines for kernel in each)
         candidates = _candidates(name, declarations if name is not None else outlines[0] or declarations)
         label = candidates[0] if len(candidates) == 1 else name or "kernel"
@@ -106,7 +108,7 @@ class Kernel:
             label=label,
             key=_digest(module_key, candidates),
             module_key=module_key,
-            stateful=has_variables(own, files, flags),
+            stateful=has_variables(codes, libraries, flags),
             declarations=declarations,
             _candidates=candidates,
             _own=tuple(each for each in declarations if each.name == stem),

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from aiogpu.kernels.outline import DIRECTIVE, split_at_commas, without_noise
+from aiogpu.kernels.outline import DEFINITION, DIRECTIVE, split_at_commas
 
 _DEPTH = 4  # of macros within macros
 _GROWTH, _ALLOWANCE = 4, 256 << 10  # A text may grow by that factor, and all of them by those characters more.
 
-_DEFINITION = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(\([^()\n]*\))?((?:\\\n|.)*+)", re.MULTILINE)
 _KEYWORD = re.compile(r"(?:__\w+__|const|constexpr|static)$")  # Only a build for the host redefines one.
 _OPTION = re.compile(r"(?:-D|--define-macro=)([^=]+)=(.*)")
 _WORD = re.compile(r"(\w+)")
@@ -22,10 +21,12 @@ class _Macro(NamedTuple):
 
 
 def preprocessed(texts: Sequence[str], options: Sequence[str]) -> list[str]:
-    """A macro holds in all the texts. Of several definitions the shortest does, as least likely to say `const`."""
+    """The texts are `without_noise`, and a macro holds in all of them.
+
+    Of several definitions the shortest does, as least likely to say `const`.
+    """
     given = "\n".join(f"#define {match[1]} {match[2]}" for match in map(_OPTION.fullmatch, options) if match)
-    texts = [without_noise(text) for text in texts]
-    definitions = sorted(_DEFINITION.findall("\n".join([*texts, given])), key=lambda each: -len(each[2]))
+    definitions = sorted(DEFINITION.findall("\n".join([*texts, given])), key=lambda each: -len(each[2]))
     macros = {each[0]: _macro(*each) for each in definitions if not _KEYWORD.match(each[0])}
     share = _ALLOWANCE // len(texts)
     return [_expanded(DIRECTIVE.sub("", text), macros, _GROWTH * len(text) + share) for text in texts]

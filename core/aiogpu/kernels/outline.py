@@ -16,6 +16,7 @@ _NOISE = re.compile(
 _CONDITIONAL = re.compile(r"^[ \t]*#[ \t]*(ifdef|ifndef|if|elif|else|endif)\b((?:\\\n|.)*+)", re.MULTILINE)
 _KNOWN = re.compile(r"(!?)(?:defined)?\(?(?:__CUDACC__|__CUDACC_RTC__|__CUDA_ARCH__|__cplusplus|1|(0))\)?")
 DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|.)*+", re.MULTILINE)
+DEFINITION = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(\([^()\n]*\))?((?:\\\n|.)*+)", re.MULTILINE)
 _ATTRIBUTE = re.compile(
     r"\b(?:__attribute__|_Pragma|__align__|alignas|noexcept)\s*\((?:[^()]|\([^()]*\))*+\)|\[\[[^][]*\]\]"
 )
@@ -53,8 +54,9 @@ class Statement(NamedTuple):
     is_outermost: bool  # in no function or class
 
 
-def declarations(text: str) -> Iterator[Declaration]:
-    for statement in statements(without_noise(text)):
+def declarations(code: str) -> Iterator[Declaration]:
+    """`code` is `without_noise`."""
+    for statement in statements(code):
         is_kernel = re.search(r"\b__global__\b", statement.text)
         if is_kernel and (kernel := _declaration(statement.namespaces, statement.text)):
             yield kernel
@@ -63,6 +65,11 @@ def declarations(text: str) -> Iterator[Declaration]:
 def without_noise(text: str) -> str:
     """Without comments, literals and branches that no device compiles."""
     return "".join(_live_parts(_NOISE.sub(" ", text)))
+
+
+def without_comments(text: str) -> str:
+    """Literals stay, since they hold inline PTX."""
+    return _NOISE.sub(lambda noise: " " if noise[0].startswith("/") else noise[0], text)
 
 
 def _live_parts(text: str) -> Iterator[str]:

@@ -67,7 +67,9 @@ def _flat_out(size: int, dtype: str) -> Out:
 
 def each(items: Iterable[Any] | AsyncIterable[Any]) -> Each:
     """An argument of `map` or `imap` that differs from job to job."""
-    if not isinstance(items, Iterable | AsyncIterable) or getattr(items, "ndim", 1) == 0:
+    if type(items) is Access:
+        raise ArgumentError("read(), write() and rw() go around each(), as in read(each(rows)), or around its items")
+    if not isinstance(items, Iterable | AsyncIterable) or getattr(items, "ndim", 1) == 0 or type(items) in (Out, Each):
         raise ArgumentError(f"each() takes an iterable or an array, got {show(items)}")
     return Each(items)
 

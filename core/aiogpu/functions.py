@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
@@ -73,7 +74,7 @@ class Function:
     def __repr__(self) -> str:
         return f"<Function {self.name}>"
 
-    def bind(self, states: dict[object, Any], settle: Callable[[], object]) -> Callable[..., Any]:
+    def bind(self, states: "States", settle: Callable[[], object]) -> Callable[..., Any]:
         """With the state of one device. `settle` waits for the setup's work, since other streams will use it."""
         if self.setup is None:
             return self.body
@@ -84,6 +85,9 @@ class Function:
                     settle()
                     states[self] = state
         return functools.partial(self.body, states[self])
+
+
+States = weakref.WeakKeyDictionary[Function, Any]  # what each `setup` has built, for as long as its function lives
 
 
 @overload

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 from aiogpu.arguments import Access, Each
-from aiogpu.errors import ArgumentError
+from aiogpu.errors import ArgumentError, JobTimeoutError
 from aiogpu.tasks.sweep import sweep
 from aiogpu.tasks.task import Task
 
@@ -21,15 +23,16 @@ _WINDOW_BYTES = 256 << 20
 _OVERLAP = 4  # jobs that are in flight whatever their size, so that uploads, kernels and downloads overlap
 _SLICE = 0.0005
 _END = object()
+_CONTAINERS = (list, tuple, range, deque, type(dict[Any, Any]().values()))
 
 
 class _Slot:
     """The recipient of one task, which may stand for several jobs."""
 
-    __slots__ = ("_changed", "count", "error", "finished", "nbytes", "result", "task")
+    __slots__ = ("_changed", "_on_error", "count", "error", "finished", "nbytes", "result", "task")
 
-    def __init__(self, changed: asyncio.Event, count: int) -> None:
-        self._changed = changed
+    def __init__(self, changed: asyncio.Event, on_error: Callable[["_Slot"], None], count: int) -> None:
+        self._changed, self._on_error = changed, on_error
         self.count = count
         self.nbytes = 0
         self.finished = False
@@ -47,9 +50,12 @@ class _Slot:
     def set_exception(self, error: Exception) -> None:
         self.error = error
         self.set_result(error)
+        self._on_error(self)
 
 
 class Run:
+    _feeder: asyncio.Task[None]
+
     def __init__(
         self, dispatcher: "Dispatcher", work: Any, args: tuple[Any, ...], options: dict[str, Any], keeps_errors: bool
     ) -> None:
@@ -63,7 +69,7 @@ class Run:
         lengths = [len(items) for items in self._columns.values() if isinstance(items, Sized)]
         if len(set(lengths)) > 1:
             raise ArgumentError(f"the each() arguments differ in length: {', '.join(map(str, lengths))}")
-        self._is_sized = len(lengths) == len(self._columns)
+        self._has_failed = False
         self._slots: deque[_Slot] = deque()
         self._window = self._count = self._nbytes = 0
         self._changed, self._has_room = asyncio.Event(), asyncio.Event()
@@ -83,7 +89,7 @@ class Run:
 
     async def _finished_slots(self, window: int) -> AsyncGenerator[_Slot]:
         self._window, slots = window, self._slots
-        feeder = asyncio.create_task(self._feed())
+        self._feeder = feeder = asyncio.create_task(self._feed())
         feeder.add_done_callback(lambda _: self._changed.set())
         try:
             while slots or not feeder.done():
@@ -99,30 +105,51 @@ class Run:
                 self._has_room.set()
                 yield slot
             feeder.result()
-        except Exception:
-            # The caller gets its arrays back before it hears of the error.
-            if (running := self._stop(feeder)) and self._dispatcher.error is None:
-                await self._dispatcher.join(running)
+        except Exception as error:
+            await self._outwait(self._stop(), error)
             raise
         finally:
-            self._stop(feeder)
+            self._stop()
 
-    def _stop(self, feeder: asyncio.Task[None]) -> list[Task]:
-        if not feeder.cancel() and not feeder.cancelled():
-            feeder.exception()  # An earlier error has been raised in its place.
-        tasks = [slot.task for slot in self._slots if slot.task is not None and not slot.finished]
+    def _on_error(self, slot: _Slot) -> None:
+        if not self._keeps_errors and not self._has_failed:
+            self._has_failed = True
+            self._dispatcher.loop.call_soon(self._cancel_after, slot)
+
+    def _cancel_after(self, failed: _Slot) -> None:
+        """Earlier jobs go on, since their results come before the error."""
+        self._feeder.cancel()
+        self._cancel(itertools.dropwhile(lambda slot: slot is not failed, self._slots))
+
+    def _stop(self) -> list[Task]:
+        """Returns the tasks that could not be stopped."""
+        if not self._feeder.cancel() and not self._feeder.cancelled():
+            self._feeder.exception()  # An earlier error has been raised in its place.
+        self._cancel(self._slots)
+        tasks = [slot.task for slot in self._slots if slot.task is not None and slot.task.is_active]
         self._slots.clear()
-        for task in tasks:
-            self._dispatcher.ledger.cancel(task)
-        return [task for task in tasks if task.is_active]
+        return tasks
+
+    def _cancel(self, slots: Iterable[_Slot]) -> None:
+        for slot in slots:
+            if slot.task is not None and not slot.finished:
+                slot.finished = True  # As with a cancelled job, a server is then told.
+                self._dispatcher.ledger.cancel(slot.task)
+
+    async def _outwait(self, running: list[Task], error: Exception) -> None:
+        """The caller gets its arrays back before it hears of the error, unless a job may never end."""
+        while running := [task for task in running if not task.ended]:
+            if any(isinstance(each, JobTimeoutError) for each in (error, *(task.error for task in running))):
+                return
+            await self._dispatcher.progress()
 
     async def _feed(self) -> None:
-        dispatcher, columns = self._dispatcher, list(self._columns.values())
+        columns = list(self._columns.values())
         is_async = any(isinstance(items, AsyncIterable) for items in columns)
         iterators: list[Any] = [aiter(each) if isinstance(each, AsyncIterable) else iter(each) for each in columns]
         rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(*([] if is_async else iterators), fillvalue=_END)
         is_wrapped = any(type(argument) is Access for argument in self._template)
-        sweeps = self._is_sized and self._recipe.is_plain and not is_async and not is_wrapped
+        sweeps = self._recipe.is_plain and not is_wrapped and all(map(_can_read_ahead, columns))
         unswept: deque[tuple[Any, ...]] = deque()
         deadline = clock() + _SLICE
         while True:
@@ -132,6 +159,7 @@ class Run:
             if clock() > deadline:
                 await asyncio.sleep(0)
                 deadline = clock() + _SLICE
+            await self._outwait_limit()  # An item must be submitted as it is when it is taken.
             if sweeps and not unswept:
                 unswept += itertools.islice(rows, self._recipe.most_rows)
                 if self._sweep(unswept):
@@ -139,15 +167,20 @@ class Run:
             row = unswept.popleft() if unswept else await _next_row(iterators) if is_async else next(rows, None)
             if row is None:
                 return
-            while dispatcher.max_pending is not None and dispatcher.ledger.pending >= dispatcher.max_pending:
-                await dispatcher.progress()
+            if is_async:
+                await self._outwait_limit()
             self._submit(row)
+
+    async def _outwait_limit(self) -> None:
+        dispatcher = self._dispatcher
+        while dispatcher.max_pending is not None and dispatcher.ledger.pending >= dispatcher.max_pending:
+            await dispatcher.progress()
 
     def _sweep(self, rows: deque[tuple[Any, ...]]) -> bool:
         if len(rows) < 2:
             return False
         self._dispatcher.admit()
-        slot = _Slot(self._changed, len(rows))
+        slot = _Slot(self._changed, self._on_error, len(rows))
         varying = dict(zip(self._columns, zip(*rows, strict=True), strict=True))
         slot.task = sweep(self._dispatcher, self._recipe, slot, self._template, varying, len(rows))
         if slot.task is not None:
@@ -163,7 +196,7 @@ class Run:
                 raise ArgumentError(f"the each() arguments differ in length: argument {position} ran out first")
             wrapper = arguments[position]
             arguments[position] = Access(item, wrapper.mode) if type(wrapper) is Access else item
-        slot = _Slot(self._changed, 1)
+        slot = _Slot(self._changed, self._on_error, 1)
         slot.task = task = self._recipe.make(slot, arguments)
         for operand in task.operands or ():
             slot.nbytes += operand.nbytes
@@ -178,6 +211,11 @@ class Run:
 def _items(argument: Any) -> Iterable[Any] | AsyncIterable[Any] | None:
     argument = argument.target if type(argument) is Access else argument
     return argument.items if type(argument) is Each else None
+
+
+def _can_read_ahead(items: object) -> bool:
+    """Any other source may make each item when it is asked for, in a buffer that it reuses."""
+    return type(items) in _CONTAINERS or (type(items) is ndarray and items.ndim == 1)
 
 
 async def _next_row(iterators: list[Any]) -> tuple[Any, ...] | None:

@@ -293,3 +293,20 @@ async def test_a_cupy_array_is_a_constant(once):
     graph = Graph()
     graph.add(twice, cupy.asarray(frame(3)), graph.output("y", N, "float32"), N, threads=N)
     assert equal((await once(graph))["y"], 2 * frame(3))
+
+
+async def test_an_array_or_a_tuple_of_lists_is_a_constant_as_it_was_at_add(once):
+    spread = Kernel("__global__ void spread(float2 v, const float* x, float* y) { *y = v.x + v.y + x[0]; }")
+    graph, vector, row = Graph(), np.float32([1, 2]), [4]
+    graph.add(spread, vector, (row,), graph.output("y", 1, "float32"), threads=1)
+    vector[0] = row[0] = 100
+    assert (await once(graph))["y"] == 7
+
+
+async def test_a_pinned_array_from_before_a_close_is_refused(scheduler, once):
+    graph = Graph()
+    graph.add(twice, scheduler.pinned(N, "float32"), graph.output("y", N, "float32"), N, threads=N)
+    await scheduler.aclose()
+    await scheduler.start()
+    with pytest.raises(ArgumentError, match="before it was closed"):
+        await once(graph)

@@ -1,6 +1,7 @@
 """A resident that the host drives."""
 
 import asyncio
+import contextlib
 import gc
 
 import numpy as np
@@ -335,3 +336,15 @@ async def test_cancelled_at_any_point_of_its_start_it_leaves_nothing(scheduler, 
     assert equal((await resident.step(x=frame(1)))["y"], 2 * frame(1))
     await resident.tear_down()
     await eventually(lambda: gc.collect() >= 0 and not device.memory_used)
+
+
+@pytest.mark.parametrize("size", [N, 100_000])
+async def test_the_input_of_a_step_that_waits_is_copied_or_guarded(scheduler, size):
+    x = frame(1, size)
+    async with scheduler.resident(doubler(size)) as resident:
+        steps = [asyncio.create_task(resident.step(x=x)) for _ in range(3)]
+        await asyncio.sleep(0)
+        with contextlib.suppress(ValueError):
+            x[:] = 0
+        assert all(equal(each["y"], 2 * frame(1, size)) for each in await asyncio.gather(*steps))
+    assert x.flags.writeable

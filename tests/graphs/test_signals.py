@@ -205,3 +205,12 @@ async def test_a_kernel_may_tear_it_down(scheduler, engine):
         with pytest.raises(ClosedError):
             await soon(waiter)
         assert not resident.is_launched
+
+
+async def test_a_shared_buffer_takes_the_only_init_that_it_is_given(scheduler):
+    handler = Graph()
+    handler.buffer(N, "float32", name="total", init=5)
+    async with scheduler.resident(summer(), handler=handler) as resident:
+        assert equal((await resident.step(x=frame(0)))["y"], 2 * frame(5))
+    with pytest.raises(ArgumentError, match="different values of init"):
+        scheduler.resident(summer(init=6), handler=handler)

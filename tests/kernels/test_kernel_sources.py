@@ -66,6 +66,8 @@ def test_a_source_without_a_kernel_is_refused():
 def test_the_guess_at_writes_errs_towards_true():
     kernel = Kernel("__global__ void k(const float* a, float* const b, const int c[], const int** d, Alias e) {}")
     assert [kernel.may_write(position) for position in range(6)] == [False, True, False, True, True, True]
+    kernel = Kernel("__global__ void k(unsigned int a, float4 b, size_t c, float POINTER d, float e[2]) {}")
+    assert [kernel.may_write(position) for position in range(5)] == [False, False, False, True, True]
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])

@@ -172,3 +172,19 @@ async def test_a_job_that_has_ended_keeps_no_array_alive(scheduler, n):
         gc.collect()
     assert alive() is None
     assert job.state == "done"
+
+
+async def test_lists_and_arrays_in_a_tuple_are_taken_as_they_are(scheduler):
+    rows = [1], np.ones(1, "float32")
+    job = scheduler.submit(twice, rows, out(2, "float32"), 2, threads=2)
+    rows[0][0] = rows[1][0] = 9
+    assert (await job).tolist() == [2, 2]
+
+
+async def test_an_array_that_is_passed_by_value_is_only_read(scheduler):
+    n = np.array(4, "int32")
+    bad, good = (scheduler.submit(twice, x, out(4, "float32"), n, threads=4) for x in (np.zeros(4), ramp(4)))
+    n[...] = 0
+    same(await good, 2 * ramp(4))
+    with pytest.raises(ArgumentError, match="float64"):
+        await bad

@@ -304,3 +304,8 @@ async def test_a_job_does_not_follow_a_copy_of_shared_data_into_its_stream(sched
         )
         assert result.tolist() == [2 * value] * 4
     assert shared[0] == 2
+
+
+async def test_a_list_of_large_floats_is_uploaded_as_floats(scheduler):
+    values = [1, 6.02e23, -np.inf]
+    same(await (await scheduler.upload(values)).get(), np.array(values))

@@ -3,12 +3,15 @@
 import asyncio
 import contextvars
 import functools
+import gc
 import importlib
 import threading
+import weakref
 
 import numpy as np
 import pytest
 from argument_samples import LARGE, all_sizes, frozen, ramp, same
+from scheduler_kit import eventually
 
 import aiogpu
 from aiogpu import ArgumentError, DependencyError, JobTimeoutError, out, read, rw, write
@@ -331,3 +334,35 @@ async def test_a_setup_that_fails_is_tried_again(scheduler, device):
     with pytest.raises(KeyError, match="no such thing"):
         await scheduler.submit(model, device=device)
     assert [await scheduler.submit(model, device=device) for _ in range(2)] == ["ready", "ready"]
+
+
+@pytest.mark.parametrize("device", [0, "host"])
+async def test_what_a_function_would_get_wrong_is_refused(scheduler, device):
+    with pytest.raises(ArgumentError, match="takes arrays"):
+        await scheduler.submit(np.concatenate, read([ramp(2), ramp(2)]), device=device)
+    with pytest.raises(ArgumentError, match="mask"):
+        await scheduler.submit(np.mean, read(np.ma.masked_less(ramp(4), 2)), device=device)
+
+
+@all_sizes
+async def test_a_host_function_gets_a_plain_array_whatever_the_size(scheduler, n):
+    assert await scheduler.submit(type, read(ramp(n).view(np.recarray)), device="host") is np.ndarray
+
+
+@pytest.mark.parametrize(("device", "max_batch"), [(0, None), ("host", None), (0, 4)])
+async def test_the_state_of_a_function_goes_with_it(scheduler, device, max_batch):
+    models = weakref.WeakSet()
+
+    def build():
+        models.add(model := threading.Event())
+        return model
+
+    def are_gone():
+        gc.collect()
+        return not models
+
+    function = aiogpu.function(setup=build, max_batch=max_batch)(lambda _, x: x + 1)
+    await scheduler.submit(function, read(ramp(2)), device=device)
+    assert len(models) == 1
+    del function
+    await eventually(are_gone)

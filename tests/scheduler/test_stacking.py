@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import pickle
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -204,3 +205,14 @@ async def test_an_unpickled_input_may_be_reused_at_once(scheduler):
     job = scheduler.submit(Doubler().function, x)
     x[:] = 5
     assert (await job == 2).all()
+
+
+async def test_the_search_for_a_bad_call_does_not_use_up_the_timeout_of_the_others(scheduler):
+    @aiogpu.function(max_batch=128)
+    def slow(x):
+        time.sleep(0.1)  # It runs 15 times.
+        return 1 / 0 if 127 in x.tolist() else x
+
+    jobs = [scheduler.submit(slow, np.array([n]), timeout=1) for n in range(128)]
+    outcomes = await asyncio.gather(*jobs, return_exceptions=True)
+    assert list(map(type, outcomes)) == [np.ndarray] * 127 + [ZeroDivisionError]

@@ -181,6 +181,10 @@ class Blueprint:
             self._others[id(port)] = Slot(port)
         elif (known.kind, known.shape, known.dtype) != (port.kind, port.shape, port.dtype):
             raise ArgumentError(f"the handler's {port!r} differs from the workload's {known!r}")
+        elif port.init is not None:
+            if known.init is not None and known is not port and known.init.tobytes() != port.init.tobytes():
+                raise ArgumentError(f"the handler and the workload give {port!r} different values of init")
+            self.ports[port.name].source = port
         self._known.add(port)
 
     def _operations(self, step: Step) -> Iterator[Operation]:
@@ -216,8 +220,9 @@ class Blueprint:
             return None
         check_dtype(source.dtype)
         pages = self._dispatcher.pinned.pages_of(source) if isinstance(source, np.ndarray) else None
-        if pages is None and isinstance(argument, Mapped):
-            raise ArgumentError(f"{argument!r} belongs to another scheduler")
+        if pages is None and isinstance(source, np.ndarray) and Pages.under(source) is not None:
+            what = repr(argument) if isinstance(argument, Mapped) else "a pinned array"
+            raise ArgumentError(f"{what} belongs to another scheduler, or to this one before it was closed")
         if pages is not None and isinstance(source, np.ndarray) and not source.flags.c_contiguous:
             raise ArgumentError("a pinned array in a graph must be contiguous")
         return self._others.setdefault(id(argument), Slot(source, pages, is_flag=isinstance(argument, Mapped)))
@@ -246,10 +251,10 @@ class Blueprint:
         if type(value) is not Slot:
             return parameter.convert(value)
         source = value.source
+        if not parameter.is_pointer and isinstance(source, np.ndarray) and value.pages is None:
+            return parameter.convert(source)
         if parameter.is_pointer or source.shape != ():
             parameter.check_array(source.dtype, value.nbytes)
-        elif isinstance(source, np.ndarray) and value.pages is None:
-            return parameter.convert(source)
         else:
             parameter.check_feed(source.dtype)
         return value

@@ -10,6 +10,7 @@ from aiogpu.arguments import Layout
 from aiogpu.graphs.graph import Port
 from aiogpu.graphs.tenancy import Tenancy
 from aiogpu.kernels.signature import Address
+from aiogpu.memory.borrowing import Loan
 from aiogpu.memory.transfers import copy_on_host
 
 Turn = Callable[[Callable[[Tenancy], Awaitable[Any]]], Awaitable[Any]]
@@ -32,14 +33,13 @@ class Buffer:
         return fetched[0]
 
     async def set(self, values: Any) -> None:
-        array = self._port.check(values)
-
         async def store(tenancy: Tenancy) -> None:
             staged = await _stage(tenancy, self._port)
             await copy_on_host(tenancy.device.dispatcher, staged, array)
             await tenancy.copy([(self.device_address, staged.ctypes.data, staged.nbytes)], staged)
 
-        await self._in_turn(store)
+        with Loan([self._port.check(values)]) as (array,):
+            await self._in_turn(store)
 
 
 async def fetch(tenancy: Tenancy, addresses: Mapping[Port, int]) -> list[NDArray[Any]]:

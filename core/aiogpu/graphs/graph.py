@@ -1,6 +1,5 @@
 """A graph as its author describes it. Nothing here touches a device."""
 
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -14,7 +13,7 @@ from aiogpu.errors import ArgumentError
 from aiogpu.functions import Function, name_of
 from aiogpu.kernels.geometry import Request, Size
 from aiogpu.kernels.kernel import Kernel
-from aiogpu.kernels.values import Unfit, cast, gather, show
+from aiogpu.kernels.values import Unfit, as_it_is, cast, gather, show
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import adopt, is_array
 from aiogpu.memory.pages import Pages, is_result
@@ -165,4 +164,4 @@ def _constant(argument: Any) -> Any:
         return argument  # A pinned array is used where it is.
     if is_array(argument) and not isinstance(argument, Data) and argument.__dlpack_device__()[0] == 1:
         return np.array(argument if isinstance(argument, np.ndarray) else adopt(argument))
-    return copy.deepcopy(argument) if isinstance(argument, np.void | list) else argument
+    return as_it_is(argument)

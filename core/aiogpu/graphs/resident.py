@@ -22,6 +22,7 @@ from aiogpu.graphs.signals import DEVICE_READY, DONE, HOST_READY, LEFT, TEAR_DOW
 from aiogpu.graphs.tenancy import Tenancy
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Address
+from aiogpu.memory.borrowing import Loan
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import GpuArray
 from aiogpu.memory.locks import lock_for
@@ -165,18 +166,18 @@ class Resident:
     async def step(self, /, **inputs: Any) -> dict[str, NDArray[Any]]:
         """One iteration, from inputs to copies of the outputs. Callers take turns."""
         self._launched()
-        arrays = self._check(inputs)
-        async with lock_for(self):
-            while self._asked_for() > self._words[DONE]:
-                await self._until_ended(self._asked_for())
-            self._set_stepping(True)
-            try:
-                for name, array in arrays.items():
-                    await copy_on_host(self._dispatcher, self._inputs[name], array)
-                await self._until_ended(self._raise())
-                return await self._copy_outputs()
-            finally:
-                self._set_stepping(False)
+        with Loan(self._check(inputs).values()) as arrays:
+            async with lock_for(self):
+                while self._asked_for() > self._words[DONE]:
+                    await self._until_ended(self._asked_for())
+                self._set_stepping(True)
+                try:
+                    for name, array in zip(inputs, arrays, strict=True):
+                        await copy_on_host(self._dispatcher, self._inputs[name], array)
+                    await self._until_ended(self._raise())
+                    return await self._copy_outputs()
+                finally:
+                    self._set_stepping(False)
 
     async def tear_down(self) -> None:
         """Returns once it has left the device. An iteration that is under way ends first."""

@@ -123,7 +123,7 @@ class Kernel:
     def may_write(self, position: int) -> bool:
         """A guess from the text, for use until the compiler has answered. It errs towards true."""
         return not self._own or not all(
-            position < len(each.parameters) and each.parameters[position].points_to_const for each in self._own
+            position < len(each.parameters) and each.parameters[position].is_only_read for each in self._own
         )
 
     def parameter_names(self) -> list[str | None]:

@@ -26,6 +26,7 @@ _INNERMOST_ARGUMENTS = re.compile(r"<[^<>]*+>")
 _TEMPLATE_DEPTH = 8
 _NAMESPACES_LIMIT = 1024  # characters, far past any real ones: each declaration holds a copy
 _TYPE_WORDS = frozenset({"void", "bool", "char", "short", "int", "long", "signed", "unsigned", "float", "double"})
+_VALUE_TYPE = re.compile(rf"u?(?:{'|'.join(_TYPE_WORDS)}|longlong|half|__half)[1-4]?|u?int\d+_t|size_t")
 _QUALIFIERS = frozenset({"const", "volatile", "__restrict__", "__restrict", "__grid_constant__", "struct", "enum"})
 
 
@@ -33,7 +34,7 @@ class Declared(NamedTuple):
     """A parameter, as written."""
 
     name: str | None
-    points_to_const: bool
+    is_only_read: bool  # as a pointer to const is, or a number or a vector of CUDA's
 
 
 class Declaration(NamedTuple):
@@ -141,7 +142,9 @@ def _parameters(text: str) -> Iterator[Declared]:
             return
         name = words[-1] if len(words) > 1 and words[-1] not in _TYPE_WORDS else None
         pointee, *levels = declarator.split("*")
-        yield Declared(name, len(levels) == 1 and "(" not in declarator and "const" in pointee.split())
+        points_to_const = len(levels) == 1 and "(" not in declarator and "const" in pointee.split()
+        is_value = not levels and all(map(_VALUE_TYPE.fullmatch, words[:-1] or words))
+        yield Declared(name, points_to_const or is_value)
 
 
 def without_template_arguments(text: str) -> str:

@@ -25,6 +25,13 @@ def show(value: object) -> str:
     return reprlib.repr(value)
 
 
+def as_it_is(value: Any) -> Any:
+    """For a value that is converted later, by when the caller may have changed it."""
+    if isinstance(value, list) or type(value) is tuple:
+        return (tuple if type(value) is tuple else list)(map(as_it_is, value))
+    return value.copy() if isinstance(value, np.ndarray | np.void) else value
+
+
 def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
@@ -58,7 +65,9 @@ def gather(values: object) -> NDArray[Any]:
             raise Unfit(show(values))
         return array.astype(np.float32)
     if array.dtype == np.float64 and isinstance(values, list | tuple) and (abs(array) >= _EXACT_IN_DOUBLE).any():
-        return gather(np.array(values, object))  # NumPy rounds large integers that share a list with other kinds.
+        exact = gather(np.array(values, object))  # NumPy rounds large integers that share a list with other kinds.
+        if any(isinstance(value, int) for value in exact[abs(array) >= _EXACT_IN_DOUBLE]):
+            return exact
     return array
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from aiogpu.memory.scratch import SMALL
 
 _marks: Counter[int] = Counter()  # by the id of the array, which its borrowers keep alive
 _marked_roots: Counter[int] = Counter()
@@ -21,6 +23,21 @@ class Counted:
         self.__array_interface__ = array.__array_interface__
         self.array = array
         self.count_writes = count_writes
+
+
+class Loan:
+    """Inputs of a call that is no job, under the rule for jobs: small ones are copied, and the others marked."""
+
+    def __init__(self, arrays: Iterable[NDArray[Any]]) -> None:
+        self._arrays = [array.copy() if array.nbytes <= SMALL else array for array in arrays]
+
+    def __enter__(self) -> list[NDArray[Any]]:
+        self._marked = [array for array in self._arrays if array.nbytes > SMALL and mark(array)]
+        return self._arrays
+
+    def __exit__(self, *_: object) -> None:
+        for array in self._marked:
+            unmark(array)
 
 
 def watch(array: NDArray[Any]) -> Callable[[], bool] | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiogpu.backends.interface import Backend, Marker
 from aiogpu.errors import DeviceFaultError
+from aiogpu.functions import States
 from aiogpu.kernels.library import Library
 from aiogpu.memory.budget import Budget
 from aiogpu.memory.pages import Pages
@@ -84,7 +85,7 @@ class Device:
         self.repacker = Repacker(backend)
         self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
         self.last_function_stream: Stream | None = None  # Its thread is the quickest to wake, and its caches are warm.
-        self.states: dict[object, Any] = {}  # what the `setup` of each function has built
+        self.states = States()
         self.series: dict[object, Series] = {}  # by their launchers, the most recently used last
         self.tenancies: set[Tenancy] = set()  # of residents
         self.is_open = False

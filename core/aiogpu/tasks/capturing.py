@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ class Capturing(Task):
     arguments: list[Any]
     modes: list[int]
 
+    @property
+    def is_function(self) -> bool:
+        return False
+
     def take(self) -> None:
         """Checks and orders its arguments."""
         raise NotImplementedError
@@ -45,6 +50,10 @@ class Capturing(Task):
             argument, mode = argument
         operand: Operand
         if isinstance(argument, np.ndarray):
+            if type(argument) is not np.ndarray and self.is_function and isinstance(argument, np.ma.MaskedArray):
+                raise ArgumentError(
+                    f"{self.label} would not get the mask of a masked array; pass its data and its mask"
+                )
             operand = self.capture_host(argument, mode, hidden)
         elif type(argument) is Out:
             operand = Result(argument)
@@ -65,7 +74,7 @@ class Capturing(Task):
         elif array is not None:
             operand = self.capture_host(array, mode, hidden)
             operand.is_tensor = is_tensor(argument)
-        elif hidden or (wrapped and not isinstance(argument, list | tuple | None)):
+        elif hidden or (wrapped and not isinstance(argument, NoneType if self.is_function else list | tuple | None)):
             raise ArgumentError(
                 f"{'uses=' if hidden else 'read(), write() or rw()'} takes arrays, got {show(argument)}"
             )

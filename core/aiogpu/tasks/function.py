@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiogpu.errors import ArgumentError
-from aiogpu.functions import Function, name_of
+from aiogpu.functions import Function, States, name_of
 from aiogpu.memory.data import Data
 from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
 from aiogpu.memory.pool import Block
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 class PythonCall(Call):
     __slots__ = ("context", "given", "returned")
+    is_function = True
 
     def __init__(self, dispatcher: "Dispatcher", recipient: Any, work: Any, arguments: list[Any]) -> None:
         super().__init__(dispatcher, recipient, work, arguments)
@@ -43,7 +44,7 @@ class PythonCall(Call):
             self.arguments[position], mode = self.try_capture(argument, READ_WRITE)
             self.modes.append(mode)
 
-    def call(self, states: dict[object, Any], settle: Callable[[], object], values: list[Any]) -> None:
+    def call(self, states: States, settle: Callable[[], object], values: list[Any]) -> None:
         """On its thread."""
         work, context = self.plan, self.context
         assert context is not None

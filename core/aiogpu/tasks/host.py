@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.errors import DeviceFaultError
+from aiogpu.functions import States
 from aiogpu.memory import transfers
 from aiogpu.memory.data import Data
 from aiogpu.memory.locks import lock_for
@@ -29,7 +30,7 @@ class Host:
 
     def __init__(self) -> None:
         self.workers = Workers("host", _THREADS)
-        self.states: dict[object, Any] = {}
+        self.states = States()
         self._free = _THREADS
         self._waiting: list[tuple[int, int, HostTask]] = []
 
@@ -149,7 +150,7 @@ def _array_for(operand: Any) -> NDArray[Any]:
     elif operand.is_copied:
         array = operand.source().copy()
     else:
-        array = operand.array if operand.target is None else operand.target
+        array = np.asarray(operand.array) if operand.target is None else operand.target
     return array
 
 

@@ -1,11 +1,9 @@
 """A kernel job, from its arguments to the line in which it waits for a stream."""
 
 import contextlib
-import copy
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
@@ -14,6 +12,7 @@ from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.library import Launcher
 from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.signature import Address, Parameter
+from aiogpu.kernels.values import as_it_is
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import is_array
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result, Signal
@@ -130,11 +129,12 @@ class KernelTask(Call):
             self._check(parameter)
 
     def _take_on_trust(self) -> None:
-        """The text says which pointers it may write, and the check follows the compile."""
+        """Its check comes later. Until the kernel is compiled, the text says which arrays it may write."""
         kernel, self.arguments, self.modes = self.plan.kernel, [*self.arguments], []
         for position, argument in enumerate(self.arguments):
-            argument, mode = self.try_capture(argument, READ_WRITE if kernel.may_write(position) else READ)
-            self.arguments[position] = copy.deepcopy(argument) if isinstance(argument, list | np.void) else argument
+            writes = self.plan.parameters[position].writes if position < self.plan.count else kernel.may_write(position)
+            argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
+            self.arguments[position] = as_it_is(argument)
             self.modes.append(mode)
         self.unchecked = len(self.arguments)
         if self.plan.signature is not None:

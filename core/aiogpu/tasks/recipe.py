@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
 
 _MOST_RECIPES = 4096
+_FUNCTION_KEPT = 0.5  # seconds
 _NO_SHAPE = {"grid": None, "block": None, "shared_mem": 0, "cooperative": False}
 
 _allocate, _initialize = object.__new__, Task.__init__
@@ -104,5 +105,7 @@ class Recipes(dict[tuple[Any, ...], Recipe]):
             if len(self) > _MOST_RECIPES:
                 self.clear()
             with contextlib.suppress(TypeError):  # A list is a valid size, but no key.
-                self[work, threads, *given.items()] = recipe
+                self[key := (work, threads, *given.items())] = recipe
+                if recipe.plan is None:  # A function may hold a model, which must go once its caller drops it.
+                    self._dispatcher.loop.call_later(_FUNCTION_KEPT, self.pop, key, None)
         return recipe

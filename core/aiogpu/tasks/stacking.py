@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
-from aiogpu.functions import Function
+from aiogpu.functions import Function, States
 from aiogpu.kernels.values import show
 from aiogpu.memory.foreign import to_host
 from aiogpu.memory.operands import HostArray
@@ -33,6 +33,7 @@ class StackedCall(Capturing):
     """One caller's job. It is ordered like any other, and a `Batch` runs it."""
 
     __slots__ = ("form", "rows")
+    is_function = True
     plan: Function
 
     def __init__(self, dispatcher: "Dispatcher", recipient: Recipient, work: Function, arguments: list[Any]) -> None:
@@ -170,15 +171,14 @@ class Batch(FunctionTask):
         for call in self._calls:
             call.flight = self.flight
 
-    def call(self, states: dict[object, Any], settle: Callable[[], object], values: list[Any]) -> None:
+    def call(self, states: States, settle: Callable[[], object], values: list[Any]) -> None:
         if self._calls:
             self._outwait_caller()
-            body = self.plan.bind(states, settle)
-            self.begin()
-            self._outcomes = self._run(body, self._calls)
+            self._outcomes = self._run(self.plan.bind(states, settle), self._calls)
 
     def _run(self, body: Callable[..., Any], calls: list[StackedCall]) -> list[Any]:
         """A result or an error for each call. A batch that fails is halved, until those at fault stand alone."""
+        self.begin()  # One caller's fault must not use up the time of the others.
         try:
             returned = body(*map(self._stacked, zip(*(call.arguments for call in calls), strict=True)))
             return self._split(returned, calls)

@@ -91,7 +91,7 @@ def _axis(axis: Any) -> tuple[int, int]:
 
 
 def loop(body: str, arguments: list[Argument], box: Box, *, is_tiled: bool = False) -> tuple[Kernel, dict[str, Any]]:
-    """Its parameters are those of `values`, then the box, then for a tiled one the tiling, its rows and a word."""
+    """Its parameters are those of `values`, then the box, then for a tiled one the tiling, its range and a word."""
     lengths = [stop - start for start, stop in reversed(box)]
     unroll = _UNROLL if len(box) == 1 and lengths[0] >= LONG and not is_tiled else 1
     width = THREADS if len(box) == 1 else min(THREADS, 1 << max(lengths[0] - 1, 0).bit_length())
@@ -167,13 +167,12 @@ def _kernel(
                 tile = f"aiogpu::loops::TileView<{element}, {rank}> {name}"
                 prologue.append(f"const {tile}({view}, aiogpu_tiling, aiogpu_row, {writes}, aiogpu_strayed);")
             else:
-                scalar = f"aiogpu::loops::Scalar<{element}>{{aiogpu_{name}_}}"
-                locals_.append(f"const auto {name} = {view if rank else scalar};")
+                locals_.append(f"const auto {name} = {view};" if rank else f"{element}& {name} = *aiogpu_{name}_;")
     bounds = [f"aiogpu_bound{number}" for number in range(2 * dimensions)]
     indices = [f"const aiogpu_index {index}" for index in _INDICES[:dimensions]]
     parameters += [f"long long {bound}" for bound in bounds]
     if is_tiled:
-        tiling = [f"aiogpu_tiling{number}" for number in range(4)]
+        tiling = [f"aiogpu_tiling{number}" for number in range(5)]
         parameters += [
             *(f"long long {each}" for each in (*tiling, "aiogpu_first", "aiogpu_stop")),
             "int* aiogpu_strayed",

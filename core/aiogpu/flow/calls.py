@@ -13,9 +13,11 @@ from aiogpu.flow.logical import Logical, Reduce
 from aiogpu.flow.task import INERT, FlowTask, task_name
 from aiogpu.flow.track import Track
 from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.values import as_it_is
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 
 _MOST_KNOWN = 4096
+_SIZES = ("threads", "grid", "block")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -42,11 +44,12 @@ def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str
             values.append(argument.target._value)
         else:
             return None
-    call = (work, tuple(map(_comparable, args)), options) if track.deferred else None
+    comparable = tuple(map(_comparable, args)) if track.deferred else None
     key = tuple(form)
     twin = track.known.get(key)
     try:
         if twin is not None and twin.options == options:  # To share them spares the garbage collector too.
+            call = None if comparable is None else (work, comparable, twin.options)
             return FlowTask(track, work, values, twin.options, twin.accesses, True, call)
     except (ValueError, RuntimeError):  # An array has no truth.
         return None
@@ -54,8 +57,15 @@ def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str
         return None
     if len(track.known) >= _MOST_KNOWN:
         track.known.clear()
+    options = _as_they_are(options)
+    call = None if comparable is None else (work, comparable, options)
     track.known[key] = task = FlowTask(track, work, values, options, accesses, True, call)
     return task
+
+
+def _as_they_are(options: dict[str, Any]) -> dict[str, Any]:
+    """A size may be a list, which the caller could change before the task leaves."""
+    return {name: as_it_is(value) if name in _SIZES else value for name, value in options.items()}
 
 
 def _ready(track: Track, work: Kernel, args: tuple[Any, ...]) -> list[tuple[Logical, int]] | None:
@@ -115,7 +125,7 @@ class Call:
         for data, mode in self._accesses:
             data._admit(self._track, WRITE if data in reset else mode, self.name)
         if self._track.is_recording and any(
-            isinstance(each, FlowTask) and each.job is None for each in _listed(self._options.get("after"))
+            isinstance(each, FlowTask) and each.job is None for each in _parts(self._options.get("after"))
         ):
             raise ArgumentError(f"{self.name} cannot come after= a task of the same repeat; give both a token")
 
@@ -124,7 +134,7 @@ class Call:
             data._note(mode)
 
     def add(self) -> FlowTask:
-        is_plain, count, options = self._is_plain(), len(self._passed), dict(self._options)
+        is_plain, count, options = self._is_plain(), len(self._passed), _as_they_are(self._options)
         values = [
             given if not isinstance(data, Logical) else data._value if is_plain else Access(data._value, mode)
             for given, (data, mode) in zip((*self._passed, *self._hidden), self.uses, strict=True)
@@ -132,7 +142,7 @@ class Call:
         if self._hidden:
             options["uses"] = values[count:]
         if options.get("after") is not None:
-            options["after"] = [_job_of(each) for each in _listed(options["after"])]
+            options["after"] = [_job_of(each) for each in _parts(options["after"])]
         task = FlowTask(self._track, self._work, values[:count], options, self._accesses, is_plain)
         (self._track.add if self._may_be_held() else self._track.add_at_once)(task)
         return task
@@ -156,6 +166,10 @@ class Call:
 
 def _listed(given: Any) -> list[Any]:
     return [] if given is None else [*given] if type(given) in (list, tuple, set) else [given]
+
+
+def _parts(after: Any) -> list[Any]:
+    return [part for each in _listed(after) for part in (each.parts if isinstance(each, FlowTask) else [each])]
 
 
 def _job_of(earlier: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from aiogpu.arguments import ShapeLike, integer
-from aiogpu.errors import ArgumentError, ClosedError, DependencyError
+from aiogpu.errors import ArgumentError, BusyError, ClosedError, DependencyError
 from aiogpu.flow import bodies, inline, loops
 from aiogpu.flow.calls import Call, plain_task
 from aiogpu.flow.dot import dot
@@ -19,7 +19,7 @@ from aiogpu.flow.partition import spread
 from aiogpu.flow.repeat import Loop, repeating
 from aiogpu.flow.runner import Runner
 from aiogpu.flow.scope import Scope
-from aiogpu.flow.task import FlowTask
+from aiogpu.flow.task import Compound, FlowTask
 from aiogpu.flow.track import Track
 from aiogpu.graphs.graph import Graph
 from aiogpu.kernels.kernel import Kernel
@@ -40,15 +40,18 @@ class Flow:
         self._place: int | str | None = parent._place if parent else None
         self._first = 0  # its place in the journal
         self._last: int | None = None  # once it has ended
-        self._is_open = False
+        self._is_open = self._has_child = False
 
     async def __aenter__(self) -> Self:
         if self._is_open or self._last is not None:
             raise ClosedError("a flow can be entered only once")
         track = self._track
         if self._parent is not None:
-            self._parent._admit()
             await track.drain()
+            self._parent._admit()
+            if self._parent._has_child:  # Each would take the tasks of the other for its own.
+                raise BusyError("a flow has one flow open inside it at a time; for more, use scheduler.flow()")
+            self._parent._has_child = True
         if self._stream is not None:
             if track.sender.local is None:
                 raise ArgumentError("a flow on a server cannot follow a stream of this machine")
@@ -90,6 +93,7 @@ class Flow:
             track.close()
         else:
             self._parent.task_count += self.task_count
+            self._parent._has_child = False
             if cancels:  # As cancelled jobs, its tasks spoil the data of the flow around it.
                 track.flush()
                 track.sender.drain_now()
@@ -157,7 +161,8 @@ class Flow:
         if (plain := plain_task(track, work, args, options)) is not None:
             track.add(task := plain)
         elif type(work) is Graph:
-            *_, task = (self._add(*step) for step in inline.steps_of(self._scope, work, args, options))
+            steps = [self._add(*step) for step in inline.steps_of(self._scope, work, args, options)]
+            task = Compound(steps[-1].name, steps)
         else:
             task = self._add(work, args, options)
         self.task_count += 1

@@ -47,8 +47,8 @@ def _bind(scope: Scope, port: Port, given: dict[str, Any]) -> Any:
 
 
 def _fresh_buffer(scope: Scope, port: Port) -> Logical:
-    """A task resets it, so that it starts afresh in each round of a repeat too."""
+    """A task resets it, so that it starts afresh in each round of a repeat, and after a failure."""
     buffer = scope.helper(port, port.name, port.shape, port.dtype)
     initial = scope.constant((port, "init"), f"initial {port.name}", layout(port.shape, port.dtype), port.init)
-    copy(f"reset {port.name}", buffer, initial)
+    scope.track.journal.overwriters.add(copy(f"reset {port.name}", buffer, initial))
     return buffer

@@ -1,7 +1,7 @@
 """What a flow has sent, how it ended, and which data a failure has made wrong."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class Journal:
         self.running: dict[asyncio.Future[Any], int] = {}  # with their places
         self.failures: dict[int, BaseException] = {}  # by place
         self.alarms: dict[Logical, str] = {}  # words that a task sets if it went wrong, and what that means
+        self.overwriters: set[FlowTask] = set()  # which leave nothing of what they write as it was
         self._unreported: set[int] = set()
         self._wrong: dict[Logical, _Harm] = {}
         self._traced = 0  # `_wrong` accounts for the entries before this place
@@ -39,14 +40,10 @@ class Journal:
     def __len__(self) -> int:
         return len(self.entries)
 
-    @property
-    def has_failed(self) -> bool:
-        return bool(self._unreported)
-
     def record(self, tasks: list[FlowTask], times: int, job: asyncio.Future[Any]) -> None:
+        self.running[job] = place = len(self.entries)
         for task in tasks:
-            task.job = job
-        self.running[job] = len(self.entries)
+            task.job, task.place = job, place
         self.entries.append(Entry(tasks, times))
         if job.done():
             self._ended(job)
@@ -55,10 +52,13 @@ class Journal:
 
     def _ended(self, job: asyncio.Future[Any]) -> None:
         place = self.running.pop(job)
+        tasks, times = self.entries[place]
         if job.cancelled():
-            self._fail(place, DependencyError(f"{self.entries[place].tasks[0]!r} was cancelled"))
+            self._fail(place, DependencyError(f"{tasks[0]!r} was cancelled"))
         elif (error := job.exception()) is not None:
             self._fail(place, error)
+        elif not tasks[0].is_plain:  # Its arguments and its result may be large.
+            self.entries[place] = Entry([tasks[0].outline()], times)
 
     def _fail(self, place: int, error: BaseException) -> None:
         if place not in self.failures:
@@ -83,13 +83,13 @@ class Journal:
         alarms, places = dict(self.alarms), range(self._heard, len(self.entries))
         if not alarms or not places:
             return
-        words = await asyncio.gather(*(word._value.get() for word in alarms), return_exceptions=True)
+        words = await asyncio.gather(*map(_read, alarms), return_exceptions=True)
         self._heard = max(self._heard, places.stop)
         for (word, meaning), value in zip(alarms.items(), words, strict=True):
             if isinstance(value, np.ndarray) and value.any():
                 word._scope.retire(word)
                 for place in places:
-                    if word in inputs_of(self.entries[place].tasks):
+                    if any(data is word for task in self.entries[place].tasks for data, _ in task.accesses):
                         self._fail(place, ArgumentError(meaning))
 
     def report(self, since: int = 0) -> BaseException | None:
@@ -98,6 +98,9 @@ class Journal:
         self._unreported -= places
         first = min(places, key=lambda place: (isinstance(self.failures[place], DependencyError), place), default=None)
         return None if first is None else self.failures[first]
+
+    def has_failure_among(self, tasks: Container[FlowTask]) -> bool:
+        return any(self.entries[place].tasks[0] in tasks for place in self.failures)
 
     def harm_to(self, needed: Iterable[Logical], before: int | None = None) -> BaseException | None:
         """The first failure that had made any of this data wrong by that place, or by now."""
@@ -134,7 +137,17 @@ class Journal:
                 harm = _Harm(place, place if origin is None else origin)
                 for data in (data for data, mode in task.accesses if mode != READ):
                     self._wrong[data] = min(harm, self._wrong.get(data, harm))
+            elif task in self.overwriters:
+                for data, _ in task.accesses:
+                    self._wrong.pop(data, None)
         return len(self._wrong) > count
+
+
+async def _read(word: Logical) -> object:
+    try:
+        return await word._value.get()
+    except DependencyError:  # Its last user has failed, but an earlier one may have set it.
+        return await word._value.get()
 
 
 def inputs_of(tasks: list[FlowTask]) -> Iterable[Logical]:

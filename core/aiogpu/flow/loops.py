@@ -68,5 +68,5 @@ def reset(reducing: Reduce, device: Any) -> None:
     """Sets the data to the identity of the operator, for work that does the combining itself."""
     data = reducing.target
     given = {"x": write(data), "value": data.dtype.type(bodies.identity(reducing.operator, data.dtype))}
-    text = f"x({', '.join('0' * len(data.shape))}) = value;"
+    text = "*x.data = value;" if data.shape else "x = value;"
     Body(data._scope, f"reset {data.name}", text, given, 1).run(((0, 1),), device)

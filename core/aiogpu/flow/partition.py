@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from aiogpu.arguments import integer, read, rw
+from aiogpu.arguments import integer, read, write
 from aiogpu.errors import ArgumentError
 from aiogpu.flow.bodies import Argument, Box
 from aiogpu.flow.logical import Logical, Reduce
 from aiogpu.flow.loops import Body
 from aiogpu.flow.shards import Shards, Tiling
-from aiogpu.flow.task import FlowTask
+from aiogpu.flow.task import Compound, FlowTask
 from aiogpu.kernels.values import show
 from aiogpu.ordering import READ, WRITE
 
@@ -30,15 +30,15 @@ def spread(body: Body, box: Box, devices: tuple[int, ...], partition: Any, tile:
         else:
             data._note(READ)
 
+    parts = []
     for number, device in enumerate(devices):
         meaning = f"{body.name} used a row outside its own tile and its halo of {tiling.halo}"
         alarm = body.scope.root.helper((meaning, number), "an alarm", 1, "int32")
         body.scope.track.journal.alarms[alarm] = meaning
         own = [_on_device(each, number, device, cut) for each in body.arguments]
         own_box = ((0, tiling.tiles * tiling.tile), *box[1:])
-        task = body.run_tiles(
-            own, own_box, device, (tiling.tile, tiling.halo, len(devices), number, *box[0], rw(alarm))
-        )
+        own_tiling = (rows, tiling.tile, tiling.halo, len(devices), number, *box[0], write(alarm))
+        parts.append(body.run_tiles(own, own_box, device, own_tiling))
     for data in written:
         data._shards.is_whole_stale = data._shards.are_halos_stale = True
         data._note_written()
@@ -46,8 +46,8 @@ def spread(body: Body, box: Box, devices: tuple[int, ...], partition: Any, tile:
         for number, device in enumerate(devices if role.operator else ()):
             total, part = Reduce(data, str(role.operator), init and not number), read(_share(data, number, device))
             combine = Body(body.scope, f"combine {data.name}", "total = part;", {"total": total, "part": part}, 1)
-            task = combine.run(((0, 1),), None)
-    return task
+            parts.append(combine.run(((0, 1),), None))
+    return Compound(body.name, parts)
 
 
 def _rows(name: str, box: Box, written: list[Logical], with_halo: list[Logical]) -> int:

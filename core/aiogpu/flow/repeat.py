@@ -5,7 +5,7 @@ import contextlib
 import math
 from collections.abc import AsyncIterator
 
-from aiogpu.errors import ArgumentError
+from aiogpu.errors import ArgumentError, DependencyError
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.task import FlowTask
 from aiogpu.flow.track import Track
@@ -61,17 +61,27 @@ def _unroll(track: Track, body: list[FlowTask], loop: Loop, times: int) -> None:
 async def _iterate(
     track: Track, body: list[FlowTask], loop: Loop, most: float, until: Logical | None, every: int
 ) -> None:
-    while loop.rounds < most and not track.journal.has_failed:
-        rounds = int(most if until is None else min(every, most - loop.rounds))
-        if not body or track.sender.send_loop(body, rounds):
-            loop.rounds += rounds
-        else:
-            await _run_by_rounds(track, body, loop, rounds)
-        if until is not None and (await until.get()).any():
-            break
+    tasks = set(body)
+    try:
+        while loop.rounds < most:
+            rounds = int(most if until is None else min(every, most - loop.rounds))
+            if not body or track.sender.send_loop(body, rounds):
+                loop.rounds += rounds
+            else:
+                await _run_by_rounds(track, body, loop, rounds)
+            is_over = until is not None and (await until.get()).any()
+            if track.journal.has_failure_among(tasks):
+                return _abandon(track, body)
+            if is_over:
+                break
+    except Exception:
+        _abandon(track, body)
+        raise
+    return None
 
 
 async def _run_by_rounds(track: Track, body: list[FlowTask], loop: Loop, rounds: int) -> None:
+    tasks = set(body)
     for _ in range(rounds):
         track.sender.send(body)
         loop.rounds += 1
@@ -79,8 +89,17 @@ async def _run_by_rounds(track: Track, body: list[FlowTask], loop: Loop, rounds:
         await asyncio.sleep(0)
         while len(track.journal.running) > _JOBS_AHEAD:
             await asyncio.wait([next(iter(track.journal.running))])
-        if track.journal.has_failed:
+        if track.journal.has_failure_among(tasks):
             return
+
+
+def _abandon(track: Track, body: list[FlowTask]) -> None:
+    """Rounds are missing, so all that the body writes is wrong, even where no task has failed."""
+    rest = FlowTask(track, None, [], {"name": "the rest of a repeat"}, [], False)
+    rest.accesses += dict.fromkeys(access for task in body for access in task.accesses)
+    job: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    job.set_exception(DependencyError("a repeat stopped early, because a task had failed"))
+    track.journal.record([rest], 0, job)
 
 
 def _unshard(track: Track) -> None:

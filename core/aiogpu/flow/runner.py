@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from aiogpu.arguments import ShapeLike
+from aiogpu.dispatcher import Dispatcher
 from aiogpu.graphs.graph import Graph
 from aiogpu.job import Job
 from aiogpu.tasks.chain import Steps
@@ -36,6 +37,8 @@ class Runner(Protocol):
     def replay(self, graph: Graph, /, *, times: int = 1, **inputs_and_options: Any) -> Job: ...
 
     def zeros(self, shape: ShapeLike, dtype: DTypeLike = ...) -> Stored: ...
+
+    def _admitted(self) -> Dispatcher: ...
 
 
 @runtime_checkable

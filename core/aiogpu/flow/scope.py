@@ -142,7 +142,9 @@ class Scope:
     def gather(self) -> None:
         """Brings together what is spread over devices, wherever the caller will see it."""
         for data in list(self.track.sharded):
-            if data._shards is not None and (data in self._arrays or data._scope.is_lent(data)):
+            if data._scope.is_lent(data):  # The caller may then change it, so the pieces cannot be used again.
+                data._make_whole()
+            elif data._shards is not None and data in self._arrays:
                 data._shards.gather()
 
     @property
@@ -158,7 +160,7 @@ class Scope:
             for data in changed
             if data not in spoiled
         ]:
-            await asyncio.wait(fetches)
+            await asyncio.gather(*fetches, return_exceptions=True)
         return [data for data in changed if data in spoiled]
 
     def close(self) -> None:

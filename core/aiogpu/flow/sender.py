@@ -33,6 +33,7 @@ class Sender:
         self.seconds = 0.0
         self.replays = 0
         self._scheduler = scheduler
+        self._dispatcher = scheduler._admitted()
         self._journal = journal
         self._epochs = Epochs(lambda: least_memory(scheduler) // 2)
         self._planner = Planner(scheduler)
@@ -103,6 +104,9 @@ class Sender:
                 asyncio.get_running_loop().call_soon(self._resume)
 
     def _is_resting(self) -> bool:
+        limit = self._dispatcher.max_pending  # Half is left for transfers, and for a server's other clients.
+        if limit is not None and self._journal.running and 2 * self._dispatcher.ledger.pending >= limit:
+            return True
         if self._rest is not None:
             job, usual, latest = self._rest
             is_loading = any(device.gpu.loading for device in self._scheduler.devices)

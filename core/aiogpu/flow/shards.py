@@ -6,6 +6,7 @@ from typing import NamedTuple
 from aiogpu.arguments import Access, read, rw, write
 from aiogpu.flow.calls import Call
 from aiogpu.flow.logical import Logical
+from aiogpu.flow.task import FlowTask
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.units import own_file
 
@@ -100,10 +101,10 @@ def _move_rows() -> Kernel:
     return Kernel(own_file("flow/cuda/move_rows.cu"))
 
 
-def copy(name: str, target: Logical, source: Logical) -> None:
+def copy(name: str, target: Logical, source: Logical) -> FlowTask:
     one_row = (target.nbytes, 1, 1, 0, 0, 1, 0, 0, 1)
     options = {"threads": _threads(target.nbytes), "name": name}
-    Call(target._track, _move_rows(), (write(target), read(source), *one_row), options).add()
+    return Call(target._track, _move_rows(), (write(target), read(source), *one_row), options).add()
 
 
 def _threads(nbytes: int) -> int:

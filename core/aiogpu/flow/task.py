@@ -11,7 +11,7 @@ from aiogpu.arguments import Access
 from aiogpu.errors import ClosedError
 from aiogpu.functions import name_of
 from aiogpu.kernels.kernel import Kernel
-from aiogpu.ordering import READ, History
+from aiogpu.ordering import READ_WRITE, WRITE, History
 
 if TYPE_CHECKING:
     from aiogpu.flow.logical import Logical
@@ -23,7 +23,9 @@ INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))  # va
 class FlowTask:
     """What a flow's calls return. To await it sends it, if it is deferred, and gives the result of its job."""
 
-    __slots__ = ("accesses", "call", "is_plain", "job", "options", "track", "values", "work")
+    __slots__ = ("accesses", "call", "is_plain", "job", "options", "place", "track", "values", "work")
+
+    place: int  # of its job, in the journal
 
     def __init__(
         self,
@@ -61,17 +63,53 @@ class FlowTask:
     def name(self) -> str:
         return task_name(self.work, self.options)
 
+    @property
+    def parts(self) -> list["FlowTask"]:
+        """The tasks that have jobs for it."""
+        return [self]
+
+    def outline(self) -> "FlowTask":
+        """Its name and its data, which keep none of the caller's objects alive."""
+        return FlowTask(self.track, None, [], {"name": self.name}, self.accesses, False)
+
     def arguments(self) -> list[Any]:
-        """Its values, wrapped wherever its kernel's text would give another mode."""
+        """Its values, wrapped wherever the mode that its kernel's text would give makes a difference."""
         if not self.is_plain:
             return self.values
-        modes: dict[int, int] = {}
+        journal, modes = self.track.journal, dict[int, int]()
         for data, mode in self.accesses:
+            if mode == WRITE and data not in journal.alarms and self not in journal.overwriters:
+                mode = READ_WRITE  # It fails with an earlier writer, which spoils the data all the same.
             modes[id(data._value)] = modes.get(id(data._value), 0) | mode
         return [
-            Access(value, READ) if modes.get(id(value)) == READ and self.work.may_write(position) else value
+            Access(value, mode)
+            if (mode := modes.get(id(value), READ_WRITE)) != READ_WRITE and self.work.may_write(position)
+            else value
             for position, value in enumerate(self.values)
         ]
+
+
+class Compound(FlowTask):
+    """One call that made several tasks: a graph, or a loop over several devices."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, name: str, parts: list[FlowTask]) -> None:
+        super().__init__(parts[0].track, None, [], {"name": name}, [], False)
+        self._parts = parts
+
+    @property
+    def parts(self) -> list[FlowTask]:
+        return self._parts
+
+    async def _result(self) -> Any:
+        results = [await part for part in self._parts]
+        journal = self.track.journal
+        await journal.hear_alarms()
+        for part in self._parts:
+            if part.place in journal.failures:
+                raise journal.failures[part.place]
+        return results[-1]
 
 
 def task_name(work: Any, options: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ using Index = long long;
 
 template <class T, int Rank> struct View {
     T* data;
-    Index shape[Rank ? Rank : 1];
+    Index shape[Rank];
 
     template <class... Indices> __device__ T& operator()(Indices... indices) const {
         static_assert(sizeof...(Indices) == Rank, "data takes one index for each of its axes");
@@ -19,36 +19,21 @@ template <class T, int Rank> struct View {
     }
 };
 
-// Data of shape () can also be used as a variable.
-template <class T> struct Scalar {
-    T* data;
-
-    __device__ T& operator()() const { return *data; }
-    __device__ operator T&() const { return *data; }
-    __device__ void operator=(const T& value) const { *data = value; }
-    __device__ void operator=(const Scalar& other) const { *data = *other.data; }
-    template <class U> __device__ void operator=(const Scalar<U>& other) const { *data = *other.data; }
-    template <class U> __device__ void operator+=(const U& value) const { *data += value; }
-    template <class U> __device__ void operator-=(const U& value) const { *data -= value; }
-    template <class U> __device__ void operator*=(const U& value) const { *data *= value; }
-    template <class U> __device__ void operator/=(const U& value) const { *data /= value; }
-};
-
 // Where the rows of one device lie: it has every `devices`th tile, each with a halo on both sides.
 struct Tiling {
-    Index tile, halo, devices, device;
+    Index rows, tile, halo, devices, device;
 
     __device__ Index row(Index local) const { return (local / tile * devices + device) * tile + local % tile; }
 };
 
 // The rows of one tile. Any other is reported, and one of its own is used in its place.
-template <class T, int Rank> struct TileView {
-    View<T, Rank> view;
+template <class T, int Rank> struct TileView : View<T, Rank> {
     Index first, last, shift;
     int* strayed;
 
     __device__ TileView(View<T, Rank> view, Tiling tiling, Index local, bool writes, int* strayed)
-        : view(view), strayed(strayed) {
+        : View<T, Rank>(view), strayed(strayed) {
+        this->shape[0] = tiling.rows;  // as the body knows it; no offset depends on it
         const Index start = tiling.row(local - local % tiling.tile), reach = writes ? 0 : tiling.halo;
         first = start - reach, last = start + tiling.tile + reach - 1;
         shift = local / tiling.tile * (tiling.tile + 2 * tiling.halo) + tiling.halo - start;
@@ -56,7 +41,7 @@ template <class T, int Rank> struct TileView {
 
     template <class... Indices> __device__ T& operator()(Index row, Indices... others) const {
         if (row < first || row > last) *strayed = 1, row = first;
-        return view(row + shift, others...);
+        return View<T, Rank>::operator()(row + shift, others...);
     }
 };
 

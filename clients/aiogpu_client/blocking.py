@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import threading
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
@@ -16,6 +18,7 @@ from aiogpu.arguments import ShapeLike
 from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu_client.data import Remote, RemoteData
 from aiogpu_client.graphs import RemoteBuffer, RemoteResident
+from aiogpu_client.relay import Relay
 from aiogpu_client.scheduler import RemoteScheduler, Work
 
 _END = object()
@@ -29,6 +32,7 @@ class Client:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="aiogpu client", daemon=True)
         self._lock = threading.Lock()
+        self._calls = weakref.WeakSet[Any]()
         self._is_closed = False
         self._thread.start()
         try:
@@ -51,8 +55,9 @@ class Client:
 
     async def _wind_up(self) -> None:
         await self._scheduler._close(drain=False)
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()  # An `imap` that was left has a task, which ends only then.
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
-        await self._loop.shutdown_asyncgens()
 
     def __enter__(self) -> Self:
         return self
@@ -63,8 +68,12 @@ class Client:
         self.close()
 
     def _call(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        return self._run(functools.partial(function, *args, **options), None)
+
+    def _run(self, function: Callable[[], Any], relay: Relay | None) -> Any:
         async def call() -> Any:
-            outcome = function(*args, **options)
+            self._calls.add(asyncio.current_task())
+            outcome = function()
             return await outcome if inspect.isawaitable(outcome) else outcome
 
         with self._lock:
@@ -72,6 +81,8 @@ class Client:
                 raise ClosedError("the client is closed")
             future = asyncio.run_coroutine_threadsafe(call(), self._loop)
         try:
+            if relay is not None:
+                relay.serve_until(future)
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
@@ -88,11 +99,13 @@ class Client:
         return self._call(self._scheduler.submit, work, *args, **options)
 
     def map(self, work: Work, /, *args: Any, **options: Any) -> list[Any]:
-        return list(self._call(self._scheduler.map, work, *args, **options))
+        relay = Relay()
+        return list(self._run(functools.partial(self._scheduler.map, work, *map(relay.wrap, args), **options), relay))
 
     def imap(self, work: Work, /, *args: Any, **options: Any) -> Iterator[Any]:
-        results: AsyncIterator[Any] = self._call(self._scheduler.imap, work, *args, **options)
-        while (result := self._call(anext, results, _END)) is not _END:
+        relay = Relay()
+        results: AsyncIterator[Any] = self._call(self._scheduler.imap, work, *map(relay.wrap, args), **options)
+        while (result := self._run(lambda: anext(results, _END), relay)) is not _END:
             yield result
 
     def compile(self, kernel: Kernel, *, afresh: bool = False) -> list[Parameter]:

@@ -127,6 +127,8 @@ class _Get(Errand):
 
     def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
         slot, target = self.arguments
+        if self.recipient is None or self.recipient.done():  # It was cancelled, so `out` may have another use by now.
+            target = None
         values = unpack(reply.outputs[0], attachments).view(slot.layout.dtype)
         self.end_with(values if target is None else target.array, [(target, values)] if target else [])
 

@@ -14,6 +14,7 @@ from aiogpu.arguments import Access, integer
 from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.graph import SIGNALS, Step, check_inputs
 from aiogpu.kernels.values import gather, show
+from aiogpu.memory.borrowing import Loan
 from aiogpu.memory.foreign import is_array
 from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
@@ -297,17 +298,18 @@ class RemoteResident:
         if handle.connection.is_closed:
             raise DataLostError("the resident was lost when the connection to the server ended")
         attachments: list[Attachment] = []
-        values: dict[str, Any] = {name: pack(array, attachments) for name, array in arrays.items()}
-        request = Drive(0, handle.id, action, values, None, wait)
-        try:
-            answer = await self._description.courier.ask(request, attachments, handle.connection)
-        except (DataLostError, TornDownError):
-            self._has_ended = True
-            raise
-        except asyncio.CancelledError:
-            if wait:  # The server would go on waiting, and count the call against its limit.
-                handle.connection.send(Cancel(request.call))
-            raise
+        with Loan(arrays.values()) as lent:
+            values: dict[str, Any] = {name: pack(array, attachments) for name, array in zip(arrays, lent, strict=True)}
+            request = Drive(0, handle.id, action, values, None, wait)
+            try:
+                answer = await self._description.courier.ask(request, attachments, handle.connection)
+            except (DataLostError, TornDownError):
+                self._has_ended = True
+                raise
+            except asyncio.CancelledError:
+                if wait:  # The server would go on waiting, and count the call against its limit.
+                    handle.connection.send(Cancel(request.call))
+                raise
         if getattr(answer[0], "ready", False):
             self.iterations = max(self.iterations, answer[0].iteration)  # Large replies may overtake each other.
         return answer

@@ -1,7 +1,6 @@
 """From the words of `submit` to a request, and from its reply to a result."""
 
 import contextlib
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from numpy import ndarray
 from aiogpu import ArgumentError, Data, Function, Kernel, Parameter
 from aiogpu.arguments import Access, Out
 from aiogpu.kernels.geometry import Request
-from aiogpu.kernels.values import gather, show
+from aiogpu.kernels.values import as_it_is, gather, show
 from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.protocol import bodies
@@ -127,6 +126,10 @@ class RemoteJob(Errand):
     plain: tuple[Any, ...] | None  # the arguments as they are sent, if they need no more work
     outputs: list[Operand] | None  # None if they are all `out` arrays of a kernel
 
+    @property
+    def is_function(self) -> bool:
+        return self.plan.kernel is None
+
     def take_plain(self, compiled: Compiled) -> Any:
         """For numbers, data that is on the server, small inputs and `out`. None, with nothing done, for the rest."""
         parameters, courier, values, slots = compiled.signature.parameters, self.dispatcher, [], []
@@ -194,7 +197,7 @@ class RemoteJob(Errand):
             else:
                 writes = parameters[position].writes if position < len(parameters) else kernel.may_write(position)
             argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
-            self.arguments.append(copy.deepcopy(argument) if isinstance(argument, list | np.void) else argument)
+            self.arguments.append(as_it_is(argument))
             self.modes.append(mode)
         if self.plan.globals is not None:
             self.plan.globals.record(self, WRITE)
@@ -315,7 +318,9 @@ def to_plain(argument: Any) -> Any:
     """For a function."""
     if isinstance(argument, np.generic) and argument.dtype.kind in "biuf":
         return argument.item()
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, tuple):
+        raise ArgumentError(f"a function on a server would get the tuple {show(argument)} as a list; pass a list")
+    if isinstance(argument, list):
         return [to_plain(each) for each in argument]
     if argument is None or isinstance(argument, int | float | str):
         return argument

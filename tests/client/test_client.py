@@ -240,3 +240,21 @@ async def test_a_write_to_a_borrowed_tensor_fails_a_job_or_a_replay(scheduler):
     for job in jobs:
         with pytest.raises(ArgumentError, match="a tensor was written while"):
             await job
+
+
+async def test_a_cancelled_get_leaves_its_out_alone(scheduler, tmp_path):
+    data, gate, target = await scheduler.upload(np.ones(3)), tmp_path / "gate", np.zeros(3)
+    scheduler.submit("gate", str(gate), data, device="host")
+    getting = asyncio.create_task(data.get(target))
+    await made(gate)
+    getting.cancel()
+    gate.unlink()
+    await scheduler.barrier()
+    assert not target.any()
+
+
+async def test_a_function_is_refused_what_would_reach_it_as_something_else(scheduler):
+    refused = {"tuple": [(1, 2)], "mask": np.ma.masked_less([1, 2], 2), "RemoteData": [scheduler.zeros(1)]}
+    for word, argument in refused.items():
+        with pytest.raises(ArgumentError, match=word):
+            await scheduler.submit("echo", argument)

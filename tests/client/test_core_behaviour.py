@@ -48,6 +48,7 @@ TestResident = borrowed(
 )
 TestFlowTasks = borrowed("test_flow_tasks")
 TestFlowFailures = borrowed("test_flow_failures")
+TestFlowIsolation = borrowed("test_flow_isolation")
 TestFlowLoops = borrowed("test_flow_loops", "test_the_kernel_that_moves_rows_compiles_for_a_gpu")
 TestFlowEpochs = borrowed("test_flow_epochs")
 TestFlowModel = borrowed("test_flow_model")

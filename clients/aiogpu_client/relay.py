@@ -2,13 +2,14 @@
 
 import asyncio
 import queue
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable, Iterator, Sized
 from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
 
 from aiogpu.arguments import Access, Each
+from aiogpu.mapping import CONTAINERS
 
 _END = object()
 
@@ -22,9 +23,10 @@ class Relay:
     def wrap(self, argument: Any) -> Any:
         if type(argument) is Access:
             return Access(self.wrap(argument.target), argument.mode)
-        if type(argument) is Each and not isinstance(argument.items, list | tuple | range | np.ndarray | AsyncIterable):
-            return Each(_Source(iter(argument.items), self._requests))
-        return argument
+        if type(argument) is not Each or isinstance(items := argument.items, (*CONTAINERS, np.ndarray, AsyncIterable)):
+            return argument
+        source = _Source(iter(items), self._requests)
+        return Each(_SizedSource(source, len(items)) if isinstance(items, Sized) else source)
 
     def serve_until(self, call: Future[Any]) -> None:
         call.add_done_callback(lambda _: self._requests.put(None))
@@ -53,3 +55,17 @@ class _Source:
         if (item := await asyncio.wrap_future(answer)) is _END:
             raise StopAsyncIteration
         return item
+
+
+class _SizedSource:
+    """Lengths that differ are refused before any job runs."""
+
+    def __init__(self, source: _Source, length: int) -> None:
+        self._source = source
+        self._length = length
+
+    def __aiter__(self) -> _Source:
+        return self._source
+
+    def __len__(self) -> int:
+        return self._length

@@ -23,7 +23,7 @@ _WINDOW_BYTES = 256 << 20
 _OVERLAP = 4  # jobs that are in flight whatever their size, so that uploads, kernels and downloads overlap
 _SLICE = 0.0005
 _END = object()
-_CONTAINERS = (list, tuple, range, deque, type(dict[Any, Any]().values()))
+CONTAINERS = (list, tuple, range, deque, type(dict[Any, Any]().values()))
 
 
 class _Slot:
@@ -31,7 +31,7 @@ class _Slot:
 
     __slots__ = ("_changed", "_on_error", "count", "error", "finished", "nbytes", "result", "task")
 
-    def __init__(self, changed: asyncio.Event, on_error: Callable[["_Slot"], None], count: int) -> None:
+    def __init__(self, changed: asyncio.Event, on_error: Callable[[], None], count: int) -> None:
         self._changed, self._on_error = changed, on_error
         self.count = count
         self.nbytes = 0
@@ -50,7 +50,7 @@ class _Slot:
     def set_exception(self, error: Exception) -> None:
         self.error = error
         self.set_result(error)
-        self._on_error(self)
+        self._on_error()
 
 
 class Run:
@@ -69,7 +69,7 @@ class Run:
         lengths = [len(items) for items in self._columns.values() if isinstance(items, Sized)]
         if len(set(lengths)) > 1:
             raise ArgumentError(f"the each() arguments differ in length: {', '.join(map(str, lengths))}")
-        self._has_failed = False
+        self._is_halt_due = False
         self._slots: deque[_Slot] = deque()
         self._window = self._count = self._nbytes = 0
         self._changed, self._has_room = asyncio.Event(), asyncio.Event()
@@ -111,15 +111,16 @@ class Run:
         finally:
             self._stop()
 
-    def _on_error(self, slot: _Slot) -> None:
-        if not self._keeps_errors and not self._has_failed:
-            self._has_failed = True
-            self._dispatcher.loop.call_soon(self._cancel_after, slot)
+    def _on_error(self) -> None:
+        if not self._keeps_errors and not self._is_halt_due:
+            self._is_halt_due = True
+            self._dispatcher.loop.call_soon(self._halt)
 
-    def _cancel_after(self, failed: _Slot) -> None:
-        """Earlier jobs go on, since their results come before the error."""
+    def _halt(self) -> None:
+        """Jobs before the first that has failed go on, since their results come before its error."""
+        self._is_halt_due = False
         self._feeder.cancel()
-        self._cancel(itertools.dropwhile(lambda slot: slot is not failed, self._slots))
+        self._cancel(itertools.dropwhile(lambda slot: slot.error is None, self._slots))
 
     def _stop(self) -> list[Task]:
         """Returns the tasks that could not be stopped."""
@@ -215,7 +216,7 @@ def _items(argument: Any) -> Iterable[Any] | AsyncIterable[Any] | None:
 
 def _can_read_ahead(items: object) -> bool:
     """Any other source may make each item when it is asked for, in a buffer that it reuses."""
-    return type(items) in _CONTAINERS or (type(items) is ndarray and items.ndim == 1)
+    return type(items) in CONTAINERS or (type(items) is ndarray and items.ndim == 1)
 
 
 async def _next_row(iterators: list[Any]) -> tuple[Any, ...] | None:

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from aiogpu import ArgumentError, read, rw
+from aiogpu_client import connect
+from serving import TOKEN, Server
 from support import inc
 
 
@@ -18,6 +20,18 @@ async def test_the_operators_functions_are_tasks(scheduler, deferred):
         assert (await flow.submit("scale", read(x), 2))["scaled"].tolist() == [24] * 4
     assert xs.tolist() == [12] * 4
     assert 'label="triple"' in flow.dot()
+
+
+async def test_tasks_and_write_backs_keep_within_the_servers_queue():
+    arrays = np.zeros((50, 1), "float32")
+    with Server(max_pending=16) as server:
+        async with connect(server.url, TOKEN) as scheduler, scheduler.flow() as flow:
+            for array in arrays:
+                flow.submit(inc, x := flow.data(array), 1, threads=1)
+                await flow.fence()
+            for _ in range(200):
+                flow.submit(inc, x, 1, threads=1)
+    assert arrays.ravel().tolist() == [1] * 49 + [201]
 
 
 async def test_the_callers_functions_are_refused(scheduler):

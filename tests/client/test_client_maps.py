@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from aiogpu import each, out, read
+from aiogpu import ArgumentError, each, out, read
 from aiogpu_client import Client
 from serving import TOKEN
 from support import inc, twice
@@ -40,6 +40,8 @@ def test_a_blocking_maps_source_runs_on_the_calling_thread_and_may_use_the_clien
         assert np.concatenate(client.map(twice, each(doubled), *tail, threads=1)).tolist() == [0, 4, 8, 12, 16]
         with pytest.raises(ZeroDivisionError):
             client.map("echo", each(1 // n for n in (1, 0)))
+        with pytest.raises(ArgumentError, match="differ in length: 2, 3"):
+            client.map("echo", each([1, 2]), each({1, 2, 3}))
     assert threads == {threading.current_thread()}
 
 

@@ -13,6 +13,15 @@ from aiogpu import ArgumentError, BusyError, DependencyError, Graph, Scheduler, 
 from support import DEVICE, inc, twice
 
 
+def quadrupler():
+    """It fails if `n` is no whole number."""
+    graph = Graph()
+    between = graph.buffer(N, "float32")
+    graph.add(twice, graph.input("x", N, "float32"), between, graph.input("n", (), "float64"), threads=N)
+    graph.add(twice, between, graph.output("y", N, "float32"), N, threads=N)
+    return graph
+
+
 @both_ways
 async def test_a_repeat_runs_after_a_failure_that_it_does_not_depend_on(scheduler, deferred):
     async with scheduler.flow(deferred=deferred) as flow:
@@ -58,10 +67,7 @@ async def test_a_failed_loop_over_devices_does_not_fail_the_next(scheduler, is_k
 
 @pytest.mark.parametrize("is_known", [False, True])
 async def test_a_graphs_buffer_starts_afresh_after_a_failure(scheduler, is_known):
-    graph = Graph()
-    between = graph.buffer(N, "float32")
-    graph.add(twice, graph.input("x", N, "float32"), between, graph.input("n", (), "float64"), threads=N)
-    graph.add(twice, between, graph.output("y", N, "float32"), N, threads=N)
+    graph = quadrupler()
     async with scheduler.flow() as flow:
         x, y, z = flow.data(ramp()), flow.data(zeros()), flow.data(zeros())
         failing = flow.submit(graph, x=x, y=y, n=0.5)
@@ -72,6 +78,33 @@ async def test_a_graphs_buffer_starts_afresh_after_a_failure(scheduler, is_known
         assert (await z.get() == 4 * ramp()).all()
         with pytest.raises(ArgumentError, match=r"0\.5"):
             await flow.fence()
+
+
+async def test_harm_spreads_backwards_through_a_repeat_that_holds_a_graph(scheduler):
+    graph, last = quadrupler(), zeros()
+    async with scheduler.flow() as flow:
+        x, bad, junk, fine, middle = (flow.data(ramp()) for _ in range(5))
+        smooth(flow, x, bad, reach=2, devices=[0, 0], halo=1)
+        flow.submit(graph, x=bad, y=junk, n=N)
+        end = flow.data(last)
+        async with flow.repeat(3):
+            flow.submit(graph, x=x, y=fine, n=N)
+            double(flow, middle, end)
+            double(flow, bad, middle)
+        with pytest.raises(ArgumentError, match="halo"):
+            await flow.fence()
+    assert not last.any()
+
+
+async def test_to_await_a_graph_waits_for_no_later_loop(scheduler):
+    async with scheduler.flow() as flow:
+        x, y, z = (flow.data(ramp()) for _ in range(3))
+        task, gate = flow.submit(quadrupler(), x=x, y=y, n=N), asyncio.Future()
+        add_one(flow, z, after=gate)
+        axpy(flow, 1.0, x, z, devices=[0, 0])
+        await task
+        gate.set_result(None)
+        assert (await z.get() == 2 * ramp() + 1).all()
 
 
 async def test_the_task_of_a_graph_stands_for_all_its_steps(scheduler):

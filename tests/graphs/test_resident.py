@@ -347,4 +347,5 @@ async def test_the_input_of_a_step_that_waits_is_copied_or_guarded(scheduler, si
         with contextlib.suppress(ValueError):
             x[:] = 0
         assert all(equal(each["y"], 2 * frame(1, size)) for each in await asyncio.gather(*steps))
+        assert equal((await resident.step(x=resident.inputs["x"]))["y"], 2 * frame(1, size))
     assert x.flags.writeable

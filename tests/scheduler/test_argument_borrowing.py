@@ -181,6 +181,13 @@ async def test_lists_and_arrays_in_a_tuple_are_taken_as_they_are(scheduler):
     assert (await job).tolist() == [2, 2]
 
 
+async def test_a_tensor_in_a_list_is_taken_as_it_is(scheduler):
+    row = pytest.importorskip("torch").ones(2)
+    job = scheduler.submit(twice, [row], out(2, "float32"), 2, threads=2)
+    row += 4
+    assert (await job).tolist() == [2, 2]
+
+
 async def test_an_array_that_is_passed_by_value_is_only_read(scheduler):
     n = np.array(4, "int32")
     bad, good = (scheduler.submit(twice, x, out(4, "float32"), n, threads=4) for x in (np.zeros(4), ramp(4)))

@@ -124,13 +124,15 @@ class Journal:
 
     def _trace(self) -> None:
         for place in range(self._traced, len(self.entries)):
-            while self._spread(place) and self.entries[place].times > 1:  # In a loop, it can spread backwards.
-                pass
+            self._spread(place)
+            while self.entries[place].times > 1:  # In a loop, it can spread backwards.
+                before = set(self._wrong)
+                self._spread(place)
+                if self._wrong.keys() <= before:
+                    break
         self._traced = len(self.entries)
 
-    def _spread(self, place: int) -> bool:
-        """Says whether more data has gone wrong."""
-        count = len(self._wrong)
+    def _spread(self, place: int) -> None:
         for task in self.entries[place].tasks:
             origin = self._origin(inputs_of([task]), place)
             if origin is not None or place in self.failures:
@@ -140,7 +142,6 @@ class Journal:
             elif task in self.overwriters:
                 for data, _ in task.accesses:
                     self._wrong.pop(data, None)
-        return len(self._wrong) > count
 
 
 async def _read(word: Logical) -> object:

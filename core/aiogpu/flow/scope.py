@@ -155,13 +155,15 @@ class Scope:
     async def write_back(self) -> list[Logical]:
         """Returns the data that a failure kept from it."""
         spoiled, changed = self.track.journal.spoiled(), self.changed
-        if fetches := [
-            self.track.transfer(f"the write-back of {data.name}", data, READ, data._value.get(out=self._arrays[data]))
-            for data in changed
-            if data not in spoiled
-        ]:
-            await asyncio.gather(*fetches, return_exceptions=True)
+        sound, room = [data for data in changed if data not in spoiled], self.track.sender.room
+        for first in range(0, len(sound), room):
+            await asyncio.gather(*map(self._write_back, sound[first : first + room]), return_exceptions=True)
         return [data for data in changed if data in spoiled]
+
+    def _write_back(self, data: Logical) -> asyncio.Future[Any]:
+        return self.track.transfer(
+            f"the write-back of {data.name}", data, READ, data._value.get(out=self._arrays[data])
+        )
 
     def close(self) -> None:
         for claim in self._claims:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from time import perf_counter as clock
@@ -34,6 +35,8 @@ class Sender:
         self.replays = 0
         self._scheduler = scheduler
         self._dispatcher = scheduler._admitted()
+        limit = self._dispatcher.max_pending or sys.maxsize
+        self.room = limit if self.local else -(-limit // 2)  # for pending jobs; a server has other clients too
         self._journal = journal
         self._epochs = Epochs(lambda: least_memory(scheduler) // 2)
         self._planner = Planner(scheduler)
@@ -104,8 +107,7 @@ class Sender:
                 asyncio.get_running_loop().call_soon(self._resume)
 
     def _is_resting(self) -> bool:
-        limit = self._dispatcher.max_pending  # Half is left for transfers, and for a server's other clients.
-        if limit is not None and self._journal.running and 2 * self._dispatcher.ledger.pending >= limit:
+        if self._dispatcher.ledger.pending >= self.room:
             return True
         if self._rest is not None:
             job, usual, latest = self._rest

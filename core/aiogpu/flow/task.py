@@ -105,7 +105,8 @@ class Compound(FlowTask):
     async def _result(self) -> Any:
         results = [await part for part in self._parts]
         journal = self.track.journal
-        await journal.hear_alarms()
+        if any(data in journal.alarms for part in self._parts for data, _ in part.accesses):
+            await journal.hear_alarms()
         for part in self._parts:
             if part.place in journal.failures:
                 raise journal.failures[part.place]

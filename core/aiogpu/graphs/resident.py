@@ -45,6 +45,7 @@ class Resident:
     """`data_ready` and `result_ready` work from any one thread, with no turn of the loop."""
 
     _inputs: Mapping[str, NDArray[Any]]
+    _targets: dict[str, NDArray[Any]]  # views of the inputs, which stay writable while those are borrowed
     _outputs: Mapping[str, NDArray[Any]]
     _engine: tuple[str, str]  # its name, and the reason for it
 
@@ -173,7 +174,7 @@ class Resident:
                 self._set_stepping(True)
                 try:
                     for name, array in zip(inputs, arrays, strict=True):
-                        await copy_on_host(self._dispatcher, self._inputs[name], array)
+                        await copy_on_host(self._dispatcher, self._targets[name], array)
                     await self._until_ended(self._raise())
                     return await self._copy_outputs()
                 finally:
@@ -235,6 +236,7 @@ class Resident:
             MappingProxyType({name: premises.arrays[slot] for name, slot in blueprint.ports_of(kind).items()})
             for kind in ("input", "output")
         )
+        self._targets = {name: array.view() for name, array in self._inputs.items()}
         queue = await device.offload(device.backend.create_queue)
         self._tenancy = tenancy = Tenancy(device, queue, premises.words, terms.lease, engine.start, premises)
         weakref.finalize(self, tenancy.abandon)
@@ -295,7 +297,7 @@ class Resident:
         if self._is_stepping or (self._asked_for() and not self._has_ended(self._asked_for())):
             raise BusyError("the last iteration has not ended: wait for result_ready, or use step")
         for name, array in arrays.items():
-            self._inputs[name][...] = array
+            self._targets[name][...] = array
         return self._raise()
 
     def _raise(self) -> int:

@@ -1,5 +1,6 @@
 """Numbers into C types: an integer keeps its value, a float rounds, and all else raises `Unfit`."""
 
+import copy
 import enum
 import numbers
 import reprlib
@@ -29,7 +30,10 @@ def as_it_is(value: Any) -> Any:
     """For a value that is converted later, by when the caller may have changed it."""
     if isinstance(value, list) or type(value) is tuple:
         return (tuple if type(value) is tuple else list)(map(as_it_is, value))
-    return value.copy() if isinstance(value, np.ndarray | np.void) else value
+    if type(value) is dict:
+        return {key: as_it_is(each) for key, each in value.items()}
+    is_host_array = isinstance(value, np.ndarray | np.void) or getattr(value, "is_cpu", False)
+    return copy.deepcopy(value) if is_host_array else value
 
 
 def integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:

@@ -347,5 +347,10 @@ async def test_the_input_of_a_step_that_waits_is_copied_or_guarded(scheduler, si
         with contextlib.suppress(ValueError):
             x[:] = 0
         assert all(equal(each["y"], 2 * frame(1, size)) for each in await asyncio.gather(*steps))
-        assert equal((await resident.step(x=resident.inputs["x"]))["y"], 2 * frame(1, size))
     assert x.flags.writeable
+
+
+async def test_a_step_may_be_given_the_residents_own_input(scheduler):
+    async with scheduler.resident(doubler(100_000)) as resident:
+        resident.inputs["x"][:] = 3
+        assert equal((await resident.step(x=resident.inputs["x"]))["y"], 6)

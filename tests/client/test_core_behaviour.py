@@ -11,7 +11,7 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("scheduler",
 # What only a scheduler in this process has: mapped memory, streams, settings, and the caller's own functions.
 LOCAL = re.compile(
     r"\b(?:held|all_held|warm|pair|narrow|Scheduler|flag|pinned|checkbits|memory_used|stream|stats|capfd|cupy|torch"
-    r"|lambda|fail|FAILURES|triple|host|data_ready|result_ready|inputs\[|\w*device_address|monkeypatch|_found)\b"
+    r"|lambda|fail|FAILURES|triple|host|data_ready|result_ready|resident\.inputs|\w*device_address|monkeypatch|_found)\b"
 )
 
 

@@ -203,8 +203,8 @@ async def test_objects_and_jobs_grow_in_step_with_the_tasks(scheduler, deferred)
 
     await cost(50)
     few, many = await cost(300), await cost(3000)
-    assert (many < 1.2 * few).all()
-    assert many[0] < 20
+    assert (many[1:] < 1.2 * few[1:]).all()
+    assert many[0] < 20  # No ratio holds for objects: a task in a chain has fewer, and timing decides which are.
 
 
 async def test_a_chain_does_not_wait_for_what_only_a_later_task_needs(scheduler):

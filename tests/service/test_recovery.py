@@ -19,7 +19,7 @@ RUN_TIME = 1.5
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(app="served_app", spare=True, max_run_time=RUN_TIME) as server:
+    with Server(app="served_app", spare=True, max_run_time=RUN_TIME, log_level="debug") as server:
         yield server
 
 
@@ -101,6 +101,18 @@ def test_readiness_drops_when_the_worker_is_killed_and_jobs_wait(server):
     assert server.get("/readyz").status == 200
     assert [server.get(job.headers["location"] + "?wait=30").status for job in (first, second)] == [200, 200]
     assert server.get(f"/v1/data/{data}").body["values"] == [7]
+
+
+def test_a_spare_that_dies_with_its_worker_gets_no_job_blamed(server):
+    kernel = server.kernel(spin)
+    worker, spare = eventually(lambda: len(both := server.children()) == 2 and both)
+    eventually(lambda: f"worker {spare} has started" in server.log)
+    os.kill(spare, signal.SIGSTOP)
+    job = server.post("/v1/jobs?wait=0", spinning(kernel, 0.3, [1]))
+    os.kill(worker, signal.SIGKILL)
+    eventually(lambda: server.children()[0] == spare and len(server.children()) == 2)
+    os.kill(spare, signal.SIGKILL)
+    assert server.get(job.headers["location"] + "?wait=30").body["outputs"] == [[2]]
 
 
 @pytest.mark.parametrize(

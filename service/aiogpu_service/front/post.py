@@ -54,6 +54,7 @@ class Post:
         self._on_trial: Call | None = None  # a suspect, which has the worker to itself
         self._is_clear = False  # whether a new call can go straight to the worker
         self._silent_since: float | None = None
+        self._has_spoken = False  # A spare may have died with its worker, and would take a suspect's blame.
         self._spare: asyncio.Future[Worker] | None = None
         self._replacing: asyncio.Task[None] | None = None
 
@@ -102,7 +103,7 @@ class Post:
 
     def check_pulse(self) -> None:
         """Called now and then. A worker that is stopped, or stuck in native code, would hold its calls for ever."""
-        if self.worker is None or not self.flying:
+        if self.worker is None or (self._has_spoken and not self.flying):
             self._silent_since = None
         elif self._silent_since is None:
             self._silent_since = monotonic()
@@ -123,7 +124,7 @@ class Post:
             elif bench.wants(call):
                 if not bench.take(queue.popleft()):
                     self._fail(call, OverloadedError("too many calls are waiting behind work that keeps faulting"))
-            elif call.is_suspect and not all(map(_only_waits, self.flying.values())):
+            elif call.is_suspect and not (self._has_spoken and all(map(_only_waits, self.flying.values()))):
                 break
             elif self._transmit(queue.popleft()) and call.is_suspect:
                 self._on_trial = call
@@ -167,7 +168,7 @@ class Post:
         record.arrive(self.term)
 
     def receive(self, replies: list[Any], attachments: Sequence[Attachment]) -> None:
-        self._silent_since = None
+        self._silent_since, self._has_spoken = None, True
         for reply in replies:
             if (call := self.flying.pop(reply.call, None)) is not None:
                 if type(reply) is Failed and self.worker is not None:
@@ -246,6 +247,8 @@ class Post:
 
     def _employ(self, worker: Worker) -> None:
         self.worker, self.hello, worker.listener = worker, worker.hello, self
+        self._has_spoken = False
+        worker.send(Stats(0))
         self.vigil.link = worker if isinstance(worker, Link) else None
         if self._wants_spare:
             self._spare = asyncio.ensure_future(self._launch())

@@ -195,7 +195,7 @@ class RemoteJob(Errand):
             if position >= len(given) or kernel is None:
                 writes = not self.plan.is_batched
             else:
-                writes = parameters[position].writes if position < len(parameters) else kernel.may_write(position)
+                writes = kernel.may_write(position, parameters)
             argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
             self.arguments.append(as_it_is(argument))
             self.modes.append(mode)

@@ -111,8 +111,11 @@ class Dispatcher:
         if self.refusal is not None:
             raise type(self.refusal)(*self.refusal.args)
 
+    def has_room(self, jobs: int = 1) -> bool:
+        return self.max_pending is None or self.ledger.pending + jobs <= self.max_pending
+
     def check_room(self) -> None:
-        if self.max_pending is not None and self.ledger.pending >= self.max_pending:
+        if not self.has_room():
             raise OverloadedError(f"{self.ledger.pending:,} jobs are pending, and max_pending is {self.max_pending:,}")
 
     def check(self) -> None:

@@ -173,9 +173,8 @@ class Run:
             self._submit(row)
 
     async def _outwait_limit(self) -> None:
-        dispatcher = self._dispatcher
-        while dispatcher.max_pending is not None and dispatcher.ledger.pending >= dispatcher.max_pending:
-            await dispatcher.progress()
+        while not self._dispatcher.has_room():
+            await self._dispatcher.progress()
 
     def _sweep(self, rows: deque[tuple[Any, ...]]) -> bool:
         if len(rows) < 2:

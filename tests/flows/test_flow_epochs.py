@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from flow_kit import N, add_one, add_up, axpy, botch, both_ways, double, ramp, smooth, zeros
 
-from aiogpu import ArgumentError, Kernel, read, write
+from aiogpu import ArgumentError, Kernel, Scheduler, read, write
 from aiogpu.flow.heft import heft, simulate
-from support import inc, saxpy, twice
+from support import DEVICE, inc, saxpy, twice
 
 
 def test_heft_beats_round_robin_on_uneven_costs():
@@ -188,7 +188,7 @@ async def test_a_long_epoch_leaves_in_slices(scheduler):
 
 
 @both_ways
-async def test_objects_and_jobs_grow_in_step_with_the_tasks(scheduler, deferred):
+async def test_objects_and_jobs_grow_in_step_with_the_tasks(deferred):
     async def cost(count):
         gc.collect()
         objects, jobs = len(gc.get_objects()), scheduler.stats()["jobs"]["submitted"]
@@ -201,10 +201,12 @@ async def test_objects_and_jobs_grow_in_step_with_the_tasks(scheduler, deferred)
             objects = len(gc.get_objects()) - objects
         return np.array([objects, scheduler.stats()["jobs"]["submitted"] - jobs, flow.dot().count("->")]) / count
 
-    await cost(50)
-    few, many = await cost(300), await cost(3000)
-    assert (many[1:] < 1.2 * few[1:]).all()
-    assert many[0] < 20  # No ratio holds for objects: a task in a chain has fewer, and timing decides which are.
+    # With a limit there are no chains. A task in one has fewer objects, and timing decides which are in one.
+    async with Scheduler([DEVICE], max_pending=10_000) as scheduler:
+        await cost(50)
+        few, many = await cost(300), await cost(3000)
+    assert (many < 1.2 * few).all()
+    assert many[0] < 20
 
 
 async def test_a_chain_does_not_wait_for_what_only_a_later_task_needs(scheduler):

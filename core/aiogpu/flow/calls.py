@@ -11,7 +11,7 @@ from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
 from aiogpu.flow.logical import Logical, Reduce
 from aiogpu.flow.task import INERT, FlowTask, task_name
-from aiogpu.flow.track import Track
+from aiogpu.flow.track import Known, Track
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import as_it_is
 from aiogpu.ordering import READ, READ_WRITE, WRITE
@@ -44,23 +44,28 @@ def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str
             values.append(argument.target._value)
         else:
             return None
-    comparable = tuple(map(_comparable, args)) if track.deferred else None
     key = tuple(form)
-    twin = track.known.get(key)
+    known = track.known.get(key)
     try:
-        if twin is not None and twin.options == options:  # To share them spares the garbage collector too.
-            call = None if comparable is None else (work, comparable, twin.options)
-            return FlowTask(track, work, values, twin.options, twin.accesses, True, call)
+        if known is None or known[0] != options:
+            known = _learn(track, key, args, options)
     except (ValueError, RuntimeError):  # An array has no truth.
         return None
+    if known is None:
+        return None
+    options, accesses = known  # To share them spares the garbage collector too.
+    call = (work, tuple(map(_comparable, args)), options) if track.deferred else None
+    return FlowTask(track, work, values, options, accesses, True, call)
+
+
+def _learn(track: Track, key: tuple[Any, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Known | None:
+    work = key[0]
     if work.stateful or "uses" in options or "after" in options or (accesses := _ready(track, work, args)) is None:
         return None
     if len(track.known) >= _MOST_KNOWN:
         track.known.clear()
-    options = _as_they_are(options)
-    call = None if comparable is None else (work, comparable, options)
-    track.known[key] = task = FlowTask(track, work, values, options, accesses, True, call)
-    return task
+    track.known[key] = known = _as_they_are(options), accesses
+    return known
 
 
 def _as_they_are(options: dict[str, Any]) -> dict[str, Any]:

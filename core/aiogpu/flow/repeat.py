@@ -95,11 +95,10 @@ async def _run_by_rounds(track: Track, body: list[FlowTask], loop: Loop, rounds:
 
 def _abandon(track: Track, body: list[FlowTask]) -> None:
     """Rounds are missing, so all that the body writes is wrong, even where no task has failed."""
-    rest = FlowTask(track, None, [], {"name": "the rest of a repeat"}, [], False)
-    rest.accesses += dict.fromkeys(access for task in body for access in task.accesses)
+    accesses = dict.fromkeys(access for task in body for access in task.accesses)
     job: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     job.set_exception(DependencyError("a repeat stopped early, because a task had failed"))
-    track.journal.record([rest], 0, job)
+    track.account_for("the rest of a repeat", [*accesses], job)
 
 
 def _unshard(track: Track) -> None:

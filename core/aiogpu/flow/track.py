@@ -12,6 +12,8 @@ from aiogpu.flow.runner import Runner
 from aiogpu.flow.sender import LONGEST_CHAIN, Sender
 from aiogpu.flow.task import FlowTask
 
+Known = tuple[dict[str, Any], list[tuple[Logical, int]]]  # a plain task's options and accesses
+
 
 class Track:
     def __init__(self, scheduler: Runner, *, deferred: bool) -> None:
@@ -21,7 +23,7 @@ class Track:
         self.sender = Sender(scheduler, self.journal)
         self.pending: list[FlowTask] = []
         self.expected: list[FlowTask] = []  # the last epoch, in case it comes again
-        self.known: dict[tuple[Any, ...], FlowTask] = {}  # plain tasks, by their work and data
+        self.known: dict[tuple[Any, ...], Known] = {}  # by work and data
         self.is_holding = deferred  # whether tasks stay pending until a flush
         self.is_recording = False  # the body of a `repeat`
         self._is_flush_due = False
@@ -97,9 +99,12 @@ class Track:
 
     def transfer(self, name: str, data: Logical, mode: int, work: Awaitable[Any]) -> asyncio.Future[Any]:
         """Keeps account of a `get` or a `set` that has its place among the jobs."""
-        job = asyncio.ensure_future(work)
-        self.journal.record([FlowTask(self, None, [], {"name": name}, [(data, mode)], False)], 0, job)
+        self.account_for(name, [(data, mode)], job := asyncio.ensure_future(work))
         return job
+
+    def account_for(self, name: str, accesses: list[tuple[Logical, int]], job: asyncio.Future[Any]) -> None:
+        """Something that is no task, but whose failure spoils data as a task's would."""
+        self.journal.record([FlowTask(self, None, [], {"name": name}, accesses, False)], 0, job)
 
     async def hand_over(self, stream: Any) -> None:
         """Where it can, it has the stream wait for the jobs in place of the caller."""

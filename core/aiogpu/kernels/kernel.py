@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
@@ -15,6 +15,9 @@ from aiogpu.kernels.includes import anchor, check_size, included_files, read_tex
 from aiogpu.kernels.outline import Declaration
 from aiogpu.kernels.values import Unfit, gather, show
 from aiogpu.kernels.variables import has_variables
+
+if TYPE_CHECKING:
+    from aiogpu.kernels.signature import Parameter
 
 # The options whose value may come as the next one, and what joins the two.
 _JOINERS = {
@@ -120,8 +123,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.label}>"
 
-    def may_write(self, position: int) -> bool:
-        """A guess from the text, for use until the compiler has answered. It errs towards true."""
+    def may_write(self, position: int, compiled: Sequence["Parameter"] = ()) -> bool:
+        """Until the compiler has given the parameters, this is a guess from the text, which errs towards true."""
+        if position < len(compiled):
+            return compiled[position].writes
         return not self._own or not all(
             position < len(each.parameters) and each.parameters[position].is_only_read for each in self._own
         )

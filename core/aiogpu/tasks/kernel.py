@@ -132,7 +132,7 @@ class KernelTask(Call):
         """Its check comes later. Until the kernel is compiled, the text says which arrays it may write."""
         kernel, self.arguments, self.modes = self.plan.kernel, [*self.arguments], []
         for position, argument in enumerate(self.arguments):
-            writes = self.plan.parameters[position].writes if position < self.plan.count else kernel.may_write(position)
+            writes = kernel.may_write(position, self.plan.parameters)
             argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
             self.arguments[position] = as_it_is(argument)
             self.modes.append(mode)

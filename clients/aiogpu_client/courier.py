@@ -1,7 +1,6 @@
 """The client's dispatcher. The core orders the tasks as ever; to advance is to be sent."""
 
 import asyncio
-import json
 import weakref
 from collections import OrderedDict, defaultdict
 from typing import Any
@@ -12,15 +11,14 @@ from aiogpu import ArgumentError, Kernel, Scheduler
 from aiogpu.arguments import integer
 from aiogpu.backends.cpu import CpuBackend
 from aiogpu.dispatcher import Dispatcher
-from aiogpu.kernels.includes import find_includes
 from aiogpu.kernels.signature import Signature
 from aiogpu.ordering import History
-from aiogpu.protocol.arrays import spell
-from aiogpu.protocol.bodies import Array, DeviceInfo, KernelInfo, Source
+from aiogpu.protocol.bodies import DeviceInfo, KernelInfo
 from aiogpu.protocol.errors import DisconnectedError, rebuild
 from aiogpu.protocol.messages import Compile, Delete, Failed, Hello, Message
 from aiogpu.workers import notify
 from aiogpu_client.connection import Connection, open_connection
+from aiogpu_client.sources import to_source
 
 _MOST_KERNELS = 256  # that are kept on the server though nothing here is using them
 
@@ -123,7 +121,7 @@ class Courier(Dispatcher):
 
     async def send_source(self, kernel: Kernel, *, afresh: bool) -> Compiled:
         connection = self.connection or await self.connect()
-        reply, _ = await self.ask(Compile(0, _source(kernel), afresh), (), connection)
+        reply, _ = await self.ask(Compile(0, to_source(kernel), afresh), (), connection)
         return Compiled(connection, reply.kernel)
 
 
@@ -132,19 +130,3 @@ def _live(connection: Connection) -> Connection:
     if connection.is_closed:
         raise DisconnectedError("the connection to the server was lost before this call was sent")
     return connection
-
-
-def _source(kernel: Kernel) -> Source:
-    """Files that it includes from this machine go with it."""
-    included = {
-        each.name: each.text for each in find_includes([kernel.source, *kernel.headers.values()], kernel.options)
-    }
-    constants: dict[str, Any] = {
-        name: value.tolist()
-        if value.dtype.hasobject
-        else Array(spell(value.dtype), value.shape, bytearray(value.tobytes()))
-        for name, value in kernel.constants.items()
-    }
-    options = tuple(option for option in kernel.options if not option.startswith("-I"))
-    origin = "" if kernel.filename == "kernel.cu" else f"#line 1 {json.dumps(kernel.filename)}\n"
-    return Source(origin + kernel.source, kernel.name, options, included | dict(kernel.headers), constants)

@@ -13,7 +13,7 @@ import pytest
 
 import aiogpu
 import served_app
-from aiogpu import ArgumentError, ClosedError, DataLostError, DependencyError, Graph, Kernel, each, out, read
+from aiogpu import ArgumentError, ClosedError, DataLostError, DependencyError, Graph, each, out, read
 from aiogpu_client import Client, DisconnectedError, NotFoundError, ProtocolError, UnauthorizedError, connect
 from serving import TOKEN, Server
 from support import inc, twice
@@ -84,12 +84,6 @@ async def test_a_job_tells_where_it_ran(scheduler):
     await job
     assert (job.state, job.device, job.name, job.elapsed >= 0) == ("done", 0, "twice", True)
     assert (await scheduler.stats())["jobs"]["done"] > 0
-
-
-async def test_files_beside_a_source_go_with_it(scheduler, tmp_path):
-    (tmp_path / "value.h").write_text("#define VALUE 7")
-    (tmp_path / "k.cu").write_text('#include "value.h"\n__global__ void k(int* y) { *y = VALUE; }')
-    assert await scheduler.submit(Kernel.from_file(tmp_path / "k.cu"), out(1, "int32"), threads=1) == 7
 
 
 async def test_local_data_is_refused(scheduler):

@@ -51,13 +51,17 @@ def anchor(option: str) -> str:
     return option
 
 
+def search_path_of(options: Sequence[str]) -> list[Path]:
+    return [Path(match[1]) for match in map(_SEARCH_PATH.fullmatch, options) if match]
+
+
 def included_files(texts: Iterable[str], options: Sequence[str]) -> dict[Path, str]:
     return {each.path: each.text for each in find_includes(texts, options)}
 
 
 def find_includes(texts: Iterable[str], options: Sequence[str]) -> Iterator[Include]:
     """Every file that the texts might include, at any depth. It does not evaluate `#if`."""
-    search_path = [Path(match[1]) for match in map(_SEARCH_PATH.fullmatch, options) if match]
+    search_path = search_path_of(options)
     pre_includes = [f'#include "{match[1]}"' for match in map(PRE_INCLUDE.fullmatch, options) if match]
     found: dict[Path, str] = {}
     unread = [(text, search_path) for text in (*texts, *pre_includes)]
@@ -74,7 +78,13 @@ def find_includes(texts: Iterable[str], options: Sequence[str]) -> Iterator[Incl
 
 def _candidates(text: str, directories: list[Path]) -> Iterator[tuple[str, Path]]:
     for name in dict.fromkeys(quoted or angled for quoted, angled in _INCLUDE.findall(text)):
-        for path in [Path(name)] if os.path.isabs(name) else [directory / name for directory in directories]:
-            if os.path.isfile(path):
-                # The file's own link stays unresolved, because compilers look for its includes beside the link.
-                yield name, path.parent.resolve() / path.name
+        for path in files_named(name, directories):
+            yield name, path
+
+
+def files_named(name: str, directories: list[Path]) -> Iterator[Path]:
+    """A compiler takes the first."""
+    for path in [Path(name)] if os.path.isabs(name) else [directory / name for directory in directories]:
+        if os.path.isfile(path):
+            # The file's own link stays unresolved, because compilers look for its includes beside the link.
+            yield path.parent.resolve() / path.name

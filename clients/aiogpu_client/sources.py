@@ -1,0 +1,59 @@
+"""A kernel as a server takes it. Files that it includes from this machine go with it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from aiogpu import Kernel
+from aiogpu.kernels.includes import files_named, read_text, search_path_of
+from aiogpu.protocol.arrays import spell
+from aiogpu.protocol.bodies import Array, Source
+
+_MENTION = re.compile(r'(^[ \t]*#[ \t]*include|__has_include[ \t]*\()[ \t]*(?:"([^"\n]+)"|<([^<>\n]+)>)', re.M)
+
+
+def to_source(kernel: Kernel) -> Source:
+    constants: dict[str, Any] = {
+        name: value.tolist()
+        if value.dtype.hasobject
+        else Array(spell(value.dtype), value.shape, bytearray(value.tobytes()))
+        for name, value in kernel.constants.items()
+    }
+    bundle = _Bundle(kernel)
+    options = tuple(option for option in kernel.options if not option.startswith("-I"))
+    origin = "" if kernel.filename == "kernel.cu" else _origin(kernel.filename)
+    return Source(origin + bundle.source, kernel.name, options, bundle.headers, constants)
+
+
+class _Bundle:
+    """A server has no folders, and one name can mean a different file in each. So every file gets a new name."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._given = kernel.headers
+        self._search_path = search_path_of(kernel.options)
+        self._names: dict[Path, str] = {}
+        self._unread: list[Path] = []
+        self.source = self._renamed(kernel.source, [])
+        self.headers = {name: self._renamed(text, []) for name, text in kernel.headers.items()}
+        while self._unread:
+            text = read_text(path := self._unread.pop()).removeprefix("\ufeff")
+            self.headers[self._names[path]] = _origin(path.name) + self._renamed(text, [path.parent])
+
+    def _renamed(self, text: str, beside: list[Path]) -> str:
+        def rename(mention: re.Match[str]) -> str:
+            words, quoted, angled = mention.groups()
+            name, folders = quoted or angled, beside + self._search_path if quoted else self._search_path
+            if name in self._given or (path := next(files_named(name, folders), None)) is None:
+                return mention[0]
+            if path not in self._names:
+                self._names[path] = f"aiogpu_included_{len(self._names)}.h"
+                self._unread.append(path)
+            return f'{words} "{self._names[path]}"'
+
+        return _MENTION.sub(rename, text)
+
+
+def _origin(filename: str) -> str:
+    """For the compiler's messages."""
+    return f"#line 1 {json.dumps(filename, ensure_ascii=False)}\n"

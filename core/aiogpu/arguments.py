@@ -16,6 +16,8 @@ from aiogpu.ordering import READ, READ_WRITE, WRITE
 
 ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 
+_MOST_AXES = 64  # NumPy's
+
 
 class Access(NamedTuple):
     target: Any
@@ -81,7 +83,11 @@ def layout(shape: Any, dtype: DTypeLike) -> Layout:
     except (TypeError, ValueError):
         raise ArgumentError(f"{show(dtype)} is not a dtype") from None
     check_dtype(dtype)
-    return Layout(lengths + dtype.shape, dtype.base, math.prod(lengths) * dtype.itemsize)
+    whole, nbytes = lengths + dtype.shape, math.prod(lengths) * dtype.itemsize
+    # NumPy refuses lengths that are too large even if the array is empty.
+    if len(whole) > _MOST_AXES or (nbytes or math.prod(filter(None, lengths)) * dtype.itemsize) >= 2**62:
+        raise ArgumentError(f"no array can have the shape {show(whole)}")
+    return Layout(whole, dtype.base, nbytes)
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

@@ -182,3 +182,9 @@ async def test_a_compile_error_has_the_line_of_the_source_and_reaches_every_job(
         with pytest.raises(CompileError, match=r"kernel\.cu[:(]4\b.*missing_name"):
             await attempt
     same(await good, 2 * ramp(4))
+
+
+@pytest.mark.parametrize("shape", [(1,) * 65, (0, 2**40, 2**40)])
+def test_a_shape_that_numpy_would_refuse(shape):
+    with pytest.raises(ArgumentError, match="no array can have the shape"):
+        out(shape, "float32")

@@ -51,10 +51,7 @@ def spell(dtype: np.dtype[Any]) -> DType:
 
 @functools.lru_cache(maxsize=1024)
 def to_layout(shape: Shape, dtype: DType) -> Layout:
-    found = layout(shape, to_dtype(dtype))
-    if math.prod(filter(None, found.shape)) * found.dtype.itemsize >= 2**62:  # NumPy refuses that even if it is empty.
-        raise ArgumentError(f"no array can have the shape {found.shape}")
-    return found
+    return layout(shape, to_dtype(dtype))
 
 
 def pack(array: NDArray[Any], attachments: list[Attachment], *, is_crowded: bool = False) -> Array:

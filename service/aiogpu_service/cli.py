@@ -90,11 +90,13 @@ def run(
     """
     with _reporting():
         from aiogpu import Kernel
+        from aiogpu.kernels.includes import included_files
         from aiogpu_service.commands import files, running
 
         sizes = {"threads": threads, "grid": grid, "block": block}
         options: dict[str, Any] = {key: files.lengths(text) for key, text in sizes.items() if text is not None}
-        work, jobs = Kernel.from_file(kernel, name, options=option or ()), files.plan(arguments or [], kernel)
+        work = Kernel.from_file(kernel, name, options=option or ())
+        jobs = files.plan(arguments or [], [kernel, *included_files([work.source], work.options)])
         succeeded = running.run(work, jobs, options | {"shared_mem": shared_mem}, devices, url, afresh, json)
     raise typer.Exit(0 if succeeded else FAILED)
 

@@ -23,14 +23,26 @@ def read_header(start: bytes) -> Header:
     return _parse(start[: min(text + int.from_bytes(start[8:text], "little"), LONGEST_HEADER)])
 
 
+def restore(saved: np.dtype[Any], wanted: np.dtype[Any] | None) -> np.dtype[Any]:
+    """A file keeps only the size of a type that is not NumPy's own, such as bfloat16."""
+    return wanted if wanted is not None and saved == np.dtype(wanted.str) else saved
+
+
 @functools.lru_cache(maxsize=16)
 def _parse(header: bytes) -> Header:
-    file, npy = io.BytesIO(header), np.lib.format
+    npy = np.lib.format
     try:
+        file = io.BytesIO(_as_version_2(header) if header[6:7] == b"\3" else header)
         read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, is_transposed, dtype = read(file)
     except Exception as error:  # NumPy evaluates it as a Python literal.
         raise ValueError(str(error)) from None
     if min(shape, default=0) < 0:
         raise ValueError(f"no array can have the shape {shape}")
-    return Header(shape, is_transposed, dtype, file.tell())
+    return Header(shape, is_transposed, dtype, len(header))
+
+
+def _as_version_2(header: bytes) -> bytes:
+    """NumPy has no public reader of version 3, whose only difference is that its text is UTF-8."""
+    text = header[12:].decode().encode("latin-1", "backslashreplace")
+    return header[:8] + len(text).to_bytes(4, "little") + text

@@ -16,7 +16,7 @@ import aiogpu_client
 from aiogpu import Error
 from aiogpu.protocol.bodies import Tensor
 from aiogpu_service.front import tensors
-from serving import Server
+from serving import Server, eventually
 from support import twice
 
 LENGTH = "Inference-Header-Content-Length"
@@ -172,15 +172,51 @@ def test_no_request_fails_while_a_model_is_replaced(server, model):
         assert {json.dumps(reply.body["outputs"][0]["data"]) for reply in replies} == {"[2.0, 4.0, 6.0]"}
 
 
-def test_after_a_fault_only_a_model_with_buffers_is_lost():
+def test_after_a_fault_a_model_gives_the_same_answers_or_is_lost():
     with Server(app="served_app") as server:
-        graph = doubling_graph({"source": twice.source})
-        server.call("PUT", "/v1/models/plain", graph)
-        server.call("PUT", "/v1/models/stateful", graph | {"buffers": {"b": {"shape": 1, "dtype": "int32"}}})
-        refused(server.post("/v1/jobs", {"function": "crash"}), 422, "DeviceFaultError")
-        assert server.post("/v2/models/plain/infer", {"inputs": [X]}).body["outputs"][0]["data"] == [2, 4, 6]
-        refused(server.post("/v2/models/stateful/infer", {"inputs": [X]}), 410, "DataLostError", "put it again")
-        assert [server.get(f"/v2/models/{name}/ready").status for name in ("plain", "stateful")] == [200, 400]
+        graph, kernel = doubling_graph({"source": twice.source}), server.kernel(twice)
+        graphs = {"plain": graph, "stateful": graph | {"buffers": {"b": {"shape": 1, "dtype": "int32"}}}}
+        graphs["no-kernel"], weights = doubling_graph(kernel), {}
+        for name in ("kept", "replaced", "written", "deleted"):
+            weights[name] = server.create("data", {"values": [1, 2, 3], "dtype": "float32"})
+            step = graph["steps"][0] | {"args": [{"data": weights[name]}, {"port": "y"}, 3]}
+            graphs[name] = graph | {"steps": [step]}
+        for name, body in graphs.items():
+            assert server.call("PUT", f"/v1/models/{name}", body).status == 201
+        server.call("PUT", f"/v1/data/{weights['replaced']}", {"values": [5, 5, 5]})
+        server.post("/v1/jobs", {"function": "triple", "args": [{"data": weights["written"]}]})
+        server.delete(f"/v1/data/{weights['deleted']}")
+        server.delete(f"/v1/kernels/{kernel}")
+        for lost in (set(), graphs.keys() - {"plain", "kept"}):
+            if lost:
+                refused(server.post("/v1/jobs", {"function": "crash"}), 422, "DeviceFaultError")
+                eventually(lambda: server.get("/readyz").status == 200)
+            for name in graphs:
+                assert server.get(f"/v2/models/{name}/ready").status == (400 if name in lost else 200)
+                reply = server.post(f"/v2/models/{name}/infer", {"inputs": [X]})
+                if name in lost:
+                    refused(reply, 410, "DataLostError", "put it again")
+                else:
+                    assert reply.body["outputs"][0]["data"] == [2, 4, 6]
+
+
+def test_json_may_have_a_bom(server, model):
+    body = json.dumps({"inputs": [X]}).encode("utf-8-sig")
+    assert server.post(f"/v2/models/{model}/infer", body).body["outputs"][0]["data"] == [2, 4, 6]
+
+
+def test_what_a_function_raises_keeps_its_type(server):
+    a = {"name": "a", "shape": [1, 1], "datatype": "FP32", "data": [1]}
+    b = a | {"name": "b", "datatype": "INT32", "data": [-1]}
+    refused(server.post("/v2/models/add/infer", {"inputs": [a, b]}), 422, "ValueError", "b is negative")
+
+
+def test_small_elements_count_for_what_they_take_in_json(server):
+    graph = {"outputs": {"y": {"shape": 5 << 20, "dtype": "bool"}}, "steps": []}
+    assert server.call("PUT", "/v1/models/mask", graph).status == 201
+    reply = server.post("/v2/models/mask/infer", {"inputs": []})
+    server.delete("/v1/models/mask")
+    refused(reply, 413, "TooLargeError", "binary_data")
 
 
 _JSON = st.recursive(

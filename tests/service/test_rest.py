@@ -189,6 +189,33 @@ def test_data_has_a_life(server, ids):
     refused(server.get(path), 404, "NotFoundError")
 
 
+def test_a_job_whose_client_leaves_during_its_compile_is_cancelled(server):
+    data = server.create("data", {"values": [0], "dtype": "float32"})
+    source = {"source": f"{inc.source} // {data}"}  # which no cache has
+    job = {"kernel": source, "args": [{"data": data}, 1], "threads": 1}
+    with server.connection() as connection:
+        connection.request("POST", "/v1/jobs", msgspec.json.encode(job), {"Authorization": f"Bearer {TOKEN}"})
+    assert server.post("/v1/jobs", job).status == 200
+    assert values_of(server, data) == [1]
+
+
+def test_a_bom_and_other_letter_case(server):
+    assert values_of(server, server.create("data", b'\xef\xbb\xbf{"values": [1]}\r\n')) == [1]
+    headers = {"Content-Type": "Application/MsgPack", "Accept": "Application/JSON"}
+    assert server.post("/v1/data", msgspec.msgpack.encode({"values": [1]}), headers=headers).body["shape"] == [1]
+
+
+def test_bfloat16_comes_back_from_a_npy_that_cannot_name_it(server):
+    data = server.create("data", {"values": [1, 2], "dtype": "bfloat16"})
+    assert server.call("PUT", f"/v1/data/{data}", npy(np.array([3, 4], "bfloat16"))).status == 200
+    assert values_of(server, data) == [3, 4]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_the_names_of_fields_in_a_npy_may_be_any_text(server):
+    assert server.post("/v1/data", npy(np.ones(2, [("温度é", "f4")]))).body["dtype"] == [["温度é", "<f4", []]]
+
+
 @pytest.mark.parametrize(
     "x", [np.arange(6).reshape(2, 3).T, np.ones(100_000, "complex64"), np.zeros(2, "i1,f8")], ids=range(3)
 )
@@ -262,10 +289,11 @@ def test_every_route_and_verb_needs_the_token(server, authorization):
         "/docs",
         f"/v1/devices?token={TOKEN}",
     }
+    open_paths = {"GET": ("/healthz", "/readyz", "/docs", "/"), "HEAD": ("/healthz", "/readyz")}
     for path in paths:
         for method in ("GET", "POST", "PUT", "DELETE", "PATCH", "OPTIONS", "HEAD"):
             reply = server.call(method, path, headers={"Authorization": authorization})
-            is_open = method == "GET" and path in ("/healthz", "/readyz", "/docs", "/")
+            is_open = path in open_paths.get(method, ())
             assert reply.status == (200 if is_open else 401), (method, path)
 
 

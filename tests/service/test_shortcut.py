@@ -106,6 +106,13 @@ def test_a_body_that_is_refused_unread_is_skipped(peer, double):
     assert peer.output() == 2
 
 
+@pytest.mark.parametrize(("token", "status"), [("wrong", 401), (TOKEN, 413)])
+def test_a_client_that_reads_only_once_it_has_sent_all_gets_its_refusal(peer, token, status):
+    peer.send(request("x" * (24 << 20), token, "Connection: close\r\n"))
+    assert peer.reply()[0] == status
+    assert peer.file.read() == b""
+
+
 def test_an_offer_to_upgrade_is_declined_and_the_body_is_kept(peer, double):
     whole = double(1, more="Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n")
     head, body = whole.partition(b"Content-Length")[0], whole.partition(b"\r\n\r\n")[2]

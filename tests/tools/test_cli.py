@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import pty
+import signal
 import socket
 import subprocess
 import sys
@@ -79,7 +80,7 @@ def test_doctor_names_the_fix_for_an_old_driver_and_broken_packages(monkeypatch)
     assert ("driver 550" in driver["fix"], "[cu12]" in packages["fix"]) == (True, True)
 
 
-@pytest.mark.parametrize("saved", [X, np.asfortranarray(X), X.astype(">f4"), X[:0], np.tile(X, 5000)])
+@pytest.mark.parametrize("saved", [X, np.asfortranarray(X), X.astype(">f4"), X[:0], X[0, 3], np.tile(X, 5000)])
 def test_run(saved):
     np.save("x.npy", saved)
     assert aiogpu(TWICE).stdout == "y.npy\n"
@@ -123,6 +124,44 @@ def test_one_bad_file_of_many_fails_alone(source):
     refused("run twice.cu x.npy out:new/../x.npy size", "would overwrite an input", 2)
 
 
+def test_jobs_that_share_variables_go_in_the_order_of_their_names():
+    Path("k.cu").write_text("__device__ int count; __global__ void k(const float* x, int* y) { *y = count++; }")
+    Path("in").mkdir()
+    for n in range(6):  # The first take longest to load.
+        np.save(f"in/{n}.npy", np.zeros(8 ** (7 - n), "float32"))
+    aiogpu("run k.cu in out:out:1 --threads 1")
+    assert [np.load(f"out/{n}.npy")[0] for n in range(6)] == [*range(6)]
+
+
+def in_a_process(line, prelude="pass"):
+    command = [sys.executable, "-c", f"{prelude}; import aiogpu_service.__main__", *line.split()]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_a_fault_ends_the_run_with_a_whole_report_that_printf_stays_out_of():
+    Path("k.cu").write_text('__global__ void k(const int* x, int* y) { printf("seen\\n"); assert(*x != 9); *y = *x; }')
+    Path("in").mkdir()
+    for n in range(40):
+        np.save(f"in/{n:02}.npy", np.int32([n]))
+    result = in_a_process("run k.cu in out:out --json")
+    jobs = json.loads(result.stdout)["jobs"]
+    assert (result.returncode, len(jobs), "before this job began" in jobs[-1]["error"]) == (1, 40, True)
+    assert [path for job in jobs for path in job["outputs"]] == sorted(map(str, Path("out").iterdir()))
+    assert all(words in result.stderr for words in ("seen", "aiogpu: in/09.npy: ", "of its 40 jobs not begun"))
+
+
+def test_sigterm_leaves_no_draft():
+    before = os.listdir()
+    result = in_a_process(TWICE, "import numpy, signal; numpy.save = lambda *_, **__: signal.raise_signal(15)")
+    assert (result.returncode, sorted(os.listdir())) == (-signal.SIGTERM, sorted(before))
+
+
+def test_an_output_keeps_the_mode_of_the_one_it_replaces(tmp_path):
+    Path("y.npy").touch(0o600)
+    aiogpu("run twice.cu x.npy out:~/y.npy size", HOME=str(tmp_path), XDG_CACHE_HOME=os.path.expanduser("~/.cache"))
+    assert (np.load("y.npy").shape, Path("y.npy").stat().st_mode & 0o777) == (X.shape, 0o600)
+
+
 @pytest.mark.host_only
 def test_a_terminal_gets_a_progress_bar():
     np.save("w.npy", X)
@@ -159,8 +198,10 @@ def test_a_write_that_fails_leaves_nothing(monkeypatch):
     refused(TWICE, "y.npy cannot be written: No space")
 
 
-@pytest.mark.parametrize("target", ["x.npy", "./x.npy", "soft.npy", "hard.npy", "twice.cu"])
+@pytest.mark.parametrize("target", ["x.npy", "./x.npy", "soft.npy", "hard.npy", "twice.cu", "k.h"])
 def test_no_input_is_overwritten(target):
+    Path("k.h").touch()
+    Path("twice.cu").write_text(f'#include "k.h"\n{twice.source}')
     os.symlink("x.npy", "soft.npy")
     os.link("x.npy", "hard.npy")
     refused(f"run twice.cu x.npy out:{target} size", "would overwrite an input", 2)
@@ -176,6 +217,12 @@ def test_wrong_words():
     refused("run nothing.cu", "nothing.cu")
     refused(f"{TWICE} --threads many", "no size", 2)
     refused(f"{TWICE} --thread 3", "no option --thread", 2)
+    refused(f"{TWICE} --grid 1", "--grid and --block", 2)
+    refused(f"{TWICE} --grid 1 --threads 1", "not both", 2)
+    refused(f"{TWICE} --block 0", "at least 1", 2)
+    refused("run twice.cu 2024 out:y size", "./2024", 2)
+    for ending in ("2x2:float", "2X2", "float32:2x2"):
+        refused(f"run twice.cu x.npy out:y.npy:{ending} 4", "is no output", 2)
 
 
 def test_a_compile_error_shows_the_line():

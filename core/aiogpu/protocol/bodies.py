@@ -117,6 +117,10 @@ class Graph(Steps):
     engine: Literal["while", "fused"] | None = None
     handler: Steps | None = None
 
+    @property
+    def all_steps(self) -> tuple[Job, ...]:
+        return self.steps + (self.handler.steps if self.handler else ())
+
 
 class Parameter(Body):
     name: str

@@ -23,7 +23,9 @@ _ARRAY_OF = [bytes([0x90 | count]) for count in range(16)]  # msgpack's headers
 def encode(message: object) -> bytes:
     try:
         return _encode(message)
-    except (OverflowError, TypeError, UnicodeError) as error:
+    except OverflowError:
+        raise ArgumentError("an integer over 64 bits cannot be sent; write it as a float, such as 1e20") from None
+    except (TypeError, UnicodeError) as error:
         raise ArgumentError(f"a value cannot be sent: {error}") from None
 
 

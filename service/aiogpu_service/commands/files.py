@@ -7,10 +7,8 @@ import io
 import math
 import os
 import re
-import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +45,7 @@ def lengths(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[x,]", text)))
 
 
-def plan(words: Sequence[str], kernel: Path) -> list[list[Argument]]:
+def plan(words: Sequence[str], code: Sequence[Path]) -> list[list[Argument]]:
     """The arguments of each job. Several folders or patterns are paired by the names of their files."""
     arguments = [_parse(word) for word in words]
     groups = {n: found for n, each in enumerate(arguments) if type(each) is File and (found := _expand(each.source))}
@@ -60,7 +58,7 @@ def plan(words: Sequence[str], kernel: Path) -> list[list[Argument]]:
             if type(each) is File:
                 source = groups[position][name] if position in groups else each.source
                 job[position] = each._replace(source=source, target=each.target and each.target / name)
-    _check_targets([each for job in jobs for each in job if type(each) is File], kernel)
+    _check_targets([each for job in jobs for each in job if type(each) is File], code)
     return jobs
 
 
@@ -72,13 +70,20 @@ def _parse(word: str) -> Argument:
     with contextlib.suppress(ValueError):
         return float(word)
     if match := _OUT.fullmatch(word):
-        return File(None, Path(match["path"]), lengths(match["shape"]) if match["shape"] else None, match["dtype"])
+        if ":" in (target := _path(match["path"])).name and target.suffix.lower() != ".npy":
+            raise UsageError(f"{word} is no output, such as out:y.npy or out:y.npy:4x3:float32")
+        return File(None, target, lengths(match["shape"]) if match["shape"] else None, match["dtype"])
     if os.path.exists(word):
         return File(Path(word))
     if word.startswith("--"):
         raise UsageError(f"there is no option {word}")
-    source, _, target = word.rpartition(":")
-    return File(Path(source), Path(target)) if source and target else File(Path(word))
+    before, _, after = word.rpartition(":")
+    return File(_path(before), _path(after)) if before and after else File(_path(word))
+
+
+def _path(text: str) -> Path:
+    """A shell expands no `~` after a colon, or in a quoted pattern."""
+    return Path(os.path.expanduser(text))
 
 
 def _expand(source: Path | None) -> dict[str, Path]:
@@ -107,8 +112,8 @@ def _identity(path: Path, resolve: Callable[[Path], str] = os.path.realpath) -> 
     return status.st_dev, status.st_ino
 
 
-def _check_targets(files: list[File], kernel: Path) -> None:
-    taken = dict.fromkeys(map(_identity, {kernel, *(each.source for each in files if each.source)}), "an input")
+def _check_targets(files: list[File], code: Sequence[Path]) -> None:
+    taken = dict.fromkeys(map(_identity, {*code, *(each.source for each in files if each.source)}), "an input")
     resolve = functools.cache(os.path.realpath)
     for target in (each.target for each in files if each.target):
         if (identity := _identity(target, resolve)) in taken:
@@ -139,33 +144,4 @@ def load(path: Path, wanted: np.dtype[Any] | None) -> NDArray[Any]:
     except ValueError:  # An empty one may claim any lengths.
         raise refusal("np.save did not write it") from None
     array = np.asarray(stored, dtype.newbyteorder("="), order="C")
-    # np.save keeps only the size of a type that is not NumPy's own, such as bfloat16.
-    return array.view(wanted) if wanted is not None and array.dtype == np.dtype(wanted.str) else array
-
-
-def save(arrays: dict[Path, NDArray[Any]]) -> None:
-    """Each file appears whole, and none before all are written."""
-    drafts: list[tuple[Path, Path]] = []
-    try:
-        for path, array in arrays.items():
-            target = Path(os.path.realpath(path)) if path.is_symlink() else path
-            drafts.append((draft := target.with_name(f".aiogpu-{secrets.token_hex(8)}"), target))
-            try:
-                _write(draft, array)
-            except OSError as error:
-                raise ArgumentError(f"{path} cannot be written: {error.strerror or error}") from None
-        for draft, target in drafts:
-            draft.replace(target)
-    except BaseException:
-        for draft, _ in drafts:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-        raise
-
-
-def _write(path: Path, array: NDArray[Any]) -> None:
-    if not path.parent.is_dir():
-        path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "xb", SMALL) as file:
-        # With a real file, NumPy spares a copy, but makes a dozen system calls.
-        np.save(file if array.nbytes > SMALL else SimpleNamespace(write=file.write), array, allow_pickle=False)
+    return array.view(npy.restore(array.dtype, wanted))

@@ -1,8 +1,11 @@
 """Tables, JSON and complaints. Names come from files and from clients, so they are never markup or escape codes."""
 
+import contextlib
+import ctypes
 import json
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from aiogpu import ArgumentError, CompileError
 from aiogpu.protocol.errors import UnauthorizedError
@@ -29,6 +32,19 @@ def complain(error: BaseException | str) -> None:
     text = error if isinstance(error, str) else explain(error)
     lines = text.splitlines() if isinstance(error, CompileError) else [text]
     print("aiogpu:", "\n".join(printable(line.expandtabs()) for line in lines), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def native_output_to_stderr() -> Iterator[None]:
+    """A kernel's `printf` goes through C's buffer to the descriptor itself."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def print_json(value: object) -> None:

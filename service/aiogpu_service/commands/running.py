@@ -4,16 +4,20 @@ import asyncio
 import contextlib
 import functools
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
-from aiogpu import ClosedError, DeviceFaultError, Error, Kernel, Parameter, Scheduler, out
-from aiogpu_service.commands import files
+from aiogpu import ArgumentError, ClosedError, DeviceFaultError, Error, Kernel, Parameter, Scheduler, out
+from aiogpu.kernels.geometry import Request
+from aiogpu_service.commands import files, saving
 from aiogpu_service.commands.files import Argument, File
-from aiogpu_service.commands.output import UsageError, complain, explain, print_json, printable
+from aiogpu_service.commands.output import UsageError, complain, explain, native_output_to_stderr, print_json, printable
 
 _LANES = 4  # Enough that reading, running and writing overlap, and few enough for large files to fit in memory.
+_NOT_RUN = "the run had stopped before this job began"
 
 
 def scheduler_for(devices: str | None, url: str | None) -> Any:
@@ -52,8 +56,11 @@ def run(
     afresh: bool,
     as_json: bool,
 ) -> bool:
-    """Whether every job succeeded. One that fails does not stop the others."""
-    reports = asyncio.run(_Run(scheduler_for(devices, url), kernel, options).all_of(jobs, afresh and url is not None))
+    """Whether every job succeeded. Only a fault, or the loss of the server, stops the others."""
+    _check_sizes(options)
+    with saving.tidying_at_sigterm(), native_output_to_stderr() if as_json else contextlib.nullcontext():
+        run = _Run(scheduler_for(devices, url), kernel, options)
+        reports = asyncio.run(run.all_of(jobs, afresh and url is not None))
     if as_json:
         print_json({"jobs": reports})
     else:
@@ -61,8 +68,17 @@ def run(
     return not any(report["error"] for report in reports)
 
 
+def _check_sizes(options: Mapping[str, Any]) -> None:
+    threads, grid = options.get("threads", None if "grid" in options else 1), options.get("grid")
+    try:
+        Request.of(threads, grid, options.get("block"), options["shared_mem"], False)
+    except ArgumentError as error:
+        raise UsageError(re.sub(r"(\w+)=", r"--\1", str(error))) from None
+
+
 class _Run:
     _parameters: Sequence[Parameter]
+    _is_stopped = False
 
     def __init__(self, scheduler: Any, kernel: Kernel, options: Mapping[str, Any]) -> None:
         self._scheduler, self._kernel, self._options = scheduler, kernel, options
@@ -72,25 +88,37 @@ class _Run:
         async with self._scheduler:
             terms = {"afresh": True} if afresh else {}
             self._parameters = await self._scheduler.compile(self._kernel, **terms)
-            if len(jobs[0]) != len(self._parameters):
-                takes = ", ".join(f"{each.type_name} {each.name}" for each in self._parameters)
-                raise UsageError(f"{self._kernel.label} takes ({takes}), but got {len(jobs[0])} arguments")
+            self._check(jobs[0])
             with _progress(len(jobs)) as self._advance:
                 pending = zip(jobs, reports, strict=True)
-                await asyncio.gather(*(self._lane(pending) for _ in range(_LANES)))
+                lanes = 1 if self._kernel.stateful else _LANES  # Its variables would show the order of the jobs.
+                await asyncio.gather(*(self._lane(pending) for _ in range(lanes)))
+        if left := sum(report["error"] == _NOT_RUN for report in reports):
+            complain(f"the run has stopped, with {left:,} of its {len(jobs):,} jobs not begun")
         return reports
+
+    def _check(self, arguments: list[Argument]) -> None:
+        if len(arguments) != len(self._parameters):
+            takes = ", ".join(f"{each.type_name} {each.name}" for each in self._parameters)
+            raise UsageError(f"{self._kernel.label} takes ({takes}), but got {len(arguments)} arguments")
+        for each, given in zip(self._parameters, arguments, strict=True):
+            if each.is_pointer and type(given) not in (File, NoneType):
+                raise UsageError(f"{each.type_name} {each.name} takes a file or null; write one so named as ./{given}")
 
     async def _lane(self, pending: Iterator[tuple[list[Argument], dict[str, Any]]]) -> None:
         for arguments, report in pending:
             named = [each for each in arguments if type(each) is File]
             sources = list(dict.fromkeys(str(each.source) for each in named if each.source))
-            report.update(inputs=sources, outputs=[], elapsed=None, error=None)
+            report.update(inputs=sources, outputs=[], elapsed=None, error=_NOT_RUN if self._is_stopped else None)
+            if self._is_stopped:
+                continue
             try:
                 report["elapsed"] = await self._one(arguments)
                 report["outputs"] = [str(each.target) for each in named if each.target]
-            except (UsageError, ClosedError, DeviceFaultError):  # No other job would do better.
+            except UsageError:  # No other job would do better.
                 raise
             except (Error, OSError) as error:
+                self._is_stopped |= isinstance(error, ClosedError | DeviceFaultError)
                 report["error"] = text = explain(error)
                 complain(text if not sources or text.startswith(tuple(sources)) else f"{', '.join(sources)}: {text}")
             self._advance()
@@ -103,6 +131,7 @@ class _Run:
             if each.source
         }
         shapes = [each.shape for each in arrays.values() if each.ndim] + [x.shape for x in named.values() if x.shape]
+        shapes += [() for n, each in arrays.items() if not each.ndim and self._parameters[n].is_pointer]
         fresh = {n: self._out(n, each, shapes) for n, each in named.items() if n not in arrays}
         if not shapes and files.SIZE in arguments:
             raise UsageError("size stands for that of the first array, and there is none")
@@ -112,7 +141,7 @@ class _Run:
         result = await (job := self._scheduler.submit(self._kernel, *values, **options))
         arrays.update(zip(fresh, result if type(result) is tuple else [result], strict=False))
         outputs = {each.target: arrays[n] for n, each in named.items() if each.target}
-        await _on_files(sum(each.nbytes for each in outputs.values()), files.save, outputs)
+        await _on_files(sum(each.nbytes for each in outputs.values()), saving.save, outputs)
         return job.elapsed  # type: ignore[no-any-return]
 
     def _out(self, position: int, file: File, shapes: list[tuple[int, ...]]) -> object:

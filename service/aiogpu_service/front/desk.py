@@ -195,6 +195,7 @@ class Desk:
             self.data[record.id] = record
             self._data_bytes += layout.nbytes
         record.makers, record.stored = record.makers + 1, self.supervisor.latest + 1
+        record.revisions += 1
         request.array, request.data, call.makes = array, record.id, record
 
     def _stored(self, is_new: bool, call: Call, reply: Any) -> Any:

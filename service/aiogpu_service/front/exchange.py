@@ -2,15 +2,13 @@
 
 import asyncio
 import functools
-import itertools
-import operator
+from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
-from numpy.typing import NDArray
 from starlette.types import Message, Receive, Scope
 
 from aiogpu import ArgumentError, Error
@@ -19,10 +17,19 @@ from aiogpu.protocol.arrays import Attachment, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
 from aiogpu.protocol.messages import Failed
-from aiogpu.protocol.structure import BYTES_PER_LIST, check_json, check_msgpack
+from aiogpu.protocol.structure import check_json, check_msgpack
 from aiogpu_service import npy
 from aiogpu_service.front.records import Call
-from aiogpu_service.front.replies import EXTRA_HEADERS, JSON, MSGPACK, Response, as_json, with_bytes
+from aiogpu_service.front.replies import (
+    EXTRA_HEADERS,
+    JSON,
+    MSGPACK,
+    RelayedError,
+    Response,
+    as_json,
+    size_in_json,
+    with_bytes,
+)
 from aiogpu_service.front.results import Alarm, Ticket
 
 if TYPE_CHECKING:
@@ -42,12 +49,6 @@ def _decoder(kind: type, is_msgpack: bool) -> Callable[[Any], Any]:
     return msgspec.msgpack.Decoder(kind).decode if is_msgpack else msgspec.json.Decoder(kind).decode
 
 
-def _size_in_json(array: NDArray[Any]) -> int:
-    """Lists take many times the memory of arrays, and an empty array can still have many rows."""
-    lists = sum(itertools.accumulate(array.shape[:-1], operator.mul))
-    return max(array.nbytes, 4 * array.size, BYTES_PER_LIST * lists)
-
-
 class Exchange:
     __slots__ = ("_listed", "_receive", "_scope", "body", "desk", "has_left", "headers", "id", "is_msgpack", "rest")
 
@@ -57,15 +58,24 @@ class Exchange:
         self.headers = headers
         self.id = id  # in the path
         self.body = b""
-        self.is_msgpack = b"msgpack" in headers.get(b"content-type", b"")
+        self.is_msgpack = b"msgpack" in headers.get(b"content-type", b"").lower()
         self.has_left = False
         self._listed = 0  # bytes of arrays that have been made into lists
         self._scope = scope
         self._receive = receive
 
     @property
+    def accepted(self) -> bytes:
+        return self.headers.get(b"accept", b"").lower()
+
+    @property
+    def has_key(self) -> bool:
+        """Only with one can the client come back for a reply that it has missed."""
+        return b"idempotency-key" in self.headers
+
+    @property
     def wants_msgpack(self) -> bool:
-        accept = self.headers.get(b"accept", b"")
+        accept = self.accepted
         return b"msgpack" in accept or (self.is_msgpack and b"json" not in accept)
 
     @property
@@ -119,7 +129,7 @@ class Exchange:
 
     def parse(self, kind: type[T]) -> T:
         """Whatever is not called msgpack is JSON, since curl calls it a form."""
-        body = self.body or (b"\x80" if self.is_msgpack else b"{}")
+        body = (self.body or b"\x80") if self.is_msgpack else (self.body.removeprefix(BOM_UTF8) or b"{}")
         (check_msgpack if self.is_msgpack else check_json)(body, self.desk.settings.max_json)
         try:
             return _decoder(kind, self.is_msgpack)(body)  # type: ignore[no-any-return, arg-type]
@@ -159,8 +169,8 @@ class Exchange:
         if ticket.outcome is None:
             await ticket.waiter()
         if type(ticket.outcome) is Failed:
-            error = rebuild(ticket.outcome.type, ticket.outcome.error)
-            raise error if isinstance(error, Error) else Error(f"{ticket.outcome.type}: {error}")
+            error = rebuild(*(told := (ticket.outcome.type, ticket.outcome.error)))
+            raise error if isinstance(error, Error) and type(error) is not Error else RelayedError(*told)
         return ticket
 
     async def wait(self, ticket: Ticket, seconds: float) -> None:
@@ -184,12 +194,18 @@ class Exchange:
         rest.last_client = client
 
     async def _wait_longer(self, ticket: Ticket, seconds: float) -> None:
-        waiter, leaving = ticket.waiter(), asyncio.ensure_future(self._leave())
+        waiter = ticket.waiter()
         try:
-            await asyncio.wait([waiter, leaving], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            await self.wait_unless_left(waiter, seconds)
+        finally:
+            ticket.waiters.remove(waiter)
+
+    async def wait_unless_left(self, future: asyncio.Future[Any], seconds: float | None = None) -> None:
+        leaving = asyncio.ensure_future(self._leave())
+        try:
+            await asyncio.wait([future, leaving], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             leaving.cancel()
-            ticket.waiters.remove(waiter)
 
     async def _leave(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -199,7 +215,7 @@ class Exchange:
     def arrays(self, arrays: Sequence[Array], attachments: Sequence[Attachment]) -> list[Any]:
         if not self.wants_msgpack:
             values = [unpack(array, attachments) for array in arrays]
-            self._listed += sum(map(_size_in_json, values))
+            self._listed += sum(map(size_in_json, values))
             if self._listed > self.desk.settings.max_json:
                 raise TooLargeError("the arrays are too large for JSON; ask with `Accept: application/msgpack`")
             return [as_json(each) for each in values]

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
@@ -19,6 +20,7 @@ class Http(HttpToolsProtocol):
     cycle: Any
     _head_size = 0
     _is_between_requests = True
+    _is_close_due = False
     _arriving: Shortcut | None = None  # whose body is being read
     _last: Head | None = None  # of the last request, if that took the shortcut
     _last_bytes = b""  # that head as it came, if it came in one piece with its body
@@ -93,6 +95,15 @@ class Http(HttpToolsProtocol):
         else:
             self._idle_since = None
             super().on_headers_complete()
+            if not self.cycle.keep_alive:
+                write, is_closing = self.transport.write, self.transport.is_closing
+                self.cycle.transport = SimpleNamespace(write=write, is_closing=is_closing, close=self._close_after_body)
+
+    def _close_after_body(self) -> None:
+        """A client that is still sending would get a reset in the place of its refusal."""
+        self._is_close_due = True
+        if self._is_between_requests:
+            self.transport.close()
 
     def _short_head(self) -> Head | None:
         """Whatever is unusual is left to uvicorn."""
@@ -121,6 +132,8 @@ class Http(HttpToolsProtocol):
         if shortcut is None:
             if not self.parser.should_upgrade():
                 super().on_message_complete()
+            if self._is_close_due:
+                self.transport.close()
         elif shortcut.head.body_size <= SMALL:
             self._start(shortcut)
 

@@ -16,7 +16,7 @@ from aiogpu_service import installed_version
 from aiogpu_service.front import tensors
 from aiogpu_service.front.exchange import Exchange
 from aiogpu_service.front.models import GraphModel, Model, Outputs
-from aiogpu_service.front.replies import JSON, Response, as_json
+from aiogpu_service.front.replies import JSON, Response, as_json, size_in_json
 from aiogpu_service.front.routes import ROUTES, route
 from aiogpu_service.front.tensors import DATATYPES, InferResponse, ModelHealth, ModelMetadata, Plan, ServerHealth
 
@@ -93,7 +93,7 @@ async def infer(exchange: Exchange) -> Response:
     headers = exchange.headers
     header_length, limit = headers.get(_HEADER_LENGTH), exchange.desk.settings.max_json
     body = await exchange.read(is_binary=header_length is not None)
-    if (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
+    if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
         exchange.body = body = await asyncio.to_thread(tensors.inflate, body, encoding, limit)
     header, binary = tensors.split(body, header_length, limit)
     model = exchange.rest.models[exchange.id]
@@ -112,10 +112,10 @@ def _respond(model: Model, plan: Plan, outputs: Outputs, json_room: int) -> Resp
         if is_binary:
             tensor.parameters = tensors.Parameters(len(contents))
             parts.append(contents)
-        elif (json_room := json_room - len(contents)) < 0:
+        elif (json_room := json_room - size_in_json(values := unpack(array, attachments).reshape(-1))) < 0:
             raise TooLargeError("the outputs are too large for JSON; ask for them with the parameter binary_data")
         else:
-            tensor.data = as_json(unpack(array, attachments).reshape(-1))
+            tensor.data = as_json(values)
     parts[0] = header = _encode(InferResponse(model.name, listed, plan.id))
     if len(parts) == 1:
         return 200, header, [JSON]

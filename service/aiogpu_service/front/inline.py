@@ -1,14 +1,15 @@
 """Kernels whose source came inside a job. They stay compiled for the next such job, until newer ones need the room."""
 
 import asyncio
+import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 
-from aiogpu import Error
 from aiogpu.protocol.bodies import Job, Source
 from aiogpu.protocol.channel import encode
+from aiogpu.protocol.errors import CancelledError
 from aiogpu.protocol.messages import Compile
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.exchange import Exchange
@@ -40,12 +41,17 @@ class InlineKernels:
         if (compiling := self._kernels.pop(key, None)) is None:
             self._make_room()
             compiling = asyncio.create_task(compile_())
+            compiling.add_done_callback(functools.partial(self._forget_failure, key))
         self._kernels[key] = compiling
-        try:
-            return await asyncio.shield(compiling)
-        except Error:
-            self._kernels.pop(key, None)
-            raise
+        if not compiling.done() and not exchange.has_key:
+            await exchange.wait_unless_left(compiling)
+            if exchange.has_left:
+                raise CancelledError("the client left while its source was being compiled")
+        return await asyncio.shield(compiling)
+
+    def _forget_failure(self, key: bytes, compiling: asyncio.Task[str]) -> None:
+        if (compiling.cancelled() or compiling.exception()) and self._kernels.get(key) is compiling:
+            del self._kernels[key]
 
     def _make_room(self) -> None:
         excess = len(self._kernels) + 1 - max(self._desk.settings.max_kernels // 4, 1)

@@ -17,7 +17,6 @@ from aiogpu.protocol.bodies import Array, Graph, Job, Port, Tensor
 from aiogpu.protocol.errors import NotFoundError
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.exchange import Exchange
-from aiogpu_service.front.routes import launch
 from aiogpu_service.front.tensors import ModelMetadata, Plan, describe, fits
 
 Inputs = Callable[[], dict[str, Any]]  # A request uses up the arrays that it is given.
@@ -67,7 +66,7 @@ class FunctionModel(Model):
 
 
 class GraphModel(Model):
-    """It is resident. After a fault it is launched again, unless it had buffers, whose values are lost."""
+    """It is resident. After a fault it is launched again, if it would then give the same answers."""
 
     def __init__(self, name: str, graph: Graph) -> None:
         if graph.lifetime is not None:
@@ -75,7 +74,9 @@ class GraphModel(Model):
         super().__init__(name, "aiogpu_graph", _tensors(graph.inputs), _tensors(graph.outputs))
         self.resident = ""  # its id
         self._graph = graph
-        self._can_restart = not graph.buffers and not (graph.handler and graph.handler.buffers)
+        self._has_buffers = bool(graph.buffers or (graph.handler and graph.handler.buffers))
+        self._kernels = {step.kernel for step in graph.all_steps if type(step.kernel) is str}
+        self._revisions: dict[str, int] = {}  # of the stored data that it has copied
         self._lock = asyncio.Lock()
         self._steps = 0
 
@@ -83,15 +84,27 @@ class GraphModel(Model):
         if (record := desk.graphs.get(self.resident)) and any(each.are_lost for each in record.variables):
             return False
         with contextlib.suppress(DataLostError, NotFoundError):
-            return desk.is_ready and bool(self._can_restart or desk.find(desk.graphs, self.resident, "graph"))
+            return desk.is_ready and bool(self._can_restart(desk) or desk.find(desk.graphs, self.resident, "graph"))
         return False
+
+    def _can_restart(self, desk: Desk) -> bool:
+        records = ((desk.data.get(identifier), revisions) for identifier, revisions in self._revisions.items())
+        is_unchanged = all(each and each.revisions == revisions and not each.is_lost for each, revisions in records)
+        return is_unchanged and not self._has_buffers and self._kernels <= desk.kernels.keys()
 
     async def launch(self, exchange: Exchange, replacing: str = "") -> None:
         async with self._lock:
-            if self.resident == replacing:
-                # A copy, since sources are replaced by the ids of kernels, and those may be evicted.
-                self.resident = (await launch(exchange, copy.deepcopy(self._graph))).id
-                exchange.desk.delete(replacing)
+            if self.resident != replacing:
+                return
+            # A copy, since sources are replaced by the ids of kernels, and those may be evicted.
+            desk, graph = exchange.desk, copy.deepcopy(self._graph)
+            await exchange.rest.inline.compile(exchange, graph.all_steps)
+            if replacing and not self._can_restart(desk):
+                raise DataLostError(f"the model {show(self.name)} has lost its graph; put it again")
+            named = (each.data for step in graph.all_steps for each in step.args + step.uses if type(each) is Array)
+            self._revisions = {each: desk.data[each].revisions for each in named if each in desk.data}
+            self.resident = (await exchange.ask(wire.Launch(0, graph))).outcome.graph.id
+            desk.delete(replacing)
 
     async def stop(self, exchange: Exchange) -> None:
         """Lets the requests that it has already taken end."""
@@ -105,8 +118,6 @@ class GraphModel(Model):
         try:
             ticket = await exchange.ask(wire.Drive(0, used := self.resident, "step", inputs()))
         except (DataLostError, NotFoundError):
-            if not self._can_restart:
-                raise DataLostError(f"the model {show(self.name)} has lost its graph; put it again") from None
             await self.launch(exchange, used)
             ticket = await exchange.ask(wire.Drive(0, self.resident, "step", inputs()))
         finally:

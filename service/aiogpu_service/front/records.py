@@ -29,7 +29,7 @@ class Term:
 class Record:
     """A thing that lives in workers. They drop it when its id has been deleted and no call needs it."""
 
-    __slots__ = ("holders", "id", "keepers", "makers", "reminder", "since", "spoilt", "stored")
+    __slots__ = ("holders", "id", "keepers", "makers", "reminder", "revisions", "since", "spoilt", "stored")
     noun: str
 
     def __init__(self, identifier: str) -> None:
@@ -38,6 +38,7 @@ class Record:
         self.keepers: tuple[Term, ...] = ()  # those, and those whose copy is stale
         self.reminder: Reminder | None = None  # what would bring it to another worker, as it now is
         self.since = 0  # the last call that changed it
+        self.revisions = 0  # calls that were accepted, and might change it
         self.makers = 0  # calls under way that will bring it to a worker
         self.stored = 0  # the last call that is to replace its whole value
         self.spoilt: tuple[range, ...] = ()  # those that were queued behind one that failed to write it

@@ -1,6 +1,8 @@
 """The bodies of REST that no message has, and how arrays and errors look in them."""
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -9,9 +11,11 @@ import numpy as np
 from msgspec import Meta, field
 from numpy.typing import NDArray
 
+from aiogpu import Error
 from aiogpu.protocol.arrays import Attachment, spell
 from aiogpu.protocol.bodies import Array, Body, DeviceInfo, DType, Job, Name, Value
 from aiogpu.protocol.errors import describe
+from aiogpu.protocol.structure import BYTES_PER_LIST
 
 Headers = list[tuple[bytes, bytes]]
 Response = tuple[int, bytes, Headers]
@@ -110,8 +114,12 @@ class Health(Body):
     ok: bool
 
 
+class RelayedError(Error):
+    """Its arguments are the type and the message of what one of the operator's functions raised."""
+
+
 def refusal(error: Exception) -> Response:
-    kind, message = describe(error)
+    kind, message = error.args if type(error) is RelayedError else describe(error)
     status = STATUSES.get(kind, UNPROCESSABLE)
     return status, msgspec.json.encode(Problem(message, kind)), [JSON, *EXTRA_HEADERS.get(status, ())]
 
@@ -120,6 +128,12 @@ def with_bytes(array: Array, attachments: Sequence[Attachment]) -> Array:
     if array.attachment is None:
         return array
     return Array(array.dtype, array.shape, attachments[array.attachment].data)  # type: ignore[arg-type]
+
+
+def size_in_json(array: NDArray[Any]) -> int:
+    """Lists take many times the memory of arrays, and an empty array can still have many rows."""
+    lists = sum(itertools.accumulate(array.shape[:-1], operator.mul))
+    return max(array.nbytes, 4 * array.size, BYTES_PER_LIST * lists)
 
 
 def as_json(values: NDArray[Any]) -> Any:

@@ -35,6 +35,8 @@ class Rest:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path, headers = scope["method"], scope["path"], dict(scope["headers"])
+        if method == "HEAD" and path in PROBES:  # Uvicorn leaves out the body.
+            method = "GET"
         if self.admits(headers) or _is_open(method, path):
             route, identifier = self.hot_route(method, path)
             if route is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiogpu.protocol import messages as wire
-from aiogpu.protocol.arrays import Attachment, spell, unpack, unpack_result
+from aiogpu.protocol.arrays import Attachment, spell, to_dtype, unpack, unpack_result
 from aiogpu.protocol.bodies import Array, DataInfo, Graph, GraphInfo, Job, KernelInfo, Source
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError
 from aiogpu_service import npy
@@ -108,7 +108,7 @@ async def submit_job(exchange: Exchange) -> Response:
     """Runs a job. If it has not ended within `wait`, 30 s by default, the answer is 202 with its `Location`."""
     await exchange.read()
     job, seconds = exchange.parse(Job), exchange.wait_time(_DEFAULT_WAIT)
-    if type(job.kernel) is Source or b"idempotency-key" in exchange.headers:
+    if type(job.kernel) is Source or exchange.has_key:
         (ticket,) = await _start_once(exchange, (job,))
     else:
         ticket = Ticket(exchange.address, exchange.rest.results)
@@ -153,9 +153,9 @@ async def _start_once(exchange: Exchange, jobs: tuple[Job, ...]) -> list[Ticket]
 
 
 def _part_with(exchange: Exchange, ticket: Ticket) -> JobStatus:
-    """Its status, as its submit ends. Only with a key can the client come back for a reply that it has missed."""
+    """Its status, as its submit ends."""
     status = _status(exchange, ticket)
-    if b"idempotency-key" not in exchange.headers:
+    if not exchange.has_key:
         if exchange.has_left and ticket.call is not None:
             exchange.desk.supervisor.cancel(ticket.call)
         elif ticket.attachments and status.error is None:  # The next result would need fresh pages, which are slow.
@@ -233,6 +233,8 @@ async def set_data(exchange: Exchange) -> Response:
 async def _store(exchange: Exchange, identifier: str | None) -> DataInfo:
     body = await exchange.read()
     array, attachments = _from_npy(body) if body.startswith(npy.MAGIC) else (exchange.parse(Array), [])
+    if attachments and (record := exchange.desk.data.get(identifier or "")):
+        array.dtype = spell(npy.restore(to_dtype(array.dtype), record.layout.dtype))
     return (await exchange.ask(wire.Store(0, array, identifier), attachments)).outcome.data  # type: ignore[no-any-return]
 
 
@@ -253,7 +255,7 @@ async def get_data(exchange: Exchange) -> Response:
     """Its values, once earlier jobs have written them. With `Accept: application/x-npy`, as a .npy file."""
     ticket = await exchange.ask(wire.Fetch(0, exchange.id))
     (array,) = ticket.outcome.outputs
-    if b"npy" in exchange.headers.get(b"accept", b""):
+    if b"npy" in exchange.accepted:
         np.save(file := io.BytesIO(), unpack(array, ticket.attachments))
         return 200, file.getvalue(), [(b"content-type", b"application/x-npy")]
     (value,) = exchange.arrays([array], ticket.attachments)
@@ -271,13 +273,9 @@ async def delete_data(exchange: Exchange) -> Response:
 async def create_graph(exchange: Exchange) -> Response:
     """Makes a graph resident, until it is deleted or its `lifetime` ends."""
     await exchange.read()
-    info = await launch(exchange, exchange.parse(Graph))
+    await exchange.rest.inline.compile(exchange, (graph := exchange.parse(Graph)).all_steps)
+    info = (await exchange.ask(wire.Launch(0, graph))).outcome.graph
     return exchange.reply(201, info, f"/v1/graphs/{info.id}")
-
-
-async def launch(exchange: Exchange, graph: Graph) -> GraphInfo:
-    await exchange.rest.inline.compile(exchange, graph.steps + (graph.handler.steps if graph.handler else ()))
-    return (await exchange.ask(wire.Launch(0, graph))).outcome.graph  # type: ignore[no-any-return]
 
 
 @route("GET /v1/graphs/{id}", {200: GraphInfo})

@@ -81,6 +81,8 @@ class Supervisor:
         call.request.call = self.latest = self.latest + 1
         self.pending += 1
         self.pending_bytes += call.cost
+        for record in call.writes:
+            record.revisions += 1
         (post or self._router or self.posts[0]).submit(call)
 
     def cancel(self, call: Call) -> None:

@@ -4,6 +4,7 @@ import math
 import re
 import sys
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -113,7 +114,7 @@ class Plan:
 
     def __init__(self, header: bytes, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         try:
-            request = _decode(_quote_non_finite(header))
+            request = _decode(_quote_non_finite(header.removeprefix(BOM_UTF8)))
         except MALFORMED as error:
             raise ProtocolError(f"the inference request cannot be read: {error}") from None
         self.id = request.id
@@ -214,7 +215,7 @@ def split(body: bytes, header_length: bytes | None, limit: int) -> tuple[bytes, 
 
 
 def inflate(body: bytes, encoding: bytes, limit: int) -> bytes:
-    if (window := _WINDOWS.get(encoding.lower())) is None:
+    if (window := _WINDOWS.get(encoding)) is None:
         raise ProtocolError("Content-Encoding must be gzip or deflate")
     inflater = zlib.decompressobj(window)
     try:

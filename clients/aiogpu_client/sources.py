@@ -1,16 +1,17 @@
 """A kernel as a server takes it. Files that it includes from this machine go with it."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 from aiogpu import Kernel
-from aiogpu.kernels.includes import files_named, read_text, search_path_of
+from aiogpu.kernels.includes import HEADER_NAME, files_named, read_text, search_path_of
 from aiogpu.protocol.arrays import spell
 from aiogpu.protocol.bodies import Array, Source
 
-_MENTION = re.compile(r'(^[ \t]*#[ \t]*include|__has_include[ \t]*\()[ \t]*(?:"([^"\n]+)"|<([^<>\n]+)>)', re.M)
+_MENTION = re.compile(rf"(#[ \t]*include|__has_include[ \t]*\(){HEADER_NAME}")
 
 
 def to_source(kernel: Kernel) -> Source:
@@ -33,12 +34,12 @@ class _Bundle:
         self._given = kernel.headers
         self._search_path = search_path_of(kernel.options)
         self._names: dict[Path, str] = {}
-        self._unread: list[Path] = []
+        self._unread: list[tuple[Path, str]] = []
         self.source = self._renamed(kernel.source, [])
         self.headers = {name: self._renamed(text, []) for name, text in kernel.headers.items()}
         while self._unread:
-            text = read_text(path := self._unread.pop()).removeprefix("\ufeff")
-            self.headers[self._names[path]] = _origin(path.name) + self._renamed(text, [path.parent])
+            path, text = self._unread.pop()
+            self.headers[self._names[path]] = self._renamed(text, [path.parent])
 
     def _renamed(self, text: str, beside: list[Path]) -> str:
         def rename(mention: re.Match[str]) -> str:
@@ -47,11 +48,18 @@ class _Bundle:
             if name in self._given or (path := next(files_named(name, folders), None)) is None:
                 return mention[0]
             if path not in self._names:
-                self._names[path] = f"aiogpu_included_{len(self._names)}.h"
-                self._unread.append(path)
-            return f'{words} "{self._names[path]}"'
+                self._add(name, path)
+            return f'{words} "{self._names[path]}"' if quoted else f"{words} <{self._names[path]}>"
 
         return _MENTION.sub(rename, text)
+
+    def _add(self, name: str, path: Path) -> None:
+        """Its new name comes from its text, so that kernels which are fused agree on it, from any machine."""
+        text = _origin(name) + read_text(path).removeprefix("\ufeff")
+        digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+        twins = sum(digest in each for each in self._names.values())  # They may include different neighbours.
+        self._names[path] = f"aiogpu_{digest}_{twins}.h"
+        self._unread.append((path, text))
 
 
 def _origin(filename: str) -> str:

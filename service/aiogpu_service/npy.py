@@ -25,7 +25,7 @@ def read_header(start: bytes) -> Header:
 
 def restore(saved: np.dtype[Any], wanted: np.dtype[Any] | None) -> np.dtype[Any]:
     """A file keeps only the size of a type that is not NumPy's own, such as bfloat16."""
-    return wanted if wanted is not None and saved == np.dtype(wanted.str) else saved
+    return wanted if wanted is not None and wanted.kind == "V" and saved == f"V{wanted.itemsize}" else saved
 
 
 @functools.lru_cache(maxsize=16)

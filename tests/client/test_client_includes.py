@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiogpu import CompileError, Kernel, Scheduler, out
+from aiogpu import CompileError, Graph, Kernel, Scheduler, out
 from support import DEVICE
 
 BOTH = {"config.h": "#define A 3", "lib/config.h": "#define A 100"}
@@ -21,6 +21,12 @@ TREES = {
         {"lib/a.h": "#pragma once\nconstexpr int A = 5;"},
         5,
     ),
+    "twins": (
+        '#include "lib/lib.h"\n#undef A\n#include "pick.h"',
+        BOTH | {"lib/lib.h": '#include "pick.h"'} | dict.fromkeys(("pick.h", "lib/pick.h"), '#include "config.h"'),
+        3,
+    ),
+    "after a comment": ('/* settings */ #include "config.h"', BOTH, 3),
     "above": ('#include "../up.h"', {"../up.h": "#define A 6"}, 6),
     "as people save it": ('#include "my größe.h"', {"my größe.h": "\ufeff#define A 7\r\n"}, 7),
     "only asked after": ('#if __has_include("config.h")\n#define A 8\n#else\n#define A 0\n#endif', BOTH, 8),
@@ -43,5 +49,15 @@ async def test_an_include_means_the_same_file_there(scheduler, tmp_path, tree):
 
 
 async def test_an_error_names_the_header_and_its_line(scheduler, tmp_path):
-    with pytest.raises(CompileError, match=r"broken\.h.2"):
-        await scheduler.compile(kernel_in(tmp_path, '#include "broken.h"', {"broken.h": "\nnonsense A;"}))
+    with pytest.raises(CompileError, match=r"lib/bad\.h.2"):
+        await scheduler.compile(kernel_in(tmp_path, '#include "lib/bad.h"', {"lib/bad.h": "\nnonsense A;"}))
+
+
+async def test_kernels_that_include_different_files_are_fused(scheduler, tmp_path):
+    graph = Graph()
+    for name, value in (("a", 1), ("b", 2)):
+        start = f'#include "{name}.h"\n#define A {name}_value'
+        kernel = kernel_in(tmp_path / name, start, {f"{name}.h": f"constexpr int {name}_value = {value};"})
+        graph.add(kernel, graph.output(name, 1, "int32"), threads=1)
+    async with scheduler.resident(graph, engine="fused") as resident:
+        assert await resident.step() == {"a": 1, "b": 2}

@@ -209,6 +209,9 @@ def test_bfloat16_comes_back_from_a_npy_that_cannot_name_it(server):
     data = server.create("data", {"values": [1, 2], "dtype": "bfloat16"})
     assert server.call("PUT", f"/v1/data/{data}", npy(np.array([3, 4], "bfloat16"))).status == 200
     assert values_of(server, data) == [3, 4]
+    for other in ("float16", "float8_e5m2"):
+        data = server.create("data", {"shape": 2, "dtype": other})
+        refused(server.call("PUT", f"/v1/data/{data}", npy(np.ones(2, "bfloat16"))), 422, "ArgumentError", other)
 
 
 @pytest.mark.filterwarnings("ignore:Stored array in format 3.0")

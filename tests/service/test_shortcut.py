@@ -113,6 +113,12 @@ def test_a_client_that_reads_only_once_it_has_sent_all_gets_its_refusal(peer, to
     assert peer.file.read() == b""
 
 
+def test_a_body_that_was_never_asked_for_is_not_awaited(peer):
+    peer.send(request("x", "wrong", "Connection: close\r\nExpect: 100-continue\r\n")[:-3])
+    assert peer.reply()[0] == 401
+    assert peer.file.read() == b""
+
+
 def test_an_offer_to_upgrade_is_declined_and_the_body_is_kept(peer, double):
     whole = double(1, more="Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n")
     head, body = whole.partition(b"Content-Length")[0], whole.partition(b"\r\n\r\n")[2]

@@ -106,8 +106,8 @@ def test_bfloat16_whose_name_a_file_cannot_hold():
 
 
 def test_an_output_of_another_shape():
-    aiogpu("run twice.cu x.npy out:deep/y.npy:2x2:float32 4")
-    assert np.load("deep/y.npy").tolist() == [[0, 2], [4, 6]]
+    aiogpu("run twice.cu x.npy out:deep/10:30Z:2x2:float32 4")
+    assert np.load("deep/10:30Z").tolist() == [[0, 2], [4, 6]]
 
 
 @pytest.mark.parametrize("source", ["in", "in/*.npy"])

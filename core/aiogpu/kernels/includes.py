@@ -10,8 +10,9 @@ from aiogpu.errors import ArgumentError
 
 SOURCE_LIMIT = 8 << 20  # characters
 PRE_INCLUDE = re.compile(r"(?:-include|--pre-include)=(.+)")
+HEADER_NAME = r'[ \t]*(?:"([^"\n]+)"|<([^<>\n]+)>)'
 
-_INCLUDE = re.compile(r'#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^<>\n]+)>)')
+_INCLUDE = re.compile(rf"#[ \t]*include{HEADER_NAME}")
 _COMPUTED_INCLUDE = re.compile(r'^\ufeff?[ \t]*#[ \t]*include(?![ \t]*["<])', re.MULTILINE)
 _SEARCH_PATH = re.compile(r"(?:-I=?|--include-path=)(.+)")
 

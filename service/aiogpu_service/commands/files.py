@@ -70,7 +70,7 @@ def _parse(word: str) -> Argument:
     with contextlib.suppress(ValueError):
         return float(word)
     if match := _OUT.fullmatch(word):
-        if ":" in (target := _path(match["path"])).name and target.suffix.lower() != ".npy":
+        if ".npy:" in (target := _path(match["path"])).name.lower():
             raise UsageError(f"{word} is no output, such as out:y.npy or out:y.npy:4x3:float32")
         return File(None, target, lengths(match["shape"]) if match["shape"] else None, match["dtype"])
     if os.path.exists(word):

@@ -95,7 +95,7 @@ class Http(HttpToolsProtocol):
         else:
             self._idle_since = None
             super().on_headers_complete()
-            if not self.cycle.keep_alive:
+            if not self.cycle.keep_alive and not self.expect_100_continue:
                 write, is_closing = self.transport.write, self.transport.is_closing
                 self.cycle.transport = SimpleNamespace(write=write, is_closing=is_closing, close=self._close_after_body)
 

@@ -34,6 +34,11 @@ def echo(*values):
 
 
 @aiogpu.function
+def masked():
+    return np.ma.masked_less([1, 2], 2)
+
+
+@aiogpu.function
 def nap(seconds, *_):
     time.sleep(seconds)
     return os.getpid()

@@ -71,6 +71,10 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.body(*args, **kwargs)
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        if getattr(self.body, "__qualname__", None) == f"{owner.__qualname__}.{name}":
+            raise ArgumentError(f"the method {name} would get no self; wrap it once it is bound: function(it.{name})")
+
     def __repr__(self) -> str:
         return f"<Function {self.name}>"
 

@@ -47,6 +47,12 @@ def test_a_fault_is_an_error_that_lasts(body, cause):
 
 
 @cpu_only
+def test_a_loop_that_does_nothing_is_not_assumed_to_end():
+    source = "#include <unistd.h>\n__global__ void k(int* n) { alarm(1); for (int i = !!n; i < 10;); }"
+    assert python(Path(__file__).with_name("faulting_process.py"), source).returncode == -signal.SIGALRM
+
+
+@cpu_only
 def test_memory_may_be_freed_once_a_fault_is_reported():
     script = f"""{SETUP}; import time
 fault, memory = rig.load("__global__ void k(int* null) {{ *null = 1; }}"), rig.backend.allocate(1 << 28)

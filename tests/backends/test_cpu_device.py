@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from backend_rig import Rig, address, geometry, pointers
 
+from aiogpu import Scheduler
 from aiogpu.backends.cpu import CpuBackend, HostToolchain, compiler
 from aiogpu.backends.interface import Unit
 from aiogpu.errors import ArgumentError, CompileError
@@ -44,11 +45,26 @@ def rig():
         ("cooperative_groups.h", "namespace cg = cooperative_groups; cg::invoke_one(0, 0);", "support invoke_one"),
         ("cooperative_groups.h", "using namespace cooperative_groups; tiled_partition<64>(thread_block());", "tiles"),
         ("stddef.h", "volatile int* s; int t; s[t] += s[t + 16]; s[t] += s[t + 8];", "no `__syncwarp"),
+        ("stddef.h", "volatile int* s; dim3 t; s[t.x] += s[t.x + 16]; s[t.x] += s[t.x + 8];", "no `__syncwarp"),
+        ("stddef.h", "volatile int* s; int t; for (int d = 32; d; d >>= 1) s[t] += s[t + d];", "no `__syncwarp"),
+        ("stddef.h", "volatile int* s; int t; for (int d = 32; d; d /= 2) { s[t] += s[t + d]; }", "no `__syncwarp"),
     ],
 )
 def test_what_it_cannot_do_is_refused_by_name(rig, header, body, refusal):
     with pytest.raises(CompileError, match=refusal):
         rig.load(f"#include <{header}>\n__global__ void k() {{ {body} }}")
+
+
+@pytest.mark.parametrize(
+    "step", ["{ if (t < d) s[t] += s[t + d]; __syncwarp(); }", "{ if (t < d) { s[t] += s[t + d]; } __syncthreads(); }"]
+)
+async def test_a_reduction_that_synchronizes_is_right(step):
+    loop = f"const int t = threadIdx.x; for (int d = 16; d; d >>= 1) {step}"
+    async with Scheduler("cpu") as scheduler:
+        await scheduler.submit(
+            Kernel(f"__global__ void k(volatile int* s) {{ {loop} }}"), s := np.ones(32, "int32"), block=32
+        )
+    assert s[0] == 32
 
 
 def test_a_mistake_is_not_called_a_refusal(rig):

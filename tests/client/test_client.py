@@ -252,3 +252,5 @@ async def test_a_function_is_refused_what_would_reach_it_as_something_else(sched
     for word, argument in refused.items():
         with pytest.raises(ArgumentError, match=word):
             await scheduler.submit("echo", argument)
+    with pytest.raises(ArgumentError, match="masked"):
+        await scheduler.submit("masked")

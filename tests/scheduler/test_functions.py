@@ -366,3 +366,13 @@ async def test_the_state_of_a_function_goes_with_it(scheduler, device, max_batch
     assert len(models) == 1
     del function
     await eventually(are_gone)
+
+
+def test_a_method_must_be_bound_first():
+    with pytest.raises((ArgumentError, RuntimeError)) as refusal:  # Python 3.11 wraps it.
+
+        class Model:
+            @aiogpu.function
+            def predict(self, rows): ...
+
+    assert "function(it.predict)" in str(refusal.value.__cause__ or refusal.value)

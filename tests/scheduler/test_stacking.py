@@ -1,6 +1,7 @@
 """Functions that ask for their calls to be stacked."""
 
 import asyncio
+import collections
 import contextlib
 import pickle
 import threading
@@ -216,3 +217,17 @@ async def test_the_search_for_a_bad_call_does_not_use_up_the_timeout_of_the_othe
     jobs = [scheduler.submit(slow, np.array([n]), timeout=1) for n in range(128)]
     outcomes = await asyncio.gather(*jobs, return_exceptions=True)
     assert list(map(type, outcomes)) == [np.ndarray] * 127 + [ZeroDivisionError]
+
+
+async def test_a_tuple_keeps_its_names(scheduler):
+    pair = collections.namedtuple("pair", "same twice")
+    function = aiogpu.function(max_batch=4)(lambda x: pair(x, 2 * x))
+    assert (await scheduler.submit(function, np.ones(1))).twice == [2]
+
+
+async def test_a_mask_is_never_dropped(scheduler):
+    masked = np.ma.masked_less([1, 2], 2)
+    with pytest.raises(ArgumentError, match="masked"):
+        await scheduler.submit(aiogpu.function(max_batch=4)(lambda _: masked), np.ones(2))
+    with pytest.raises(ArgumentError, match="masked"):
+        await scheduler.upload(masked)

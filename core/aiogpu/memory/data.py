@@ -15,7 +15,7 @@ from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.memory import lending
 from aiogpu.memory.access import DataAccess
 from aiogpu.memory.copies import Copies
-from aiogpu.memory.foreign import GpuArray, adopt
+from aiogpu.memory.foreign import GpuArray, adopt, refuse_mask
 from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.operands import DeviceArray, HostArray
 from aiogpu.memory.scratch import SMALL
@@ -223,6 +223,7 @@ def as_array(values: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any] | 
     """Numbers and lists take `dtype`. An array keeps its own."""
     if isinstance(values, Data):
         raise ArgumentError(f"expected an array or a list, got {values!r}; await its get() first")
+    refuse_mask(values, "kept as data")
     array = values if isinstance(values, np.ndarray) else adopt(values)
     try:
         return array if array is not None else gather(values) if dtype is None else _cast(values, dtype)

@@ -64,8 +64,15 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
     return None
 
 
+def refuse_mask(array: object, fate: str) -> None:
+    """Without its mask, it would pass for numbers that were never meant."""
+    if type(array) is not np.ndarray and isinstance(array, np.ndarray) and isinstance(array, np.ma.MaskedArray):
+        raise ArgumentError(f"a masked array cannot be {fate}; use its data and its mask as two arrays")
+
+
 def to_host(array: Any) -> NDArray[Any]:
     """Blocks until the current stream has made it."""
+    refuse_mask(array, "returned here")
     if is_tensor(array):
         array = _from_torch(array.detach().cpu())
     return np.asarray(array.get() if hasattr(array, "get") else array)

@@ -12,7 +12,7 @@ from aiogpu.arguments import Access, Each, Out
 from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
-from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
+from aiogpu.memory.foreign import GpuArray, adopt, is_tensor, refuse_mask
 from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
 from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
 from aiogpu.ordering import READ, READ_WRITE
@@ -50,10 +50,8 @@ class Capturing(Task):
             argument, mode = argument
         operand: Operand
         if isinstance(argument, np.ndarray):
-            if type(argument) is not np.ndarray and self.is_function and isinstance(argument, np.ma.MaskedArray):
-                raise ArgumentError(
-                    f"{self.label} would not get the mask of a masked array; pass its data and its mask"
-                )
+            if self.is_function:
+                refuse_mask(argument, "given to a function")
             operand = self.capture_host(argument, mode, hidden)
         elif type(argument) is Out:
             operand = Result(argument)

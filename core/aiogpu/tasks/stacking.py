@@ -206,7 +206,9 @@ class Batch(FunctionTask):
         if isinstance(returned, dict | tuple) and returned:
             parts = returned.values() if isinstance(returned, dict) else returned
             shares = zip(*(self._split(part, calls) for part in parts), strict=True)
-            return [dict(zip(returned, each, strict=True)) if isinstance(returned, dict) else each for each in shares]
+            if isinstance(returned, dict):
+                return [dict(zip(returned, each, strict=True)) for each in shares]
+            return [*map(getattr(returned, "_make", type(returned)), shares)]  # It may have names, as PyTorch's do.
         rows = sum(call.rows for call in calls)
         if tuple(getattr(returned, "shape", ()))[:1] != (rows,):
             raise ArgumentError(

@@ -230,7 +230,7 @@ class Worker:
             raise TooLargeError(f"a result of {nbytes:,} bytes is over the limit of {self.config.max_output:,}")
         attachments: list[Attachment] = []
         helpers = self.dispatcher.helpers
-        hosted = [each if isinstance(each, np.ndarray) else await helpers.run(to_host, each) for each in arrays]
+        hosted = [each if type(each) is np.ndarray else await helpers.run(to_host, each) for each in arrays]
         packed = [pack(each, attachments) for each in hosted]
         for index, attachment in enumerate(attachments):
             if (block := self.outlet.reserve(len(attachment))) is None:

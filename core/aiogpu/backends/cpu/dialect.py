@@ -53,8 +53,10 @@ _MISSING = re.compile(
 _LAUNCH = re.compile(r"(?<!operator)<<<")
 # `s[t] += s[t + 16]; s[t] += s[t + 8];` is right only if a warp runs in lockstep, and here it would be silently wrong.
 _LOCKSTEP = re.compile(
-    r"\b(\w+)\[(\w+)\]\s*\S?=[^;]*\b\1\[\2\s*\+\s*16\][^;]*;"
-    r"[^;]*\b\1\[\2\]\s*\S?=[^;]*\b\1\[\2\s*\+\s*8\]"
+    r"\b(\w+)\[([\w.]+)\]\s*\S?=[^;]*\b\1\[\2\s*\+\s*16\][^;]*;[^;]*\b\1\[\2\]\s*\S?=[^;]*\b\1\[\2\s*\+\s*8\]"
+    # The same as a loop that halves the distance, and has that one statement.
+    r"|;\s*(\w+)\s*(?:>>=\s*1|/=\s*2)\s*\)\s*(\{)?[^;{}]*\b(\w+)\[([\w.]+)\]\s*\S?=[^;]*\b\5\[\6\s*\+\s*\3\][^;]*;"
+    r"(?(4)\s*\})"
 )
 _VOLATILE = re.compile(r"\bvolatile\b")
 

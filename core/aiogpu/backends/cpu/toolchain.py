@@ -25,6 +25,7 @@ _FLAGS = (
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fno-builtin-printf", "-fno-math-errno"),
     # Kernels get away with type punning and overflow on a GPU, and a null write must fault instead of vanishing.
     *("-fno-strict-aliasing", "-fwrapv", "-fno-delete-null-pointer-checks", "-fsigned-char"),
+    "-fno-finite-loops",  # One that never ends must meet its timeout.
     "-Wno-narrowing",  # NVRTC only warns of `float2 point = {i, j}`.
     # Fibers jump between stack frames, and a stack overflow must hit the guard page.
     *("-U_FORTIFY_SOURCE", "-UNDEBUG", "-fcf-protection=none", "-fstack-clash-protection"),

@@ -9,17 +9,6 @@ extern "C" __global__ void invert(const unsigned* x, unsigned* y, int n) {
     if (i < n) y[i] = ~x[i];
 }
 
-// On a GPU, clock64 is one multiprocessor's, and a thread that is preempted may go on in another.
-__device__ long long now() {
-#ifdef __AIOGPU_CPU__
-    return clock64();
-#else
-    long long nanoseconds;
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
-    return nanoseconds;
-#endif
-}
-
 // Counts that it ran, after a while.
 extern "C" __global__ void tick(unsigned* counts, int index, long long nanoseconds) {
     for (const long long start = now(); now() - start < nanoseconds;) __nanosleep(100000);

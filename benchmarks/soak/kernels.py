@@ -9,7 +9,8 @@ from aiogpu import Kernel
 
 Words = NDArray[np.uint32]
 
-SOURCE = Path(__file__).with_name("kernels.cu").read_text()
+NOW = Path(__file__).with_name("now.cuh").read_text()
+SOURCE = NOW + Path(__file__).with_name("kernels.cu").read_text()
 MILLISECOND = 1_000_000  # nanoseconds
 
 mix, invert, tick, poke = (Kernel(SOURCE, name) for name in ("mix", "invert", "tick", "poke"))

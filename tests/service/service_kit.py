@@ -1,17 +1,17 @@
 """Kernels that misbehave, and the bodies that the service's tests share."""
 
 from aiogpu import Kernel
-from support import ON_GPU
+from benchmarks.soak.kernels import NOW
 
-TICKS = 2_000_000_000 if ON_GPU else 1_000_000_000  # of clock64 in a second, roughly
+TICKS = 10**9  # of `spin` in a second
 
 null = Kernel("__global__ void null(float* x, float* nowhere) { if (x) *x = 9; *nowhere = 1; }")
 asserting = Kernel("__global__ void asserting(float* x, float* nowhere) { assert(nowhere); }")
-spin = Kernel("""
-__global__ void spin(long long ticks, float* x) {
-    for (const long long start = clock64(); clock64() - start < ticks;) __nanosleep(100000);
+spin = Kernel(f"""{NOW}
+__global__ void spin(long long ticks, float* x) {{
+    for (const long long start = now(); now() - start < ticks;) __nanosleep(100000);
     if (x) *x += 1;
-}
+}}
 """)
 
 

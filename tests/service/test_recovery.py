@@ -186,12 +186,13 @@ def test_a_job_that_is_cancelled_in_the_front_fails_those_that_need_it(server):
 async def test_a_long_poll_does_not_hold_up_the_trial_of_a_suspect(connect):
     vandal, bystander, graph = await connect(), await connect(), Graph()
     graph.add(inc, graph.buffer(1, "float32"), 1, threads=1)
-    faults = [vandal.submit("crash") for _ in range(3)]
-    await asyncio.wait(faults[:2])  # The third is a suspect, and sits out.
+    faults = [vandal.submit("crash") for _ in range(6)]
+    await asyncio.wait(faults[:2])  # The rest are suspects. They sit out, for longer each time than a worker may need.
     async with bystander.resident(graph) as resident:
-        poll = asyncio.ensure_future(resident.result_ready(wait=600))
-        outcomes = await asyncio.wait_for(asyncio.gather(*faults, poll, return_exceptions=True), 30)
-    assert [type(each) for each in outcomes] == [DeviceFaultError] * 3 + [DataLostError]
+        with pytest.raises(DataLostError):
+            await asyncio.wait_for(resident.result_ready(wait=600), 30)
+    for job in faults:
+        assert job.cancel() or isinstance(job.exception(), DeviceFaultError)
 
 
 def test_calls_end_when_no_worker_starts_and_work_when_one_does(tmp_path):

@@ -1,4 +1,4 @@
-// Nanoseconds. On a GPU that other processes use, clock64 may jump.
+// Nanoseconds. clock64 starts again from zero when another process faults the GPU.
 __device__ long long now() {
 #ifdef __AIOGPU_CPU__
     return clock64();

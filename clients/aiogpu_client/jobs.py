@@ -11,7 +11,8 @@ from aiogpu import ArgumentError, Data, Function, Kernel, Parameter
 from aiogpu.arguments import Access, Out
 from aiogpu.kernels.geometry import Request
 from aiogpu.kernels.values import as_it_is, gather, show
-from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
+from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.operands import HostArray, Operand, Result
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.protocol import bodies
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, spell, unpack, unpack_result

@@ -95,6 +95,12 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
         raise ArgumentError(f"a device cannot hold an array of {dtype}")
 
 
+def refuse_mask(array: object, fate: str) -> None:
+    """Without its mask, it would pass for numbers that were never meant."""
+    if type(array) is not np.ndarray and isinstance(array, np.ndarray) and isinstance(array, np.ma.MaskedArray):
+        raise ArgumentError(f"a masked array cannot be {fate}; use its data and its mask as two arrays")
+
+
 def integer(name: str, value: Any, low: float = 0, high: float = math.inf) -> int:
     try:
         number = operator.index(value)

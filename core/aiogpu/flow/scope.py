@@ -15,8 +15,9 @@ from aiogpu.flow.track import Track
 from aiogpu.kernels.values import show
 from aiogpu.memory import borrowing
 from aiogpu.memory.data import as_array
+from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray
-from aiogpu.memory.operands import DeviceArray, HostArray
+from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, WRITE, Region, Regions
 
 

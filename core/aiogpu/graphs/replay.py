@@ -16,8 +16,9 @@ from aiogpu.graphs.series import SHORTEST, Series
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.memory.data import Data, create
+from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray, adopt
-from aiogpu.memory.operands import DeviceArray, InPlace, Result
+from aiogpu.memory.operands import InPlace, Result
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.streams.flight import UNKNOWN, Cost, Flight, Milestone
 from aiogpu.streams.stream import Stream

@@ -24,9 +24,9 @@ from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Address
 from aiogpu.memory.borrowing import Loan
 from aiogpu.memory.data import Data
+from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray
 from aiogpu.memory.locks import lock_for
-from aiogpu.memory.operands import DeviceArray
 from aiogpu.memory.transfers import copy_on_host
 from aiogpu.ordering import READ
 from aiogpu.tasks import placement

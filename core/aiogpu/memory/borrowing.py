@@ -1,6 +1,7 @@
 """Marks NumPy arrays read-only while jobs hold them, so that a write in the meantime raises."""
 
 import contextlib
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
@@ -38,6 +39,18 @@ class Loan:
     def __exit__(self, *_: object) -> None:
         for array in self._marked:
             unmark(array)
+
+
+def from_cpu_tensor(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    is_plain = dtype.kind in "biufc" and dtype.isbuiltin == 1  # DLPack to NumPy lacks bfloat16.
+    array = np.from_dlpack(
+        tensor if is_plain else tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
+    )
+    # A tensor shares its count of writes with its views, so that of a part would also rise with the other parts.
+    is_whole = array.nbytes > SMALL and array.nbytes == tensor.untyped_storage().nbytes() and all(array.strides)
+    if is_whole and not tensor.is_inference():
+        array = np.asarray(Counted(array, lambda: tensor._version))
+    return array if is_plain else array.view(dtype)
 
 
 def watch(array: NDArray[Any]) -> Callable[[], bool] | None:

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Layout, check_dtype
+from aiogpu.arguments import Layout, check_dtype, refuse_mask
 from aiogpu.errors import ArgumentError, DataLostError
 from aiogpu.job import Job
 from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.memory import lending
 from aiogpu.memory.access import DataAccess
 from aiogpu.memory.copies import Copies
-from aiogpu.memory.foreign import GpuArray, adopt, refuse_mask
+from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.foreign import GpuArray, adopt
 from aiogpu.memory.locks import is_locked, lock_for
-from aiogpu.memory.operands import DeviceArray, HostArray
+from aiogpu.memory.operands import HostArray
 from aiogpu.memory.scratch import SMALL
 from aiogpu.ordering import READ, WRITE
 from aiogpu.streams.foreign import follow_current_streams

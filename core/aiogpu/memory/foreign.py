@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.arguments import refuse_mask
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
 from aiogpu.libraries import imported
-from aiogpu.memory.borrowing import Counted
-from aiogpu.memory.scratch import SMALL
+from aiogpu.memory.borrowing import from_cpu_tensor
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
 _VERSIONED = b"dltensor_versioned"
@@ -64,12 +64,6 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
     return None
 
 
-def refuse_mask(array: object, fate: str) -> None:
-    """Without its mask, it would pass for numbers that were never meant."""
-    if type(array) is not np.ndarray and isinstance(array, np.ndarray) and isinstance(array, np.ma.MaskedArray):
-        raise ArgumentError(f"a masked array cannot be {fate}; use its data and its mask as two arrays")
-
-
 def to_host(array: Any) -> NDArray[Any]:
     """Blocks until the current stream has made it."""
     refuse_mask(array, "returned here")
@@ -102,25 +96,13 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
         raise ValueError("its memory holds other values than it shows; call resolve_conj() and resolve_neg() first")
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
     if not tensor.is_cuda:
-        return _from_cpu_tensor(tensor.detach(), dtype)
+        return from_cpu_tensor(tensor.detach(), dtype)
     strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
     ordinal = tensor.device.index
     stream = torch.cuda.current_stream(ordinal)
     return GpuArray(
         tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, {stream.cuda_stream: stream}
     )
-
-
-def _from_cpu_tensor(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    is_plain = dtype.kind in "biufc" and dtype.isbuiltin == 1  # DLPack to NumPy lacks bfloat16.
-    array = np.from_dlpack(
-        tensor if is_plain else tensor.view(getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"))
-    )
-    # A tensor shares its count of writes with its views, so that of a part would also rise with the other parts.
-    is_whole = array.nbytes > SMALL and array.nbytes == tensor.untyped_storage().nbytes() and all(array.strides)
-    if is_whole and not tensor.is_inference():
-        array = np.asarray(Counted(array, lambda: tensor._version))
-    return array if is_plain else array.view(dtype)
 
 
 def _from_dlpack(thing: Any) -> NDArray[Any] | GpuArray:

@@ -1,6 +1,5 @@
 """The array arguments of a job other than `Data`: how each is ordered, reaches the device and comes back."""
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,15 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.arguments import Out, check_dtype, with_padding
-from aiogpu.errors import ArgumentError, ClosedError
-from aiogpu.kernels.signature import Address
+from aiogpu.errors import ArgumentError
 from aiogpu.memory import borrowing, transfers
-from aiogpu.memory.foreign import GpuArray
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block
 from aiogpu.memory.scratch import SMALL, ZEROS
 from aiogpu.ordering import READ, WRITE, Extent, Region
-from aiogpu.streams import foreign
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -239,59 +235,6 @@ class InPlace(HostArray):
             self.writes_host = False
             borrowing.end_exemption(self.array)
         super().release()
-
-
-class Signal(Operand):
-    """An address that a resident gave out. The job may be waiting for the resident."""
-
-    is_copied = False
-    nbytes = 0
-
-    def __init__(self, address: Address) -> None:
-        self.address, self._owner = address, address.find_owner()
-        if self._owner is None:
-            raise ClosedError("the address is in a resident that has been torn down")
-
-    def release(self) -> None:
-        self._owner = None
-
-
-class DeviceArray(Operand):
-    is_copied = False
-
-    def __init__(self, array: GpuArray, mode: int) -> None:
-        if mode != READ and not array.is_writable:  # Unlike on the host, a write could not be noticed afterwards.
-            raise ArgumentError("a job may write a GPU array that is read-only; wrap it in read(), or pass a copy")
-        self.array = array
-        self.mode = mode
-        self.address, self.shape, self.dtype = array.address, array.shape, array.dtype
-        self.nbytes = math.prod(array.shape) * array.dtype.itemsize
-
-    def extent(self) -> Extent:
-        if self.array.strides is None:
-            return Extent(self.address, self.address + self.nbytes)
-        return Extent.of(self.address, self.shape, self.array.strides, self.dtype.itemsize)
-
-    def lies_as(self) -> object:
-        return self.extent(), self.array.strides and (self.shape, self.array.strides)
-
-    def borrow(self, task: "Task") -> None:
-        self.order(task, self.mode)
-        ordinal, streams = self.array.ordinal, self.array.streams
-        others = (each.array for each in task.operands or () if type(each) is DeviceArray and each is not self)
-        if all(other.ordinal != ordinal or other.streams.keys() != streams.keys() for other in others):
-            foreign.follow_streams(task, task.dispatcher.device_on(ordinal), streams)
-
-    def pack(self) -> None:
-        """Has it copied, because a kernel cannot take it as it lies."""
-        self.is_copied = self.is_late = True
-        self.writes_host = self.mode != READ
-
-    async def fill(self, device: "Device", block: Block, task: "Task") -> None:
-        await transfers.repack(device, self.array, block, task, gather=True)
-
-    async def collect(self, device: "Device", block: Block) -> None:
-        await transfers.repack(device, self.array, block, None, gather=False)
 
 
 def _to_bytes(array: NDArray[Any]) -> bytes:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Access, Each, Out
+from aiogpu.arguments import Access, Each, Out, refuse_mask
 from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
-from aiogpu.memory.foreign import GpuArray, adopt, is_tensor, refuse_mask
-from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result
+from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
+from aiogpu.memory.operands import HostArray, InPlace, Operand, Result
 from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flags import Mapped

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from aiogpu.arguments import Out
 from aiogpu.job import Job
 from aiogpu.kernels.library import Launcher
-from aiogpu.memory.operands import DeviceArray
+from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.kernel import KernelTask

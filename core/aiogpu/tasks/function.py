@@ -13,7 +13,8 @@ import numpy as np
 from aiogpu.errors import ArgumentError
 from aiogpu.functions import Function, States, name_of
 from aiogpu.memory.data import Data
-from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
+from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.operands import HostArray, Operand, Result
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flight import UNKNOWN

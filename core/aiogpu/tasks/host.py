@@ -12,8 +12,9 @@ from aiogpu.errors import DeviceFaultError
 from aiogpu.functions import States
 from aiogpu.memory import transfers
 from aiogpu.memory.data import Data
+from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.locks import lock_for
-from aiogpu.memory.operands import DeviceArray, HostArray, Operand, Result
+from aiogpu.memory.operands import HostArray, Operand, Result
 from aiogpu.ordering import READ
 from aiogpu.streams.poller import timeout_error
 from aiogpu.tasks.function import PythonCall, presented

@@ -14,8 +14,9 @@ from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.signature import Address, Parameter
 from aiogpu.kernels.values import as_it_is
 from aiogpu.memory.data import Data
+from aiogpu.memory.device_operands import DeviceArray, Signal
 from aiogpu.memory.foreign import is_array
-from aiogpu.memory.operands import DeviceArray, HostArray, InPlace, Operand, Result, Signal
+from aiogpu.memory.operands import HostArray, InPlace, Operand, Result
 from aiogpu.memory.scratch import ALIGNMENT, SMALL, ZEROS
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.streams.flags import Mapped

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import ArgumentError
 from aiogpu.memory.copies import Copies
-from aiogpu.memory.operands import DeviceArray
+from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.ordering import READ
 
 if TYPE_CHECKING:

@@ -119,7 +119,7 @@ class Result(Operand):
 class HostArray(Operand):
     snapshot: bytes | None = None
     target: NDArray[Any] | None = None  # what results are written to
-    is_tensor = False
+    tensor: Any = None  # the PyTorch tensor that it was given as
     label = "an array"
     _marked = False
     _extent: Extent | None = None

@@ -72,7 +72,7 @@ class Capturing(Task):
             self.tie_to(operand)
         elif array is not None:
             operand = self.capture_host(array, mode, hidden)
-            operand.is_tensor = is_tensor(argument)
+            operand.tensor = argument if is_tensor(argument) else None
         elif hidden or (wrapped and not isinstance(argument, NoneType if self.is_function else list | tuple | None)):
             raise ArgumentError(
                 f"{'uses=' if hidden else 'read(), write() or rw()'} takes arrays, got {show(argument)}"

@@ -73,7 +73,7 @@ class PythonCall(Call):
 
 def presented(array: Any, argument: Any, mode: int) -> Any:
     """A tensor stays a tensor. What is only read is read-only, where the library can say so."""
-    if isinstance(argument, HostArray) and argument.is_tensor:
+    if isinstance(argument, HostArray) and argument.tensor is not None:
         torch = sys.modules["torch"]
         raw = torch.from_dlpack(array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array)
         return raw.view(getattr(torch, array.dtype.name))

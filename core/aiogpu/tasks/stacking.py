@@ -65,7 +65,7 @@ class StackedCall(Capturing):
                     f"argument {position} is {argument.dtype} with shape {shape}"
                 )
             self.arguments[position], self.rows = argument, shape[0]
-            self.form.append((shape[1:], argument.dtype, type(argument) is HostArray and argument.is_tensor))
+            self.form.append((shape[1:], argument.dtype, type(argument) is HostArray and argument.tensor is not None))
 
     def take_in_full(self) -> None:
         raise ArgumentError(f"{self.label} is batched, so it takes no uses=")

@@ -181,14 +181,15 @@ def test_an_array_keeps_its_owner_alive(rig, shape, dtype):
 def test_each_load_has_its_own_variables(rig):
     binary = rig.backend.toolchain.compile(COUNTER)
     first, second = rig.backend.load(binary), rig.backend.load(binary)
-    seen = rig.pinned([0, 0, 0, 40], np.int32)
-    rig.queue.copy(second.variable(binary.symbols["calls"]), address(seen[3:]), 4)
+    seen = rig.pinned([0, 0, 0], np.int32)
+    second.write(binary.symbols["calls"], np.int32(40).tobytes())
     for index, module in enumerate((first, second, first)):
         rig.queue.launch(module.function(binary.symbols["count"]), geometry(), pointers(address(seen[index:])))
     rig.queue.synchronize()
+    assert first.read(binary.symbols["calls"], 4) == np.int32(12).tobytes()
     first.unload()
     second.unload()
-    assert seen[:3].tolist() == [11, 41, 12]
+    assert seen.tolist() == [11, 41, 12]
 
 
 def test_a_function_knows_its_limits(rig):

@@ -37,11 +37,21 @@ class Traits(msgspec.Struct, frozen=True):
     loads_non_coherently: bool = True  # as `__ldg` does, from anything but its own tables
 
 
+class Variable(msgspec.Struct, frozen=True):
+    """A variable in global memory: a `__device__` or `__managed__` one, or a function's `static`."""
+
+    symbol: str
+    size: int
+    is_written: bool  # by any code of the module; in doubt, true
+    may_hold_address: bool = False  # of a kind that `Module.has_address` cannot recognise
+
+
 class Binary(msgspec.Struct, frozen=True):
     image: bytes
     symbols: dict[str, str]  # for each entry and variable of the unit
     answers: tuple[tuple[int, ...], ...]  # for each query
     traits: Traits
+    variables: tuple[Variable, ...] = ()  # that the unit's entries can reach
 
 
 class Toolchain(Protocol):
@@ -85,8 +95,13 @@ class Function(Protocol):
 class Module(Protocol):
     def function(self, symbol: str) -> Function: ...
 
-    def variable(self, symbol: str) -> int:
-        """The address of a variable, for `Queue.copy`."""
+    def read(self, symbol: str, nbytes: int) -> bytes:
+        """The start of a variable. This and `write` wait for no kernel, and are ordered with none."""
+
+    def write(self, symbol: str, contents: bytes) -> None: ...
+
+    def has_address(self, contents: bytes) -> bool:
+        """Whether these bytes of a variable include a pointer to memory of this process."""
 
     def unload(self) -> None: ...
 

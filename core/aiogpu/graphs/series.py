@@ -59,6 +59,9 @@ class Series:
         if launches >= _WORTH_A_WAIT and self._compiling is not None and not self._compiling.done():
             await asyncio.wait([self._compiling], timeout=launches * _SAVING)
 
+    def has_source(self, module_key: str) -> bool:
+        return any(kernel.module_key == module_key for kernel in self._kernels.values())
+
     def is_usable(self, device: "Device") -> bool:
         """A cooperative launch needs room for all its blocks at once, which residents may never leave it."""
         return self.loaded is not None and not (self.geometry.cooperative and device.tenancies)

@@ -13,8 +13,8 @@ from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.kernels import outline
 from aiogpu.kernels.includes import anchor, check_size, included_files, read_text
 from aiogpu.kernels.outline import Declaration
+from aiogpu.kernels.textual import has_variables
 from aiogpu.kernels.values import Unfit, gather, show
-from aiogpu.kernels.variables import has_variables
 
 if TYPE_CHECKING:
     from aiogpu.kernels.signature import Parameter

@@ -4,12 +4,14 @@ import asyncio
 import math
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from aiogpu.backends.interface import Geometry, Module
 from aiogpu.kernels.geometry import Request
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.program import Entries, Program, build
+from aiogpu.kernels.variables import SharedModules, Values
 from aiogpu.memory.locks import lock_for
 from aiogpu.streams.flight import Cost
 
@@ -23,8 +25,10 @@ _MOST_ROW_BYTES = 512 << 10
 
 
 class Loaded:
-    def __init__(self, label: str, program: Program, entries: Entries) -> None:
+    def __init__(self, label: str, program: Program, entries: Entries, shared: SharedModules, source: str) -> None:
         self.label = label
+        self.shared = shared  # Its modules stay loaded for as long as anything refers to this.
+        self.source = source  # its kernel's `module_key`, unless it is a wrapper
         self.program = program
         self.entries = entries
         self._costs: defaultdict[int, Cost] = defaultdict(Cost)  # by the magnitude of the thread count
@@ -74,16 +78,22 @@ class Launcher:
 
 
 class Library:
+    """What one device has loaded. Kernels with the same `module_key` are said to have the same source."""
+
     def __init__(self, device: "Device") -> None:
         self._device = device
         self._loaded: weakref.WeakValueDictionary[str, Loaded] = weakref.WeakValueDictionary()
         self._kept: deque[Loaded] = deque(maxlen=_KEPT)
         self._loading: dict[str, asyncio.Task[Loaded]] = {}
-        self._stateful: dict[str, Module] = {}  # These stay, since their variables would be lost.
-        self._owned: list[tuple[weakref.ref[Loaded], dict[str, Module]]] = []
+        self._sources: weakref.WeakValueDictionary[str, SharedModules] = weakref.WeakValueDictionary()
+        self._stateful: dict[str, SharedModules] = {}  # These stay until `release`, or their variables would be lost.
+        self._owned: list[tuple[weakref.ref[SharedModules], dict[str, Module]]] = []
 
     def find(self, kernel: Kernel) -> Loaded | None:
-        return self._loaded.get(kernel.key)
+        loaded = self._loaded.get(kernel.key)
+        if loaded is not None and loaded.program.traits.has_mutable_globals:
+            self._stateful[loaded.source] = loaded.shared  # It may have been released while a graph held it.
+        return loaded
 
     def load(self, kernel: Kernel) -> asyncio.Task[Loaded]:
         """Everyone who asks meanwhile shares the task, so nobody may cancel it."""
@@ -105,37 +115,67 @@ class Library:
             await device.open()
         finally:
             program = await compiling
-        is_stateful = kernel.stateful or program.traits.has_mutable_globals
-        return await self.install(kernel.key, kernel.label, program, is_stateful=is_stateful)
+        return await self.install(kernel.key, kernel.label, program, kernel.module_key)
 
-    async def install(self, key: str, label: str, program: Program, *, is_stateful: bool = False) -> Loaded:
-        """The device is open."""
+    async def install(self, key: str, label: str, program: Program, source: str = "") -> Loaded:
+        """The device is open. Programs of one source share their modules if they have variables."""
         if (loaded := self._loaded.get(key)) is None:
             await self._device.lull()
             async with lock_for(self):
-                loaded = self._loaded[key] = await self._device.offload(self._load_now, label, program, is_stateful)
+                if len(self._owned) > _KEPT:
+                    await self._unload_unused()
+                shared = self._shared(source if source and program.variables else key)
+                entries = await self._device.offload(shared.load, label, program, self._device.backend)
+                loaded = self._loaded[key] = Loaded(label, program, entries, shared, source)
+                if program.traits.has_mutable_globals:
+                    self._stateful[loaded.source] = shared
             self._kept.append(loaded)
         return loaded
 
-    def _load_now(self, label: str, program: Program, is_stateful: bool) -> Loaded:
-        if len(self._owned) > _KEPT:
-            owned, self._owned = self._owned, []
-            for owner, modules in owned:
-                if owner() is None:
-                    _unload(modules)
-                else:
-                    self._owned.append((owner, modules))
-        modules = self._stateful if is_stateful else {}
-        loaded = Loaded(label, program, program.load(self._device.backend, modules))
-        if modules is not self._stateful:
-            self._owned.append((weakref.ref(loaded), modules))
-        return loaded
+    def _shared(self, source: str) -> SharedModules:
+        if (shared := self._sources.get(source)) is None:
+            shared = self._sources[source] = SharedModules()
+            self._owned.append((weakref.ref(shared), shared.modules))
+        return shared
+
+    async def save_variables(self) -> dict[str, Values | None]:
+        """The mutable variables of each source, or None for a source in which one holds an address.
+
+        It waits for no kernel, so the values are only meaningful if none of that source is running.
+        """
+        sources = dict(self._stateful)
+        return await self._device.dispatcher.helpers.run(lambda: {key: each.save() for key, each in sources.items()})
+
+    def restore_variables(self, saved: Mapping[str, Values]) -> None:
+        """For sources that are not loaded yet. Each gets its values when it is."""
+        for source, values in saved.items():
+            self._stateful[source] = shared = self._shared(source)
+            shared.restored.update(values)
+
+    def release(self, source: str) -> None:
+        """Stops keeping the kernels of a source, and its variables."""
+        self._stateful.pop(source, None)
+        self._kept = deque((each for each in self._kept if each.source != source), _KEPT)
+        for key, series in list(self._device.series.items()):
+            if series.has_source(source):
+                del self._device.series[key]
+
+    async def unload_unused(self) -> None:
+        """Unloads the modules that nothing refers to."""
+        if any(owner() is None for owner, _ in self._owned):
+            await self._device.lull()
+            async with lock_for(self):
+                await self._unload_unused()
+
+    async def _unload_unused(self) -> None:
+        if unused := [modules for owner, modules in self._owned if owner() is None]:
+            await self._device.offload(lambda: list(map(_unload, unused)))
+            self._owned = [(owner, modules) for owner, modules in self._owned if modules or owner() is not None]
 
     def close(self) -> None:
         self._kept.clear()
         while self._owned:
             _unload(self._owned.pop()[1])
-        _unload(self._stateful)
 
 
 def _unload(modules: dict[str, Module]) -> None:

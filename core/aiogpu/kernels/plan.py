@@ -1,5 +1,6 @@
 """All that jobs of one kernel and shape have in common, worked out once."""
 
+import asyncio
 import re
 import weakref
 from collections.abc import Sequence
@@ -65,6 +66,28 @@ class Plans:
 
     def globals_of(self, kernel: Kernel) -> History | None:
         return self._globals.setdefault(kernel.module_key, History()) if kernel.stateful else None
+
+    async def unload(self, module_key: str) -> None:
+        """Unloads the kernels of a source once their jobs have ended, and forgets its variables.
+
+        What a graph still uses stays until a later call. Cancel this if the source is wanted again meanwhile.
+        """
+        dispatcher = self._devices[0].dispatcher
+        while True:
+            plans = {plan for plan in self._plans.values() if plan.kernel.module_key == module_key}
+            jobs = [task for task in dispatcher.ledger.live if type(task.plan) is Plan and task.plan in plans]
+            if not jobs:
+                break
+            await dispatcher.join(jobs)
+        for plan in plans:  # Recipes and ended tasks may hold it for long.
+            plan.launchers[:] = [None] * len(self._devices)
+        for device in self._devices:
+            device.library.release(module_key)
+        await asyncio.shield(dispatcher.spawn(self._unload_unused()))
+
+    async def _unload_unused(self) -> None:
+        for device in self._devices:
+            await device.library.unload_unused()
 
     def find(self, kernel: Kernel, shape: tuple[Any, ...]) -> Plan:
         request = Request.of(*shape)

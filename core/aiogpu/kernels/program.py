@@ -3,14 +3,11 @@
 import contextlib
 import dataclasses
 import hashlib
-import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from aiogpu.backends.interface import Backend, Binary, Function, Module, Toolchain, Traits, Unit
+from aiogpu.backends.interface import Backend, Binary, Function, Module, Toolchain, Traits, Unit, Variable
 from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.kernels.cache import Cache
 from aiogpu.kernels.ctype import CType
@@ -55,6 +52,15 @@ class Program:
     def has_batched_entry(self) -> bool:
         return len(self._images) > 1
 
+    @property
+    def image(self) -> str:
+        """The key of the module that holds its plain entry and its variables."""
+        return self._images[0].key
+
+    @property
+    def variables(self) -> tuple[Variable, ...]:
+        return self._images[0].binary.variables
+
     def load(self, backend: Backend, modules: dict[str, Module]) -> Entries:
         """Adds to `modules` those that it lacks. They are the caller's to unload."""
         functions: list[Function] = []
@@ -68,8 +74,8 @@ class Program:
         module = backend.load(binary)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(module.unload)
-            if self.constants:
-                _write(backend, {module.variable(binary.symbols[name]): data for name, data in self.constants.items()})
+            for name, contents in self.constants.items():
+                module.write(binary.symbols[name], contents)
             on_failure.pop_all()
         return module
 
@@ -156,17 +162,3 @@ def _encode_constants(kernel: Kernel, answers: Sequence[Sequence[int]]) -> Itera
             yield name, ctype.to_bytes(value)
         except Unfit as got:
             raise ArgumentError(f"{constant} expects {ctype.describe_value()}, got {got}") from None
-
-
-def _write(backend: Backend, contents: Mapping[int, bytes]) -> None:
-    payload = b"".join(contents.values())
-    with mmap.mmap(-1, len(payload) + -len(payload) % mmap.PAGESIZE) as pages, contextlib.ExitStack() as cleanup:
-        pages.write(payload)
-        source = np.frombuffer(pages, np.uint8).ctypes.data
-        backend.pin(source, len(pages))
-        cleanup.callback(backend.unpin, source)
-        queue = cleanup.enter_context(contextlib.closing(backend.create_queue()))
-        cleanup.callback(queue.synchronize)
-        for address, data in contents.items():
-            queue.copy(address, source, len(data))
-            source += len(data)

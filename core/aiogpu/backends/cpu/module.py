@@ -4,7 +4,9 @@ import ctypes
 import math
 import weakref
 
-from aiogpu.backends.cpu import elf, runtime
+from aiogpu.backends import elf
+from aiogpu.backends.addresses import mapped_words
+from aiogpu.backends.cpu import runtime
 from aiogpu.backends.interface import Binary, Function, Geometry
 from aiogpu.errors import ArgumentError
 
@@ -40,13 +42,27 @@ class CpuModule:
     def __init__(self, binary: Binary) -> None:
         self._library = runtime.load_library(binary.image)
         self._static_shared_memory = elf.thread_local_size(binary.image)
+        self._objects = elf.objects(binary.image) if binary.variables else {}
         weakref.finalize(self._library, runtime.unload_library, self._library._handle).atexit = False
 
     def function(self, symbol: str) -> Function:
         return CpuFunction(self._library, symbol, self._static_shared_memory)
 
-    def variable(self, symbol: str) -> int:
-        return ctypes.c_size_t.in_dll(self._library, symbol).value
+    def read(self, symbol: str, nbytes: int) -> bytes:
+        return ctypes.string_at(self._address(symbol), nbytes)
+
+    def write(self, symbol: str, contents: bytes) -> None:
+        ctypes.memmove(self._address(symbol), contents, len(contents))
+
+    def has_address(self, contents: bytes) -> bool:
+        return bool(mapped_words(contents))
+
+    def _address(self, symbol: str) -> int:
+        """What the unit has named is exported as a pointer. The other variables are hidden from the loader."""
+        if symbol.startswith("aiogpu_symbol_"):
+            return ctypes.c_size_t.in_dll(self._library, symbol).value
+        base = ctypes.c_size_t.from_address(self._library._handle).value  # A handle points to a `link_map`.
+        return base + self._objects[symbol].address
 
     def unload(self) -> None:
         """The library goes once its functions have gone too."""

@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from aiogpu.backends.cpu import dialect, elf
+from aiogpu.backends import elf
+from aiogpu.backends.cpu import dialect
 from aiogpu.backends.cpu.compiler import find_compiler, run
 from aiogpu.backends.cpu.options import host_flags
-from aiogpu.backends.interface import Binary, Traits, Unit
+from aiogpu.backends.interface import Binary, Traits, Unit, Variable
 from aiogpu.errors import CompileError
 from aiogpu.kernels.includes import included_files
 
@@ -21,7 +22,8 @@ _INCLUDE = _HERE / "include"
 _C_MACROS = _HERE.parent / "cuda" / "include" / "macros.cuh"  # the same ones as on a GPU
 
 _FLAGS = (
-    *("-O2", "-g0", "-w", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fno-sanitize=all"),
+    *("-O2", "-g0", "-w", "-fPIC", "-fvisibility=hidden", "-fno-sanitize=all"),
+    *("-ffunction-sections", "-fdata-sections"),  # The library keeps only what the entries reach.
     *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics", "-fno-builtin-printf", "-fno-math-errno"),
     # Kernels get away with type punning and overflow on a GPU, and a null write must fault instead of vanishing.
     *("-fno-strict-aliasing", "-fwrapv", "-fno-delete-null-pointer-checks", "-fsigned-char"),
@@ -30,7 +32,7 @@ _FLAGS = (
     # Fibers jump between stack frames, and a stack overflow must hit the guard page.
     *("-U_FORTIFY_SOURCE", "-UNDEBUG", "-fcf-protection=none", "-fstack-clash-protection"),
 )
-_LINK_FLAGS = ("-shared", "-s", "-O2", "-Wl,--gc-sections", "-lm", "-pthread")
+_LINK_FLAGS = ("-shared", "-g0", "-O2", "-Wl,--gc-sections", "-lm", "-pthread")
 
 _BUILT_IN = (
     *("cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "device_functions.h", "device_launch_parameters.h"),
@@ -70,19 +72,22 @@ class HostToolchain:
         for entry in unit.entries:
             if not source.defines_kernel(entry):
                 raise CompileError(f"{entry} is not a __global__ function with a body")
+        linked = elf.objects(image)
+        variables = [Variable(name, linked[name].size, True) for name in elf.writable_objects(code) if name in linked]
         return Binary(
             image=image,
             symbols=_symbols(unit),
             answers=tuple(elf.words(code, f"aiogpu_answer_{index}")[1:] for index in range(len(unit.queries))),
             traits=Traits(
                 reads_grid_z=source.reads_grid_z,
-                has_mutable_globals=elf.has_writable_data(code),
+                has_mutable_globals=bool(variables),
                 synchronizes=b"aiogpu_sync_" in code,
                 prints=b"printf\0" in code,
                 reads_grid_size=source.reads_grid_size,
                 uses_atomics=source.uses_atomics,
                 loads_non_coherently=source.loads_non_coherently,
             ),
+            variables=tuple(variables),
         )
 
 

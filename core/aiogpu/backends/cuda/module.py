@@ -7,10 +7,13 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from aiogpu.backends.addresses import mapped_words
 from aiogpu.backends.cuda.driver import Context, call
 from aiogpu.backends.interface import Binary
 
 _ATTRIBUTE = cu.CUfunction_attribute
+_MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+_HIGH = 1 << 40  # Below it, the driver reserves wide ranges that a counter may well reach.
 
 
 class CudaFunction:
@@ -49,14 +52,36 @@ class CudaModule:
         self._shared_memory = shared_memory
         self._processors = processors
         self._handle = context.call(cu.cuModuleLoadData, binary.image)
+        # The first look-up may load the module's data, which waits for every running kernel.
+        self._address = functools.cache(functools.partial(context.call, cu.cuModuleGetGlobal, self._handle))
+        for variable in binary.variables:
+            if variable.is_written:
+                self._address(variable.symbol.encode())
 
     def function(self, symbol: str) -> CudaFunction:
         with self._context:
             handle = call(cu.cuModuleGetFunction, self._handle, symbol.encode())
             return CudaFunction(self._context, handle, self._shared_memory, self._processors)
 
-    def variable(self, symbol: str) -> int:
-        return int(self._context.call(cu.cuModuleGetGlobal, self._handle, symbol.encode()))
+    def read(self, symbol: str, nbytes: int) -> bytes:
+        buffer = ctypes.create_string_buffer(nbytes)
+        self._copy(cu.cuMemcpyDtoHAsync, ctypes.addressof(buffer), self._address(symbol.encode()), nbytes)
+        return buffer.raw
+
+    def write(self, symbol: str, contents: bytes) -> None:
+        buffer = ctypes.create_string_buffer(contents)
+        self._copy(cu.cuMemcpyHtoDAsync, self._address(symbol.encode()), ctypes.addressof(buffer), len(contents))
+
+    def has_address(self, contents: bytes) -> bool:
+        with self._context:
+            words = mapped_words(contents)
+            return any(word >= _HIGH or not cu.cuPointerGetAttribute(_MEMORY_TYPE, word)[0] for word in words)
+
+    def _copy(self, function: Any, target: object, source: object, nbytes: int) -> None:
+        """With pageable memory, since to unpin would wait for every running kernel."""
+        with self._context:
+            call(function, target, source, nbytes, self._context.allocations)
+            call(cu.cuStreamSynchronize, self._context.allocations)
 
     def unload(self) -> None:
         self._context.call(cu.cuModuleUnload, self._handle)

@@ -11,6 +11,7 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
+from aiogpu.backends import elf
 from aiogpu.backends.cuda import headers, ptx
 from aiogpu.backends.interface import Binary, Unit
 from aiogpu.errors import CompileError
@@ -61,11 +62,13 @@ class Nvrtc:
                 raise CompileError(log.replace(f' in the compilation of "{_UNIT_NAME}"', "") or status.name)
             symbols = {name: _lowered(program, expression) for name, expression in named.items()}
             assembly = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+            image = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
             return Binary(
-                image=_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                image=image,
                 symbols=symbols,
                 answers=tuple(tuple(map(int, _INTEGER.findall(_lowered(program, query)))) for query in queries),
                 traits=ptx.read_traits(assembly, [symbols[entry] for entry in unit.entries]),
+                variables=ptx.read_variables(assembly, {name: each.size for name, each in elf.objects(image).items()}),
             )
         finally:
             nvrtc.nvrtcDestroyProgram(program)

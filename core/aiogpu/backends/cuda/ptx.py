@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from aiogpu.backends.interface import Traits
+from aiogpu.backends.interface import Traits, Variable
 
 _COMMENT = re.compile(r'//[^\n]*|/\*.*?\*/|"[^"\n]*"', re.DOTALL)
 _FUNCTION_START = re.compile(r"^(?=(?:\.\w+[ \t]+)*\.(?:entry|func)\b)", re.MULTILINE)
@@ -45,6 +45,19 @@ def read_traits(ptx: str, entries: Collection[str]) -> Traits:
         reads_grid_size="%nctaid" in reachable,
         uses_atomics=_ATOMIC.search(reachable) is not None,
         loads_non_coherently=any(_loads_non_coherently(code, variables) for code in functions),
+    )
+
+
+def read_variables(ptx: str, sizes: dict[str, int]) -> tuple[Variable, ...]:
+    ptx = _COMMENT.sub("", ptx)
+    functions = [_GLOBAL.sub("", code) for code in _FUNCTION_START.split(ptx)[1:]]
+    pointers = {name: value for name, value in _GLOBAL.findall(ptx) if re.search(r"\b[A-Za-z_$]", value)}
+    pointed = set(_NAME.findall(" ".join(pointers.values())))
+    used = pointed.union(*map(_NAME.findall, functions))
+    return tuple(
+        Variable(name, sizes[name], name in pointed or any(_may_write(f, {name}) for f in functions), name in pointers)
+        for name, _ in _GLOBAL.findall(ptx)
+        if name in used and name in sizes and not _LITERAL.match(name) and not name.startswith("__cudart_")
     )
 
 

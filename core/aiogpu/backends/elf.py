@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 _SECTION_TABLE = struct.Struct("<40xQ10xHHH")
 _SECTION = struct.Struct("<I4xQ8xQQ")
+_SYMBOL = struct.Struct("<IBxHQQ")
 _THREAD_LOCAL = 0x400
+_OBJECT = 1
 
 
 class Section(NamedTuple):
@@ -16,12 +18,35 @@ class Section(NamedTuple):
     size: int
 
 
+class Symbol(NamedTuple):
+    """A data object that the file defines."""
+
+    section: str
+    address: int
+    size: int
+
+
 def sections(file: bytes) -> Iterator[Section]:
     table, stride, count, names_index = _SECTION_TABLE.unpack_from(file)
     rows = [_SECTION.unpack_from(file, table + index * stride) for index in range(count)]
     names = rows[names_index][2]
     for name, *rest in rows:
-        yield Section(file[names + name : file.index(0, names + name)].decode(errors="replace"), *rest)
+        yield Section(_string(file, names + name), *rest)
+
+
+def objects(file: bytes) -> dict[str, Symbol]:
+    """By name, the local ones included."""
+    listed = list(sections(file))
+    table, names = (next(each for each in listed if each.name == name) for name in (".symtab", ".strtab"))
+    return {
+        _string(file, names.start + name): Symbol(listed[index].name, address, size)
+        for name, info, index, address, size in _SYMBOL.iter_unpack(file[table.start : table.start + table.size])
+        if info & 0xF == _OBJECT and 0 < index < len(listed)
+    }
+
+
+def _string(file: bytes, start: int) -> str:
+    return file[start : file.index(0, start)].decode(errors="replace")
 
 
 def thread_local_size(file: bytes) -> int:
@@ -29,12 +54,13 @@ def thread_local_size(file: bytes) -> int:
     return sum(section.size for section in sections(file) if section.flags & _THREAD_LOCAL)
 
 
-def has_writable_data(file: bytes) -> bool:
+def writable_objects(file: bytes) -> list[str]:
     """For an object file, which has none of the C runtime's. `__constant__` variables have sections of their own."""
-    return any(
-        section.size and section.name.startswith((".data", ".bss")) and not section.name.startswith(".data.rel.ro")
-        for section in sections(file)
-    )
+    return [
+        name
+        for name, (section, _, size) in objects(file).items()
+        if size and section.startswith((".data", ".bss")) and not section.startswith(".data.rel.ro")
+    ]
 
 
 def words(file: bytes, name: str) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from typing import Any
 
 from websockets.uri import WebSocketURI
@@ -11,8 +11,8 @@ from aiogpu import ArgumentError, Kernel, Scheduler
 from aiogpu.arguments import integer
 from aiogpu.backends.cpu import CpuBackend
 from aiogpu.dispatcher import Dispatcher
+from aiogpu.kernels.order import VariableOrder
 from aiogpu.kernels.signature import Signature
-from aiogpu.ordering import History
 from aiogpu.protocol.bodies import DeviceInfo, KernelInfo
 from aiogpu.protocol.errors import DisconnectedError, rebuild
 from aiogpu.protocol.messages import Compile, Delete, Failed, Hello, Message
@@ -35,11 +35,12 @@ class Handle:
 
 
 class Compiled(Handle):
-    __slots__ = ("signature",)
+    __slots__ = ("is_stateful", "signature")
 
     def __init__(self, connection: Connection, info: KernelInfo) -> None:
         super().__init__(connection, info.id)
         self.signature: Signature = info.signature()
+        self.is_stateful = info.stateful
 
 
 class _Question(asyncio.Future[Any]):
@@ -58,7 +59,7 @@ class Courier(Dispatcher):
         super().__init__([CpuBackend()], Scheduler("cpu", compute_streams=1, transfer_streams=0)._settings)
         self.connection: Connection | None = None
         self.kernels: OrderedDict[str, Compiled] = OrderedDict()  # of that connection
-        self.globals: defaultdict[str, History] = defaultdict(History)  # of sources that have mutable variables
+        self.plans.variables = VariableOrder(self, self._look_up, self._is_stateful)
         self._latest: Connection | None = None
         self._uri = uri
         self._token = token
@@ -108,6 +109,13 @@ class Courier(Dispatcher):
             self._compiling[key] = task = self.spawn(self._compile(kernel))
             task.add_done_callback(lambda _: self._compiling.pop(key))
         return self._compiling[key]
+
+    def _look_up(self, kernel: Kernel) -> bool | None:
+        compiled = self.kernels.get(kernel.key)
+        return None if compiled is None else compiled.is_stateful
+
+    async def _is_stateful(self, kernel: Kernel) -> bool:
+        return (await asyncio.shield(self.compile(kernel))).is_stateful
 
     async def _compile(self, kernel: Kernel) -> Compiled:
         if (compiled := self.kernels.get(kernel.key)) is None:

@@ -45,6 +45,8 @@ class _Description:
         self.courier, self._group = courier, group
         self.graph, self.handler = graph.copy(), handler and handler.copy()
         self.slots = {data: data._hold(courier) for data, _ in self._uses()}
+        steps = (*self.graph.steps, *(self.handler.steps if self.handler else ()))
+        self._kernels = list({step.work: None for step in steps if isinstance(step.work, Kernel)})
         self.modes = dict.fromkeys(self.slots.values(), 0)
         for data, mode in self._uses():
             self.modes[self.slots[data]] |= mode
@@ -60,10 +62,11 @@ class _Description:
     def order(self, task: Task) -> None:
         for slot, mode in self.modes.items():
             slot.history.record(task, mode)
+        for kernel in self._kernels:
+            self.courier.plans.variables.record(task, kernel)
 
     async def send(self, is_resident: bool, **terms: Any) -> Handle:
-        courier, steps = self.courier, (*self.graph.steps, *(self.handler.steps if self.handler else ()))
-        kernels = list({step.work: None for step in steps if isinstance(step.work, Kernel)})
+        courier, kernels = self.courier, self._kernels
         compiled = dict(zip(kernels, await asyncio.shield(asyncio.gather(*map(courier.compile, kernels))), strict=True))
         self._ids = {kernel: handle.id for kernel, handle in compiled.items()}
         self._connection = connection = courier.connection or await courier.connect()

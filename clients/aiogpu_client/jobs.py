@@ -78,8 +78,7 @@ class Recipe:
         )
         declared = courier.hello.declared.get(function) if courier.hello and function else None
         self.is_batched = declared is not None and declared.max_batch > 0  # Then it only reads its arrays.
-        self.globals = courier.globals[work.module_key] if self.kernel and work.stateful else None
-        self.is_simple = not options.earlier and not options.waits and self.uses is None and self.globals is None
+        self.is_simple = not options.earlier and not options.waits and self.uses is None
 
     def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
         courier, compiled = self.courier, self.compiled
@@ -87,7 +86,7 @@ class Recipe:
         task.name = self.label
         if self.is_batched and self.is_simple and task.send_rows():
             return task
-        values = task.take_plain(compiled) if compiled and self.is_simple else None
+        values = task.take_plain(compiled) if compiled and self.is_simple and not compiled.is_stateful else None
         if values is None:
             try:
                 self.options.apply(task)
@@ -200,8 +199,8 @@ class RemoteJob(Errand):
             argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
             self.arguments.append(as_it_is(argument))
             self.modes.append(mode)
-        if self.plan.globals is not None:
-            self.plan.globals.record(self, WRITE)
+        if kernel is not None:
+            self.dispatcher.plans.variables.record(self, kernel)
         if any(type(argument) is not Slot for argument in self.arguments[len(given) :]):
             raise ArgumentError("on a server, uses= takes only its Data")
 

@@ -17,7 +17,6 @@ from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.tenancy import DEFAULT_LEASE
 from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.values import show
-from aiogpu.ordering import WRITE
 from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.messages import Hello, Stats
 from aiogpu.tasks import routine
@@ -145,11 +144,11 @@ class RemoteScheduler:
         if not isinstance(kernel, Kernel):
             raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
         courier = self._admitted()
-        if afresh and kernel.stateful:
+        if afresh:
             renewal = routine.Wait(
                 courier, "compile", lambda: asyncio.shield(courier.spawn(courier.send_source(kernel, afresh=True)))
             )
-            courier.globals[kernel.module_key].record(renewal, WRITE)  # Earlier jobs count on the lost values.
+            courier.plans.variables.record(renewal, kernel)  # Earlier jobs count on the lost values.
             await renewal.enter_as_job()
         compiled = await routine.Wait(
             courier, "compile", lambda: asyncio.shield(courier.compile(kernel))

@@ -2,9 +2,10 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
-from aiogpu import CompileError, Kernel, Scheduler, out
+from aiogpu import CompileError, Graph, Kernel, Scheduler, out
 from support import DEVICE
 
 EVERY_KIND = """
@@ -83,3 +84,62 @@ async def test_template_instances_that_cannot_share_a_variable_are_refused(sched
 async def test_template_instances_have_their_own_static_variables(scheduler):
     source = "template <int N> __global__ void add(int* y) { static int total; *y = total += N; }"
     assert [await run(scheduler, Kernel(source, f"add<{n}>")) for n in (1, 2, 1)] == [[1], [2], [2]]
+
+
+TICKET = "int t = *(volatile int*)&total; for (long long s = clock64(); clock64() - s < 200000;); *y = total = t + 1;"
+
+
+@pytest.mark.parametrize(
+    ("prefix", "body"),
+    [
+        ("#define JOIN(a, b) a##b\nJOIN(__dev, ice__) JOIN(in, t) JOIN(tot, al);", ""),
+        ("constexpr int start = 0; __device__ int total(start);", ""),
+        ("", "static int total;"),
+    ],
+    ids=["pasted", "like a function", "static"],
+)
+async def test_first_jobs_run_in_order_on_one_device_however_the_variable_is_declared(prefix, body):
+    kernel = Kernel(f"{prefix}\n__global__ void k(int* y) {{ {body} {TICKET} }}")
+    async with Scheduler([DEVICE, DEVICE]) as pair:
+        jobs = [pair.submit(kernel, out(1, "int32"), block=1) for _ in range(12)]
+        jobs.pop(3).cancel()
+        assert [y[0] for y in await asyncio.gather(*jobs)] == list(range(1, 12))
+    assert {job.device for job in jobs} == {0}
+
+
+async def test_kernels_replays_and_flows_of_one_source_keep_their_order_while_some_compile():
+    source = "__device__ int total;" + "".join(f"__global__ void {name}(int* y) {{ {TICKET} }}" for name in "abcd")
+    a, b, c, d = (Kernel(source, name) for name in "abcd")
+    graph, held = Graph(), np.zeros(1, "int32")
+    graph.add(c, graph.output("y", 1, "int32"), block=1)
+    async with Scheduler([DEVICE, DEVICE]) as pair:
+        await pair.compile(a)
+        async with pair.flow(deferred=True) as flow:
+            flow.submit(d, flow.data(held), block=1)
+            jobs = [pair.submit(kernel, out(1, "int32"), block=1) for kernel in (a, b, a)]
+            replay, last = pair.replay(graph), pair.submit(a, out(1, "int32"), block=1)
+        ordered = [*await asyncio.gather(*jobs), (await replay)["y"], await last]
+    assert [y[0] for y in (held, *ordered)] == [1, 2, 3, 4, 5, 6]
+
+
+async def test_first_jobs_of_a_stateless_kernel_may_wait_for_each_other(scheduler):
+    meet = Kernel("""using Flag = volatile unsigned long long*;
+    __global__ void meet(Flag own, Flag other, int* y) {
+        *own = 1;
+        for (const long long start = clock64(); !*other && clock64() - start < 5000000000;) __nanosleep(100000);
+        *y = *other; }""")
+    flags = scheduler.flag(), scheduler.flag()
+    jobs = [scheduler.submit(meet, *pair, out(1, "int32"), block=1) for pair in (flags, flags[::-1])]
+    assert [y[0] for y in await asyncio.gather(*jobs)] == [1, 1]
+
+
+async def test_first_jobs_and_replays_of_a_stateless_kernel_spread_over_devices():
+    kernel = Kernel("__device__ const int table[] = {7}; __global__ void k(int* y) { *y = table[*y]; }")
+    graphs = Graph(), Graph()
+    for graph in graphs:
+        graph.add(kernel, graph.output("y", 1, "int32"), block=1)
+    async with Scheduler([DEVICE, DEVICE]) as pair:
+        jobs = [pair.submit(kernel, out(1, "int32"), block=1) for _ in range(4)]
+        replays = list(map(pair.replay, graphs))
+        await asyncio.gather(*jobs, *replays)
+    assert {job.device for job in jobs} == {job.device for job in replays} == {0, 1}

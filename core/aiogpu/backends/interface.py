@@ -35,6 +35,7 @@ class Traits(msgspec.Struct, frozen=True):
     reads_grid_size: bool = True
     uses_atomics: bool = True
     loads_non_coherently: bool = True  # as `__ldg` does, from anything but its own tables
+    polls: bool = True  # It may watch memory change while it runs, or write for the host to watch.
 
 
 class Variable(msgspec.Struct, frozen=True):

@@ -60,8 +60,9 @@ def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str
 
 def _learn(track: Track, key: tuple[Any, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Known | None:
     work = key[0]
-    if work.stateful or "uses" in options or "after" in options or (accesses := _ready(track, work, args)) is None:
+    if "uses" in options or "after" in options or (accesses := _ready(track, work, args)) is None:
         return None
+    track.defer(work)
     if len(track.known) >= _MOST_KNOWN:
         track.known.clear()
     track.known[key] = known = _as_they_are(options), accesses
@@ -149,6 +150,8 @@ class Call:
         if options.get("after") is not None:
             options["after"] = [_job_of(each) for each in _parts(options["after"])]
         task = FlowTask(self._track, self._work, values[:count], options, self._accesses, is_plain)
+        if isinstance(self._work, Kernel):
+            self._track.defer(self._work)
         (self._track.add if self._may_be_held() else self._track.add_at_once)(task)
         return task
 
@@ -163,9 +166,7 @@ class Call:
         )
 
     def _may_be_held(self) -> bool:
-        """Whether all that it touches is the flow's own. A kernel's `__device__` variables are not."""
-        if isinstance(self._work, Kernel) and self._work.stateful:
-            return False
+        """Whether all that it touches is the flow's own."""
         return all(each._is_own if isinstance(each, Logical) else isinstance(each, INERT) for each, _ in self.uses)
 
 

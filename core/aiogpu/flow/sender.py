@@ -5,7 +5,7 @@ import functools
 import math
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from time import perf_counter as clock
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from aiogpu.flow.planner import Planner
 from aiogpu.flow.runner import Local, Runner, least_memory
 from aiogpu.flow.task import FlowTask
 from aiogpu.job import Job
+from aiogpu.kernels.kernel import Kernel
 
 T = TypeVar("T")
 
@@ -35,6 +36,9 @@ class Sender:
         self.replays = 0
         self._scheduler = scheduler
         self._dispatcher = scheduler._admitted()
+        self.variables = self._dispatcher.plans.variables
+        self.is_sending = False
+        self._compiles: list[asyncio.Task[bool]] = []  # that a plan waits for
         limit = self._dispatcher.max_pending or sys.maxsize
         self.room = limit if self.local else -(-limit // 2)  # for pending jobs; a server has other clients too
         self._journal = journal
@@ -95,9 +99,13 @@ class Sender:
 
     def _work(self, seconds: float) -> None:
         outbox, start = self._outbox, clock()
-        while outbox and (seconds == math.inf or (clock() - start < seconds and not self._is_resting())):
-            if next(outbox[0], outbox) is outbox:
-                outbox.popleft()
+        was_sending, self.is_sending = self.is_sending, True
+        try:
+            while outbox and (seconds == math.inf or (clock() - start < seconds and not self._is_resting())):
+                if next(outbox[0], outbox) is outbox:
+                    outbox.popleft()
+        finally:
+            self.is_sending = was_sending
         self.seconds += clock() - start
         if outbox and not self._is_due:
             self._is_due = True
@@ -108,6 +116,8 @@ class Sender:
 
     def _is_resting(self) -> bool:
         if self._dispatcher.ledger.pending >= self.room:
+            return True
+        if self._compiles and not all(each.done() for each in self._compiles):
             return True
         if self._rest is not None:
             job, usual, latest = self._rest
@@ -134,11 +144,23 @@ class Sender:
             while not self._is_closed and (count := self._send_chain(window, done)):
                 done += count
                 yield
+            if not (yield from self._may_be_reordered(window[done:])):
+                yield from self._in_order(window[done:])
+                continue
             for task, device in self._planner.plan(window[done:]):
                 yield
                 if not self._is_closed:
                     self._send_one(task, device)
                     self._planner.watch(task)
+
+    def _may_be_reordered(self, tasks: list[FlowTask]) -> Generator[None, None, bool]:
+        """Not if a kernel has variables. It pauses until they are all compiled, unless it is being drained at once."""
+        kernels, is_stateful = {task.work for task in tasks if type(task.work) is Kernel}, self.variables.is_stateful
+        if not self._is_closed and (unknown := [each for each in kernels if is_stateful(each) is None]):
+            self._compiles = list(map(self.variables.compile, unknown))
+            yield
+            self._compiles = []
+        return all(is_stateful(each) is False for each in kernels)
 
     def _send_chain(self, tasks: list[FlowTask], first: int) -> int:
         """Says how many tasks it took."""

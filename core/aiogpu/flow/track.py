@@ -11,6 +11,7 @@ from aiogpu.flow.logical import Logical
 from aiogpu.flow.runner import Runner
 from aiogpu.flow.sender import LONGEST_CHAIN, Sender
 from aiogpu.flow.task import FlowTask
+from aiogpu.kernels.kernel import Kernel
 
 Known = tuple[dict[str, Any], list[tuple[Logical, int]]]  # a plain task's options and accesses
 
@@ -50,6 +51,16 @@ class Track:
         else:
             self.flush()
             self.sender.send([task])
+            self.sender.drain_now()
+
+    def defer(self, kernel: Kernel) -> None:
+        """Before a task of it is added. Other jobs can reach its variables, so none of those may overtake the task."""
+        self.sender.variables.defer(kernel, self._send_all)
+
+    def _send_all(self) -> None:
+        if not self.is_recording and not self.sender.is_sending:
+            self.flush()
+            self.expect_nothing()
             self.sender.drain_now()
 
     def hurry(self) -> None:
@@ -118,6 +129,7 @@ class Track:
     def close(self) -> None:
         """The tasks are kept for `dot`, but not their arguments."""
         self.pending, self.expected = [], []
+        self.sender.variables.stop_deferring(self._send_all)
         self.sender.close()
         self.journal.alarms.clear()
         nothing: list[Any] = []

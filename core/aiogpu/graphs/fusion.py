@@ -90,7 +90,7 @@ def check(operation: Operation) -> None:
         raise Unfusable(f"{operation.label} is a function")
     launcher = launcher_of(operation)
     traits, text = launcher.loaded.program.traits, _text(operation.kernel)
-    if traits.has_mutable_globals or operation.kernel.stateful:
+    if traits.has_mutable_globals:
         raise Unfusable(f"{operation.label} has __device__ variables, which a fused copy would not share")
     if launcher.geometry.cooperative:
         raise Unfusable(f"{operation.label} is cooperative")

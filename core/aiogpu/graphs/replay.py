@@ -52,8 +52,8 @@ class Replayable:
         self.pinned: list[tuple[Any, Slot]] = [
             (slot.source, slot) for slot in blueprint.slots if slot.pages is not None and not slot.is_flag
         ]
-        kernels = (step.work for step in graph.steps if isinstance(step.work, Kernel))
-        self.globals = set(filter(None, map(dispatcher.plans.globals_of, kernels)))
+        # Those that are not known to be stateless.
+        self.kernels = list({step.work: None for step in graph.steps if isinstance(step.work, Kernel)})
         self.history = History()
         self.mode = READ_WRITE if blueprint.ports_of("buffer") else WRITE
         self.is_open_ended = any(slot.pages is not None for slot in blueprint.slots)
@@ -145,14 +145,26 @@ class ReplayTask(Call):
             self.arguments.append(argument)
             self.modes.append(mode)
         replayable.history.record(self, replayable.mode)
-        for variables in replayable.globals:  # As for a kernel's job.
-            variables.record(self, WRITE)
-            self.device = self.device or self.dispatcher.devices[0]
+        is_held = False
+        if replayable.kernels:
+            variables = self.dispatcher.plans.variables
+            replayable.kernels = [each for each in replayable.kernels if variables.is_stateful(each) is not False]
+            for kernel in replayable.kernels:
+                is_held |= variables.record(self, kernel)
         self.lay_out(self.operands or [])
+        if not is_held or self.device or self.dispatcher.only_device:
+            self.choose_device()
+
+    def choose_device(self) -> "Device":
+        """The first replay of a graph chooses for all."""
+        replayable = self.plan
+        self.device = replayable.device = device = replayable.device or self.device or placement.place(self)
+        replayable.compiling = replayable.compiling or self.dispatcher.spawn(replayable.compile(device))
+        return device
 
     def advance(self) -> None:
-        replayable, operands, device = self.plan, self.operands or (), self.device
-        assert device is not None and replayable.compiling is not None
+        replayable, operands, device = self.plan, self.operands or (), self.choose_device()
+        assert replayable.compiling is not None
         if replayable.arena is None:
             return self.wait_for_work(replayable.compiling)
         if not self.arguments or self.arguments[-1] is not replayable.arena:
@@ -270,8 +282,6 @@ def replay(dispatcher: "Dispatcher", graph: Graph, times: Any, given: dict[str, 
     try:
         options.apply(task)
         task.take_all(inputs)
-        task.device = replayable.device = replayable.device or task.device or placement.place(task)
-        replayable.compiling = replayable.compiling or dispatcher.spawn(replayable.compile(task.device))
     except Exception as error:
         dispatcher.ledger.doom(task, error)
     dispatcher.ledger.enter(task)

@@ -214,9 +214,10 @@ class Resident:
         routine.modes = [READ] * len(routine.arguments)
         tied = placement.only_choice(self._dispatcher, [*routine.operands, *routine.arguments], self._device)
         works = (each.step.work for program in blueprint.programs for each in program if each.step)
-        if tied is None and any(isinstance(work, Kernel) and work.stateful for work in works):  # as their jobs are
-            tied = self._dispatcher.devices[0]
-        routine.device = tied or placement.in_turn(routine)
+        routine.device, variables = tied, self._dispatcher.plans.variables
+        held = [variables.record(routine, kernel) for kernel in {each for each in works if isinstance(each, Kernel)}]
+        if not any(held):
+            routine.device = routine.device or placement.in_turn(routine)
         for operand in routine.operands:
             operand.borrow(routine)
         for data in routine.arguments:
@@ -224,8 +225,8 @@ class Resident:
         return routine.enter_as_job()
 
     async def _move_in(self, blueprint: Blueprint, routine: Routine) -> None:
-        device, terms = routine.device, self._terms
-        assert device is not None
+        routine.device = device = routine.device or placement.in_turn(routine)
+        terms = self._terms
         routine.prepared = True
         await blueprint.compile(device)
         premises = Premises(device, blueprint)

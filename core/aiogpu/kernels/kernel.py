@@ -13,7 +13,6 @@ from aiogpu.errors import ArgumentError, CompileError
 from aiogpu.kernels import outline
 from aiogpu.kernels.includes import anchor, check_size, included_files, read_text
 from aiogpu.kernels.outline import Declaration
-from aiogpu.kernels.textual import has_variables
 from aiogpu.kernels.values import Unfit, gather, show
 
 if TYPE_CHECKING:
@@ -43,7 +42,6 @@ class Kernel:
     label: str  # for ours
     key: str  # a digest of everything
     module_key: str  # of everything but the name
-    stateful: bool  # whether the text seems to declare a mutable `__device__` variable
     declarations: tuple[Declaration, ...]  # of all the kernels that the text shows
     _candidates: tuple[str, ...]  # what `name` may mean
     _own: tuple[Declaration, ...]
@@ -91,7 +89,6 @@ class Kernel:
         files = included_files(own, flags)
         # Other search paths lead to libraries, whose kernels are not the author's.
         neighbours = included_files(own, beside) if beside else {}
-        libraries = {path: text for path, text in files.items() if path not in neighbours}
         codes = [outline.without_noise(text) for text in (*own, *map(_clean, neighbours.values()))]
 
         outlines = [tuple(outline.declarations(code)) for code in codes]
@@ -111,7 +108,6 @@ class Kernel:
             label=label,
             key=_digest(module_key, candidates),
             module_key=module_key,
-            stateful=has_variables(codes, libraries, flags),
             declarations=declarations,
             _candidates=candidates,
             _own=tuple(each for each in declarations if each.name == stem),
@@ -124,7 +120,7 @@ class Kernel:
         return f"<Kernel {self.label}>"
 
     def may_write(self, position: int, compiled: Sequence["Parameter"] = ()) -> bool:
-        """Until the compiler has given the parameters, this is a guess from the text, which errs towards true."""
+        """Until the compiler has given the parameters, the text tells. A kernel whose text misleads is refused."""
         if position < len(compiled):
             return compiled[position].writes
         return not self._own or not all(

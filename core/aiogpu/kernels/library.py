@@ -84,6 +84,7 @@ class Library:
         self._device = device
         self._loaded: weakref.WeakValueDictionary[str, Loaded] = weakref.WeakValueDictionary()
         self._kept: deque[Loaded] = deque(maxlen=_KEPT)
+        self._compiling: dict[str, asyncio.Future[Program]] = {}
         self._loading: dict[str, asyncio.Task[Loaded]] = {}
         self._sources: weakref.WeakValueDictionary[str, SharedModules] = weakref.WeakValueDictionary()
         self._stateful: dict[str, SharedModules] = {}  # These stay until `release`, or their variables would be lost.
@@ -94,6 +95,20 @@ class Library:
         if loaded is not None and loaded.program.traits.has_mutable_globals:
             self._stateful[loaded.source] = loaded.shared  # It may have been released while a graph held it.
         return loaded
+
+    async def compile(self, kernel: Kernel) -> Program:
+        """It needs no open device. Everyone who asks meanwhile shares the work."""
+        if (loaded := self._loaded.get(kernel.key)) is not None:
+            return loaded.program
+        return await asyncio.shield(self._start_compile(kernel))
+
+    def _start_compile(self, kernel: Kernel) -> asyncio.Future[Program]:
+        key, dispatcher, toolchain = kernel.key, self._device.dispatcher, self._device.backend.toolchain
+        if (work := self._compiling.get(key)) is None or work.get_loop() is not dispatcher.loop:
+            work = dispatcher.compilers.run(lambda: build(kernel, toolchain, batched=dispatcher.batching))
+            self._compiling[key] = work
+            work.add_done_callback(lambda _: self._compiling.pop(key, None))
+        return work
 
     def load(self, kernel: Kernel) -> asyncio.Task[Loaded]:
         """Everyone who asks meanwhile shares the task, so nobody may cancel it."""
@@ -108,11 +123,9 @@ class Library:
     async def _load(self, kernel: Kernel) -> Loaded:
         if (loaded := self.find(kernel)) is not None:
             return loaded
-        device, dispatcher = self._device, self._device.dispatcher
-        toolchain, batched = device.backend.toolchain, dispatcher.batching
-        compiling = dispatcher.compilers.run(lambda: build(kernel, toolchain, batched=batched))
+        compiling = asyncio.shield(self._start_compile(kernel))
         try:
-            await device.open()
+            await self._device.open()
         finally:
             program = await compiling
         return await self.install(kernel.key, kernel.label, program, kernel.module_key)

@@ -1,7 +1,6 @@
 """All that jobs of one kernel and shape have in common, worked out once."""
 
 import asyncio
-import re
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,63 +8,84 @@ from typing import TYPE_CHECKING, Any
 from aiogpu.kernels.geometry import Request
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Launcher
+from aiogpu.kernels.order import VariableOrder
+from aiogpu.kernels.program import Program
 from aiogpu.kernels.signature import Parameter, Signature
-from aiogpu.ordering import History
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 
-_POLLS = re.compile(r"(?<!asm )volatile|_system\b|\bwhile\s*\([^;{]*atomic")
-
-
 class Plan:
+    """A kernel at one shape, on any device."""
+
     __slots__ = (
         "__weakref__",
+        "_variables",
         "count",
-        "globals",
         "kernel",
         "launchers",
         "modes",
         "parameters",
+        "plain_count",
         "polls",
         "request",
         "signature",
     )
 
-    def __init__(self, kernel: Kernel, request: Request, devices: int, globals: History | None) -> None:
+    def __init__(self, kernel: Kernel, request: Request, devices: int, variables: VariableOrder) -> None:
         self.kernel = kernel
         self.request = request
-        # Whether it may watch a pinned array change, or the host watch it write one.
-        self.polls = any(map(_POLLS.search, (kernel.source, *kernel.headers.values())))
-        self.globals = globals  # of the variables in its module, if it has any
         self.launchers: list[Launcher | None] = [None] * devices
+        self._variables = variables
         # The rest is known once it has been compiled.
         self.signature: Signature | None = None
         self.parameters: Sequence[Parameter] = ()
         self.modes: Sequence[int] = ()
-        self.count = -1
+        self.polls = False  # whether it may watch a pinned array change, or the host watch it write one
+        self.count = -1  # of its parameters
+        self.plain_count = -1  # the same, but only if it is stateless, so that its arguments alone order its jobs
 
-    def learn(self, signature: Signature) -> None:
-        self.signature, self.parameters, self.count = signature, signature.parameters, len(signature.parameters)
+    def learn(self, program: Program) -> None:
+        self.signature, self.parameters = program.signature, program.signature.parameters
+        self.count = len(self.parameters)
         self.modes = tuple(each.mode for each in self.parameters)
+        self.polls = self.polls or program.traits.polls
+        if self._variables.is_stateful(self.kernel) is False:
+            self.plain_count = self.count
 
     def launcher(self, device: "Device") -> Launcher | None:
         """None if the device has yet to load the kernel."""
         if self.launchers[device.index] is None and (loaded := device.library.find(self.kernel)) is not None:
-            self.learn(loaded.program.signature)
+            self.learn(loaded.program)
             self.launchers[device.index] = loaded.launcher(self.request, device)
         return self.launchers[device.index]
 
 
 class Plans:
+    """What a scheduler knows of its kernels, over all its devices."""
+
     def __init__(self, devices: Sequence["Device"]) -> None:
         self._devices = devices
         self._plans: weakref.WeakValueDictionary[tuple[str, Request], Plan] = weakref.WeakValueDictionary()
-        self._globals: dict[str, History] = {}
+        self._kinds = {device.backend.kind: device for device in reversed(devices)}  # the first of each
+        self.variables = VariableOrder(devices[0].dispatcher, self._look_up, self._compile, devices[0])
 
-    def globals_of(self, kernel: Kernel) -> History | None:
-        return self._globals.setdefault(kernel.module_key, History()) if kernel.stateful else None
+    def _look_up(self, kernel: Kernel) -> bool | None:
+        found = {each.backend.kind: loaded for each in self._devices if (loaded := each.library.find(kernel))}
+        if len(found) < len(self._kinds):
+            return None
+        return any(loaded.program.traits.has_mutable_globals for loaded in found.values())
+
+    async def _compile(self, kernel: Kernel) -> bool:
+        """Whether it is stateful on any kind of device. A kernel may be meant for just one."""
+        compiles = (device.library.compile(kernel) for device in self._kinds.values())
+        outcomes = await asyncio.gather(*compiles, return_exceptions=True)
+        programs = [each for each in outcomes if isinstance(each, Program)]
+        for error in outcomes:
+            if isinstance(error, BaseException) and not programs:
+                raise error
+        return any(program.traits.has_mutable_globals for program in programs)
 
     async def unload(self, module_key: str) -> None:
         """Unloads the kernels of a source once their jobs have ended, and forgets its variables.
@@ -81,6 +101,7 @@ class Plans:
             await dispatcher.join(jobs)
         for plan in plans:  # Recipes and ended tasks may hold it for long.
             plan.launchers[:] = [None] * len(self._devices)
+        self.variables.forget(module_key)
         for device in self._devices:
             device.library.release(module_key)
         await asyncio.shield(dispatcher.spawn(self._unload_unused()))
@@ -93,8 +114,7 @@ class Plans:
         request = Request.of(*shape)
         plan = self._plans.get((kernel.key, request))
         if plan is None:
-            shared = self.globals_of(kernel)
-            plan = self._plans[kernel.key, request] = Plan(kernel, request, len(self._devices), shared)
+            plan = self._plans[kernel.key, request] = Plan(kernel, request, len(self._devices), self.variables)
             if loaded := next(filter(None, (device.library.find(kernel) for device in self._devices)), None):
-                plan.learn(loaded.program.signature)
+                plan.learn(loaded.program)
         return plan

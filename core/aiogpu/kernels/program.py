@@ -85,6 +85,12 @@ def build(kernel: Kernel, toolchain: Toolchain, *, batched: bool) -> Program:
     entries, binary = _compile(kernel, toolchain)
     index, traits = _index(kernel.entry(), entries), binary.traits
     signature = Signature(kernel.label, list(CType.decode(binary.answers[index])), kernel.parameter_names())
+    for parameter in signature.parameters:
+        if parameter.writes and not kernel.may_write(parameter.position):  # Its jobs may have been ordered by that.
+            raise CompileError(
+                f"{kernel.label} seems only to read parameter {parameter.position}, but a macro or a typedef makes "
+                f"that a {parameter.type_name}; declare it so"
+            )
     constants = dict(_encode_constants(kernel, binary.answers[len(entries) :]))
     images = [_Image.of(kernel, binary, entries[index])]
     if batched and not traits.reads_grid_z and not traits.has_mutable_globals:
@@ -108,10 +114,12 @@ def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:
         alone = _cache.compile(plain_unit(kernel, [entry]), toolchain)
     except CompileError as error:
         raise CompileError(f"{kernel.label} did not compile{_hint(kernel, entry)}:\n{error}") from None
-    if not kernel.stateful and not alone.traits.has_mutable_globals:
-        return [entry], alone
-    family = _nameable(kernel, _family(kernel), toolchain)
-    return family, _cache.compile(plain_unit(kernel, family), toolchain)
+    if alone.variables and _squeeze(entry) in map(_squeeze, shown := _family(kernel)):
+        family = _nameable(kernel, shown, toolchain)
+        together = _cache.compile(plain_unit(kernel, family), toolchain)
+        if together.traits.has_mutable_globals:
+            return family, together
+    return [entry], alone
 
 
 def _nameable(kernel: Kernel, entries: list[str], toolchain: Toolchain) -> list[str]:
@@ -123,14 +131,14 @@ def _nameable(kernel: Kernel, entries: list[str], toolchain: Toolchain) -> list[
 
 
 def _family(kernel: Kernel) -> list[str]:
-    """The kernels that the text defines or instantiates, and this one."""
+    """The kernels that the text defines or instantiates."""
     shown = [
         each.name + each.template_arguments
         for each in kernel.declarations
         if each.template_arguments or not each.is_template
     ]
     spellings: dict[str, str] = {}
-    for entry in (*shown, kernel.entry()):
+    for entry in shown:
         spellings.setdefault(_squeeze(entry), entry)
     return list(spellings.values())
 

@@ -163,7 +163,7 @@ class _Draft:
             return None
         if not recipe.is_plain or recipe.plan is None or recipe.options.device not in (None, device):
             return None
-        launcher = recipe.plan.launchers[device.index]
+        launcher = recipe.plan.launchers[device.index] if recipe.plan.plain_count >= 0 else None
         return launcher if launcher and launcher.is_quiet and launcher.cost.seconds < device.short_time else None
 
     def _join(self, work: Kernel, launcher: Launcher, values: list[Any]) -> bool:

@@ -17,8 +17,9 @@ from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray, Signal
 from aiogpu.memory.foreign import is_array
 from aiogpu.memory.operands import HostArray, InPlace, Operand, Result
+from aiogpu.memory.pages import Pages
 from aiogpu.memory.scratch import ALIGNMENT, SMALL, ZEROS
-from aiogpu.ordering import READ, READ_WRITE, WRITE
+from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.call import Call
@@ -33,9 +34,10 @@ _PLAIN_BYTES = SMALL
 class KernelTask(Call):
     """With no `operands` it is plain: each pointer argument is `Data`, a small `Out`, or a small input's bytes."""
 
-    __slots__ = ("outs", "unchecked")
+    __slots__ = ("in_place", "outs", "unchecked")
 
     plan: Plan
+    in_place: dict[int, InPlace]  # by position: what stands for pinned arrays if the kernel turns out to poll
     outs: tuple[tuple[Out, int], ...]  # of a plain job, with their offsets in scratch
     unchecked: int | None  # how many arguments it was given, if they have yet to meet the kernel's signature
 
@@ -50,7 +52,7 @@ class KernelTask(Call):
 
     def take(self) -> None:
         plan, arguments, dispatcher = self.plan, self.arguments, self.dispatcher
-        if len(arguments) != plan.count:
+        if len(arguments) != plan.plain_count:
             return self.take_in_full()
         self.unchecked = None
         self.outs = ()
@@ -76,8 +78,8 @@ class KernelTask(Call):
                 room -= argument.nbytes + ALIGNMENT
                 if room >= 0 and kind is Out:
                     continue
-                is_still = not dispatcher.regions.any_written and (not plan.polls or argument.base is None)
-                if room >= 0 and is_still and not parameter.writes:
+                is_input = room >= 0 and not parameter.writes
+                if is_input and not dispatcher.regions.any_written and (not plan.polls or argument.base is None):
                     self._replace(parameter, argument.tobytes())
                     continue
             if not self._convert(parameter, argument):
@@ -137,9 +139,13 @@ class KernelTask(Call):
             argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
             self.arguments[position] = as_it_is(argument)
             self.modes.append(mode)
-        self.unchecked = len(self.arguments)
+        self.unchecked, self.in_place = len(self.arguments), {}
         if self.plan.signature is not None:
             return self.plan.signature.check_count(len(self.arguments))
+        for position, argument in enumerate(self.arguments):
+            if type(argument) is HostArray and (pages := self._pollable_pages(argument.array)):
+                self.in_place[position] = InPlace(argument.array, argument.mode, pages)
+                self.hold(self.in_place[position])
         for device in self.dispatcher.devices:
             if device is (self.device or self.dispatcher.only_device) or (self.device is None and device.is_open):
                 device.library.load(kernel)
@@ -171,11 +177,24 @@ class KernelTask(Call):
             if parameter.is_pointer:
                 self.operands = self.operands or []
 
+    def _choose_copy_or_place(self) -> None:
+        """Before the compile, a pinned array was taken both ways."""
+        for position, unused in self.in_place.items():
+            if self.plan.polls:
+                self.arguments[position], unused = unused, self.arguments[position]
+            unused.release()
+            self.operands = [each for each in self.operands or () if each is not unused]
+        self.in_place = {}
+
+    def _pollable_pages(self, array: NDArray[Any]) -> Pages | None:
+        """Those of a pinned array that the kernel or the host could look at while the other runs."""
+        if array.base is not None and array.nbytes <= SMALL and array.flags.c_contiguous:
+            return self.dispatcher.pinned.pages_of(array)
+        return None
+
     def capture_host(self, array: NDArray[Any], mode: int, hidden: bool) -> HostArray:
-        if array.base is not None and array.nbytes <= SMALL and (pages := self.dispatcher.pinned.pages_of(array)):
-            signals = self.plan.polls or any(map(_is_flag, self.arguments))
-            if signals and array.flags.c_contiguous:  # The kernel or the host may look at it while the other runs.
-                return InPlace(array, mode, pages)
+        if (pages := self._pollable_pages(array)) and (self.plan.polls or any(map(_is_flag, self.arguments))):
+            return InPlace(array, mode, pages)
         return super().capture_host(array, mode, hidden) if hidden else HostArray(array, mode)
 
     def capture_flag(self, flag: Mapped) -> Operand:
@@ -187,9 +206,8 @@ class KernelTask(Call):
         return operand
 
     def arrange(self) -> None:
-        if self.plan.globals is not None:  # Each device has its own, so such jobs keep to one.
-            self.plan.globals.record(self, WRITE)
-            self.device = self.device or self.dispatcher.devices[0]
+        if self.plan.plain_count < 0:
+            self.dispatcher.plans.variables.record(self, self.plan.kernel)
         if self.operands is not None and self.unchecked is None:
             self.lay_out(self.operands)
 
@@ -231,6 +249,7 @@ class KernelTask(Call):
             self.wait_for_work(device.library.load(self.plan.kernel))
         elif self.unchecked is not None:
             launcher.signature.check_count(self.unchecked)
+            self._choose_copy_or_place()
             pairs = zip(launcher.signature.parameters, self.arguments, strict=False)
             is_late = any(not each.is_pointer and type(value) is HostArray and value.is_late for each, value in pairs)
             if is_late and self.outwait_producers():

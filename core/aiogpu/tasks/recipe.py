@@ -58,9 +58,9 @@ class Recipe:
                 raise ArgumentError(f'{work.name} is batched, so it cannot run with device="host"')
             self._kind = StackedCall
         self.options = options = Options.of(dispatcher, None if on_host else device, given)
-        # Whether it is a kernel that nothing but its arguments can hold up or set apart.
+        # Whether it is a kernel that nothing but its arguments and its variables can hold up or set apart.
         extras = options.earlier or options.waits or options.priority or options.timeout or self.uses is not None
-        self.is_plain = self.plan is not None and self.plan.globals is None and not extras
+        self.is_plain = self.plan is not None and not extras
         self._device, self._name, self._key = options.device, options.name, self.plan if self.is_plain else None
 
     @property
@@ -79,7 +79,7 @@ class Recipe:
         try:
             if self.is_plain:
                 task.take()
-                if task.operands is not None:
+                if task.batch_key is None:
                     task.arrange()
             else:
                 self.options.apply(task)

@@ -40,7 +40,9 @@ def sweep(
 ) -> Sweep | None:
     plan, ledger = recipe.plan, dispatcher.ledger
     assert plan is not None
-    if not dispatcher.has_room(count) or plan.count != len(template) or any(not gate.ended for gate in ledger.gates):
+    if plan.plain_count != len(template):
+        return None
+    if not dispatcher.has_room(count) or any(not gate.ended for gate in ledger.gates):
         return None
     columns = [varying.get(position) or (argument,) for position, argument in enumerate(template)]
     homes = (column[0]._home for column in columns if type(column[0]) is Data)

@@ -91,7 +91,8 @@ class _Run:
             self._check(jobs[0])
             with _progress(len(jobs)) as self._advance:
                 pending = zip(jobs, reports, strict=True)
-                lanes = 1 if self._kernel.stateful else _LANES  # Its variables would show the order of the jobs.
+                is_stateful = self._scheduler._admitted().plans.variables.is_stateful(self._kernel)
+                lanes = 1 if is_stateful else _LANES  # Its variables would show the order of the jobs.
                 await asyncio.gather(*(self._lane(pending) for _ in range(lanes)))
         if left := sum(report["error"] == _NOT_RUN for report in reports):
             complain(f"the run has stopped, with {left:,} of its {len(jobs):,} jobs not begun")

@@ -158,7 +158,7 @@ class Worker:
     async def _compile(self, request: wire.Compile) -> Answer:
         kernel = await asyncio.to_thread(to_kernel, request.source)
         info = KernelInfo.of("", kernel.label, await self.scheduler.compile(kernel))
-        if kernel.stateful:
+        if self.dispatcher.plans.variables.is_stateful(kernel):
             info.stateful, info.module = True, kernel.module_key
         return wire.Compiled(request.call, info)
 

@@ -86,6 +86,10 @@ class Source:
         """It would be harmless here, but a graph should get the engine that it gets on a GPU."""
         return self._find(_NON_COHERENT) is not None
 
+    @property
+    def polls(self) -> bool:
+        return self._find(re.compile(r"\b(?:volatile\s+[a-z]|__threadfence_system|atomic\w+_system)\b")) is not None
+
     def defines_kernel(self, entry: str) -> bool:
         name = entry.partition("<")[0].rpartition("::")[2].strip()
         return any(re.search(rf"\b{re.escape(name)}\b", head) for head in _KERNEL_HEAD.findall(self._code))

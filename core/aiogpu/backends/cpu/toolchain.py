@@ -86,6 +86,7 @@ class HostToolchain:
                 reads_grid_size=source.reads_grid_size,
                 uses_atomics=source.uses_atomics,
                 loads_non_coherently=source.loads_non_coherently,
+                polls=source.polls,
             ),
             variables=tuple(variables),
         )

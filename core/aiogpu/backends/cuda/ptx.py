@@ -45,6 +45,7 @@ def read_traits(ptx: str, entries: Collection[str]) -> Traits:
         reads_grid_size="%nctaid" in reachable,
         uses_atomics=_ATOMIC.search(reachable) is not None,
         loads_non_coherently=any(_loads_non_coherently(code, variables) for code in functions),
+        polls=re.search(r"\.(?:volatile\.(?!shared)|sys\b)", reachable) is not None,
     )
 
 

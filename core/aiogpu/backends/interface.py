@@ -187,8 +187,12 @@ class Backend(Protocol):
     toolchain: Toolchain
     short_time: float  # seconds within which a trivial kernel is seen to end
     stalls: bool  # whether a load or an unpin waits for running kernels, and other calls wait for it
+    has_watchdog: bool  # whether the system ends a kernel that runs for seconds, as on a GPU with a display
 
     def can_access(self, other: "Backend") -> bool: ...
+
+    def grant_access(self, other: "Backend") -> None:
+        """Lets another device's copies reach this one's memory directly. Both are open."""
 
     def open(self) -> None: ...
 
@@ -198,6 +202,9 @@ class Backend(Protocol):
         """Raises `DeviceFaultError` if a kernel has faulted."""
 
     def create_queue(self) -> Queue: ...
+
+    def create_function_queue(self) -> Queue:
+        """One that is also ordered with the default stream, on which a function's libraries may launch."""
 
     def create_graph(self) -> GraphBuilder: ...
 

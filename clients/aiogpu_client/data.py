@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu import ArgumentError, DataLostError, Job
-from aiogpu.arguments import Layout, check_dtype
+from aiogpu.arguments import Layout, check_dtype, refuse_mask
 from aiogpu.kernels.values import show
 from aiogpu.memory.data import as_array
 from aiogpu.memory.operands import HostArray
@@ -90,6 +90,7 @@ class RemoteData(Remote):
         if out is not None:
             if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
                 raise ArgumentError(f"out must be an array of {self.dtype} with shape {self.shape}, got {show(out)}")
+            refuse_mask(out, "filled from data")
             target = HostArray(out, WRITE)
             target.require_writable("out")
         return awaited(self._begin(_Get, "Data.get", READ, target))
@@ -148,7 +149,7 @@ class _Set(Errand):
         return Store(0, array, slot.handle and slot.handle.id, slot.group)
 
     def is_followable(self) -> bool:
-        return self.arguments[0].handle is not None
+        return self.arguments[0].handle is not None and super().is_followable()
 
     def hear(self, reply: Any, attachments: Sequence[Attachment]) -> None:
         slot = self.arguments[0] if self.arguments else None

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu import Error
-from aiogpu.memory.operands import HostArray
+from aiogpu.memory.borrowing import raise_version
+from aiogpu.memory.operands import HostArray, same_bytes
 from aiogpu.protocol.arrays import INLINE, Attachment
 from aiogpu.protocol.errors import TooLargeError, rebuild
 from aiogpu.protocol.messages import Cancel, Failed, Invalid, Message, Replay, Submit
@@ -51,7 +52,7 @@ class Errand(Call):
         if self.producers is None:
             self.needed = set()
         super().follow(earlier, needs_output)
-        if needs_output and earlier.error is None and isinstance(earlier, Errand):
+        if needs_output and isinstance(earlier, Errand) and earlier.error is None:
             self.needed.add(earlier.number)
 
     def advance(self) -> None:
@@ -61,6 +62,8 @@ class Errand(Call):
         if connection is None:
             return self.await_(self.dispatcher.connect())
         attachments: list[Attachment] = []
+        for operand in operands or ():
+            operand.check_unchanged(self.label)
         if (request := self.compose(connection, attachments)) is not None:
             if attachments and (nbytes := sum(map(len, attachments))) > (limit := connection.hello.limits["max_body"]):
                 raise TooLargeError(f"{self.label} sends {nbytes:,} bytes, and the server's limit is {limit:,.0f}")
@@ -73,6 +76,10 @@ class Errand(Call):
             request.needs = tuple(each.sent[1] for each in unheard if each.number in self.needed)
         connection.ask(self, request, attachments)
         self.sent, self.started = (connection, request.call), True
+        if self.operands and not (attachments and connection.transport.get_write_buffer_size()):
+            for operand in self.operands:  # Otherwise the transport still shares their memory, until the reply.
+                if isinstance(operand, HostArray):
+                    operand.end_read()
         if self.is_followable():
             self.chainable = True
             if self.followers is not None:
@@ -117,6 +124,8 @@ class Errand(Call):
         return ledger.end(self, None)
 
     def end_with(self, result: Any, written: Sequence[tuple[HostArray, NDArray[Any]]]) -> None:
+        for operand, _ in written:
+            operand.begin_write()
         if any(values.nbytes > INLINE for _, values in written):
             self.dispatcher.conclude(self, lambda: self.dispatcher.helpers.run(_write_back, written, result))
         else:
@@ -125,9 +134,13 @@ class Errand(Call):
 
 def _write_back(written: Sequence[tuple[HostArray, NDArray[Any]]], result: Any) -> Any:
     for operand, values in written:
+        if operand.tensor is not None and not same_bytes(values.view(operand.dtype), operand.source()):
+            raise_version(operand.tensor)
         if operand.target is not None and operand.snapshot is None:
+            operand.check_before_write()
             np.copyto(operand.target, values.view(operand.dtype))
         else:
+            operand.end_read()
             operand.contents()
             operand.write_back(values.tobytes())
     return result

@@ -12,7 +12,7 @@ from aiogpu.arguments import Access, Out
 from aiogpu.kernels.geometry import Request
 from aiogpu.kernels.values import as_it_is, gather, show
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.operands import HostArray, Operand, Result
+from aiogpu.memory.operands import HostArray, Operand, Result, with_values
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.protocol import bodies
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, spell, unpack, unpack_result
@@ -192,6 +192,14 @@ class RemoteJob(Errand):
         self.arguments, self.modes, self.operands, self.given = [], [], [], len(given)
         self.wrapped = [type(argument) is Access for argument in (*given, *hidden)]
         for position, argument in enumerate((*given, *hidden)):
+            if position >= len(given):
+                before = self.modes
+                if self.merge_use(argument):
+                    self.wrapped[: len(before)] = [
+                        is_wrapped or old != new
+                        for is_wrapped, old, new in zip(self.wrapped, before, self.modes, strict=False)
+                    ]
+                    continue
             if position >= len(given) or kernel is None:
                 writes = not self.plan.is_batched
             else:
@@ -202,7 +210,7 @@ class RemoteJob(Errand):
         if kernel is not None:
             self.dispatcher.plans.variables.record(self, kernel)
         if any(type(argument) is not Slot for argument in self.arguments[len(given) :]):
-            raise ArgumentError("on a server, uses= takes only its Data")
+            raise ArgumentError("on a server, uses= takes only its Data, or an array that is also an argument")
 
     def capture(self, argument: Any, mode: int, *, hidden: bool = False) -> tuple[Any, int]:
         target, own_mode = argument if type(argument) is Access else (argument, mode)
@@ -266,7 +274,7 @@ class RemoteJob(Errand):
 
     def _settle(self, position: int, parameter: Parameter | None) -> Any:
         """What is to be sent for an argument, now that its parameter is known."""
-        argument = self.arguments[position]
+        argument = with_values(self.arguments[position])
         if parameter is None:
             return argument if isinstance(argument, Operand | Slot) else to_plain(argument)
         if not self.wrapped[position] and not parameter.writes:

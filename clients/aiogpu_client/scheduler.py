@@ -131,9 +131,11 @@ class RemoteScheduler:
         job._task = recipe.make(job, args)
         return job
 
-    async def map(self, work: Work, /, *args: Any, return_exceptions: bool = False, **options: Any) -> list[Any]:
+    def map(
+        self, work: Work, /, *args: Any, return_exceptions: bool = False, **options: Any
+    ) -> Coroutine[Any, Any, list[Any]]:
         """One job for each item of the `each` arguments. It takes the options of `submit`, and keeps the order."""
-        return await mapping.Run(self._admitted(), work, args, options, return_exceptions).gather()
+        return mapping.gather(self._admitted, work, args, options, return_exceptions)
 
     def imap(self, work: Work, /, *args: Any, return_exceptions: bool = False, **options: Any) -> AsyncIterator[Any]:
         """As `map`, but it yields the results as they come, and reads only so far ahead."""

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -73,6 +74,8 @@ def each(items: Iterable[Any] | AsyncIterable[Any]) -> Each:
         raise ArgumentError("read(), write() and rw() go around each(), as in read(each(rows)), or around its items")
     if not isinstance(items, Iterable | AsyncIterable) or getattr(items, "ndim", 1) == 0 or type(items) in (Out, Each):
         raise ArgumentError(f"each() takes an iterable or an array, got {show(items)}")
+    if isinstance(items, np.ndarray):
+        refuse_mask(items, "given to each()")
     return Each(items)
 
 
@@ -96,9 +99,19 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
 
 
 def refuse_mask(array: object, fate: str) -> None:
-    """Without its mask, it would pass for numbers that were never meant."""
-    if type(array) is not np.ndarray and isinstance(array, np.ndarray) and isinstance(array, np.ma.MaskedArray):
+    """Without its mask, it would pass for numbers that were never meant. Lists and tuples are searched."""
+    if type(array) is np.ndarray or (masked := sys.modules.get("numpy.ma.core")) is None:
+        return
+    if isinstance(array, getattr(masked, "MaskedArray", ())):  # Another thread may be importing it.
         raise ArgumentError(f"a masked array cannot be {fate}; use its data and its mask as two arrays")
+    if isinstance(array, list | tuple) and not holds_only_numbers(array):
+        for each in array:
+            refuse_mask(each, fate)
+
+
+def holds_only_numbers(values: Iterable[object]) -> bool:
+    """Python's own. It is far quicker than a look at each."""
+    return {int, float, bool}.issuperset(map(type, values))
 
 
 def integer(name: str, value: Any, low: float = 0, high: float = math.inf) -> int:

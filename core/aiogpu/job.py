@@ -1,7 +1,11 @@
 """The caller's view of submitted work."""
 
 import asyncio
+from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Literal
+
+from aiogpu.fairness import give_turn
+from aiogpu.tasks.failures import see
 
 if TYPE_CHECKING:
     from aiogpu.streams.stream import Stream
@@ -13,6 +17,7 @@ class Job(asyncio.Future[Any]):
 
     __slots__ = ("_task",)
     _task: "Task"
+    holds_errors = True
 
     @property
     def name(self) -> str:
@@ -42,6 +47,10 @@ class Job(asyncio.Future[Any]):
         """Its run time in seconds, once it has run. Jobs that left in one batch report the batch's."""
         return self._task.elapsed
 
+    def set_exception(self, exception: type | BaseException, /) -> None:
+        super().set_exception(exception)
+        self.__class__ = _FailedJob
+
     def cancel(self, msg: object = None) -> bool:
         """A job that has not started never will. For one that has, only the await ends."""
         if not super().cancel(msg):
@@ -54,6 +63,36 @@ class Job(asyncio.Future[Any]):
         task = self._task
         if not task.ended and (task.error is None or task.is_active):
             await task.dispatcher.join([task])
+        else:
+            await give_turn()
 
     def __repr__(self) -> str:
         return f"<Job {self.name} {self.state}>"
+
+
+class _FailedJob(Job):
+    """What a job becomes when it fails, to notice when its error is seen. Others keep asyncio's faster methods."""
+
+    __slots__ = ()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        see(self._task)
+        return super().__await__()
+
+    __iter__ = __await__
+
+    def result(self) -> Any:
+        see(self._task)
+        return super().result()
+
+    def exception(self) -> BaseException | None:
+        see(self._task)
+        return super().exception()
+
+
+_FailedJob.__name__ = Job.__name__  # for asyncio's report of an error that was never retrieved
+
+
+def peek(job: asyncio.Future[Any]) -> BaseException | None:
+    """The error of a future that is done, for our own use: the caller has not seen it by this."""
+    return asyncio.Future.exception(job) if isinstance(job, Job) else job.exception()

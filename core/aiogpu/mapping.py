@@ -3,20 +3,37 @@
 import asyncio
 import contextlib
 import itertools
+import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Sized
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Sized,
+)
 from time import perf_counter as clock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy import ndarray
 
 from aiogpu.arguments import Access, Each
-from aiogpu.errors import ArgumentError, JobTimeoutError
+from aiogpu.errors import ArgumentError, ClosedError, JobTimeoutError
+from aiogpu.memory.data import Data
+from aiogpu.memory.guards import ArgumentWatch
+from aiogpu.tasks.failures import see
 from aiogpu.tasks.sweep import sweep
 from aiogpu.tasks.task import Task
+from aiogpu.workers import notify
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+
+T = TypeVar("T")
 
 _MAP_WINDOW, _IMAP_WINDOW = 4096, 512  # jobs
 _WINDOW_BYTES = 256 << 20
@@ -30,6 +47,7 @@ class _Slot:
     """The recipient of one task, which may stand for several jobs."""
 
     __slots__ = ("_changed", "_on_error", "count", "error", "finished", "nbytes", "result", "task")
+    holds_errors = True
 
     def __init__(self, changed: asyncio.Event, on_error: Callable[[], None], count: int) -> None:
         self._changed, self._on_error = changed, on_error
@@ -73,6 +91,13 @@ class Run:
         self._slots: deque[_Slot] = deque()
         self._window = self._count = self._nbytes = 0
         self._changed, self._has_room = asyncio.Event(), asyncio.Event()
+        self._taken = 0  # rows
+        bare = (argument.target if type(argument) is Access else argument for argument in args)
+        shared = (argument for argument in bare if type(argument) is not Data)
+        self._watch = ArgumentWatch(shared, self._columns.values())
+        self._watch.start(0)
+        self._if_dropped = weakref.finalize(self, notify, dispatcher.loop, self._watch.stop)
+        self._if_dropped.atexit = False
 
     async def gather(self) -> list[Any]:
         results: list[Any] = []
@@ -90,7 +115,8 @@ class Run:
     async def _finished_slots(self, window: int) -> AsyncGenerator[_Slot]:
         self._window, slots = window, self._slots
         self._feeder = feeder = asyncio.create_task(self._feed())
-        feeder.add_done_callback(lambda _: self._changed.set())
+        self._if_dropped.detach()
+        feeder.add_done_callback(self._fed)
         try:
             while slots or not feeder.done():
                 if not slots or not slots[0].finished:
@@ -98,6 +124,8 @@ class Run:
                     await self._changed.wait()
                     continue
                 slot = slots.popleft()
+                if slot.error is not None and slot.task is not None:
+                    see(slot.task, with_dependents=not self._keeps_errors)
                 if slot.error is not None and not self._keeps_errors:
                     raise slot.error
                 self._count -= slot.count
@@ -106,10 +134,17 @@ class Run:
                 yield slot
             feeder.result()
         except Exception as error:
+            others = [slot.task for slot in slots if slot.task is not None]
             await self._outwait(self._stop(), error)
+            for task in others:  # The one error stands for theirs.
+                see(task, with_dependents=True)
             raise
         finally:
             self._stop()
+
+    def _fed(self, _: object) -> None:
+        self._watch.stop()
+        self._changed.set()
 
     def _on_error(self) -> None:
         if not self._keeps_errors and not self._is_halt_due:
@@ -145,6 +180,8 @@ class Run:
             await self._dispatcher.progress()
 
     async def _feed(self) -> None:
+        self._watch.check()
+        self._watch.stop()
         columns = list(self._columns.values())
         is_async = any(isinstance(items, AsyncIterable) for items in columns)
         iterators: list[Any] = [aiter(each) if isinstance(each, AsyncIterable) else iter(each) for each in columns]
@@ -156,16 +193,22 @@ class Run:
         while True:
             while self._count >= self._window or (self._nbytes > _WINDOW_BYTES and self._count >= _OVERLAP):
                 self._has_room.clear()
-                await self._has_room.wait()
+                await self._pause(self._has_room.wait())
             if clock() > deadline:
-                await asyncio.sleep(0)
+                await self._pause(asyncio.sleep(0))
                 deadline = clock() + _SLICE
             await self._outwait_limit()  # An item must be submitted as it is when it is taken.
             if sweeps and not unswept:
                 unswept += itertools.islice(rows, self._recipe.most_rows)
                 if self._sweep(unswept):
                     continue
-            row = unswept.popleft() if unswept else await _next_row(iterators) if is_async else next(rows, None)
+            row = (
+                unswept.popleft()
+                if unswept
+                else await self._pause(_next_row(iterators))
+                if is_async
+                else next(rows, None)
+            )
             if row is None:
                 return
             if is_async:
@@ -174,7 +217,15 @@ class Run:
 
     async def _outwait_limit(self) -> None:
         while not self._dispatcher.has_room():
-            await self._dispatcher.progress()
+            await self._pause(self._dispatcher.progress())
+
+    async def _pause(self, wait: Awaitable[T]) -> T:
+        """Fails if the caller meanwhile writes an array that later jobs are to take."""
+        self._watch.start(self._taken)
+        outcome = await wait
+        self._watch.check()
+        self._watch.stop()
+        return outcome
 
     def _sweep(self, rows: deque[tuple[Any, ...]]) -> bool:
         if len(rows) < 2:
@@ -205,7 +256,23 @@ class Run:
     def _add(self, slot: _Slot) -> None:
         self._slots.append(slot)
         self._count += slot.count
+        self._taken += slot.count
         self._nbytes += slot.nbytes
+
+
+def gather(
+    admit: Callable[[], "Dispatcher"], work: Any, args: tuple[Any, ...], options: dict[str, Any], keeps_errors: bool
+) -> Coroutine[Any, Any, list[Any]]:
+    """`map`. Its arrays count as they are at this call, unless that is made outside the scheduler's loop."""
+
+    async def in_the_loop() -> list[Any]:
+        return await Run(admit(), work, args, options, keeps_errors).gather()
+
+    try:
+        dispatcher = admit()
+    except ClosedError:  # It may be meant for `run_coroutine_threadsafe`.
+        return in_the_loop()
+    return Run(dispatcher, work, args, options, keeps_errors).gather()
 
 
 def _items(argument: Any) -> Iterable[Any] | AsyncIterable[Any] | None:

@@ -1,7 +1,7 @@
 """Accesses in, predecessors out. Nothing here knows what a node does, or when it runs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from operator import attrgetter
 from types import SimpleNamespace
@@ -21,20 +21,22 @@ _OVERLAP_EFFORT = 10_000  # The exact question is NP-complete. Past this much wo
 
 
 class Node(Protocol):
-    ended: bool
+    ended: bool  # One that has ended needs `failures` too: what has left its outputs wrong, if anything.
 
     def follow(self, earlier: Any, needs_output: int) -> None:
-        """Told of each predecessor, possibly more than once."""
+        """Told of each predecessor, possibly more than once. That includes a writer that has ended with `failures`."""
 
 
-class _Nobody:
-    __slots__ = ("ended", "number")
+class Ended:
+    """Stands for a writer that is gone, or that never was."""
 
-    def __init__(self) -> None:
-        self.ended, self.number = True, 0
+    __slots__ = ("ended", "failures", "number")
+
+    def __init__(self, failures: Sequence[Any] | None = None) -> None:
+        self.ended, self.failures, self.number = True, failures, 0
 
 
-_NOBODY = _Nobody()
+_NOBODY = Ended()
 
 
 class History:
@@ -58,7 +60,7 @@ class History:
     def precede(self, node: Node, mode: int) -> None:
         """Makes `node` follow the accesses that it conflicts with."""
         writer = self.writer
-        if not writer.ended and writer is not node:
+        if (not writer.ended or (writer.failures and mode & READ)) and writer is not node:
             node.follow(writer, mode & READ)
         if mode != READ:
             for reader in self.readers:
@@ -69,14 +71,14 @@ class History:
         """As `precede`, and later accesses will follow `node` in their turn."""
         writer, readers = self.writer, self.readers
         if mode == READ:
-            if not writer.ended:
+            if not writer.ended or writer.failures:
                 self.precede(node, mode)
             readers.append(node)
             if len(readers) > self._prune_at:
                 readers[:] = [reader for reader in readers if not reader.ended]
                 self._prune_at = 2 * len(readers) + _FEW_READERS
         else:
-            if readers or not writer.ended:
+            if readers or not writer.ended or writer.failures:
                 self.precede(node, mode)
                 readers.clear()
             self.writer = node
@@ -109,6 +111,10 @@ class Extent(NamedTuple):
             return np.shares_memory(self._outline(), other._outline(), _OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
+
+    def covers(self, other: "Extent") -> bool:
+        """It may miss that one with gaps covers another."""
+        return self == other or (self.layout is None and self.start <= other.start and other.stop <= self.stop)
 
     def rhythm(self) -> tuple[int, int]:
         """A period, 0 if it has no gaps, and a run: each byte is within a run of `start` plus some periods."""
@@ -224,6 +230,16 @@ class Regions:
         self._read = _Index()
         self._written = _Index()
         self.any_written = 0
+        self.kept: dict[Region, Callable[[], bool]] = {}  # with what says whether the memory is still the same array's
+
+    def writers(self, extent: Extent) -> list[Any]:
+        """The last to write each part of it, as far as they are remembered."""
+        if self.kept:
+            self._drop_freed(extent)
+        return [region.history.writer for region in self._written.overlapping(extent)]
+
+    def is_shared(self, extent: Extent) -> bool:
+        return any(region.is_shared for region in self._written.overlapping(extent))
 
     def is_being_written(self, extent: Extent) -> bool:
         return any(region.history.is_being_written for region in self._written.overlapping(extent))
@@ -237,12 +253,21 @@ class Regions:
         if len(self._exact) > 1:
             for index in (self._written,) if mode == READ else (self._written, self._read):
                 for region in index.overlapping(extent):
-                    if region is not own:
+                    if region is own:
+                        continue
+                    if mode == WRITE and region.written and extent.covers(region.extent):
+                        region.history.record(node, mode)  # Later readers need nothing of its last writer.
+                        self.drop(region)
+                    else:
                         (region.history.record if region.is_shared else region.history.precede)(node, mode)
         own.history.record(node, mode)
+        if mode == WRITE:
+            self.drop(own)
         return own
 
     def enter(self, extent: Extent, *, written: bool, history: History | None = None) -> Region:
+        if self.kept:
+            self._drop_freed(extent)
         region = self._exact.get(extent)
         if region is None:
             region = self._exact[extent] = Region(extent, history, written)
@@ -262,3 +287,26 @@ class Regions:
             del self._exact[region.extent]
             self.any_written -= region.written
             (self._written if region.written else self._read).remove(region)
+        elif region.users == 1 and region in self.kept:  # A node may lead to the array, which must be free to go.
+            failures, region.history = region.history.writer.failures, History()
+            region.history.writer = Ended(failures)
+            if not failures:
+                self.drop(region)
+
+    def keep(self, region: Region, is_allocated: Callable[[], bool]) -> None:
+        """Has a region outlast its users, for the sake of its writer's `failures`, until it is overwritten or freed."""
+        region.users += region not in self.kept
+        self.kept[region] = is_allocated
+
+    def drop(self, region: Region) -> None:
+        """Undoes `keep`."""
+        if self.kept.pop(region, None) is not None:
+            self.leave(region)
+
+    def drop_if_freed(self, region: Region) -> None:
+        if region in self.kept and not self.kept[region]():
+            self.drop(region)
+
+    def _drop_freed(self, extent: Extent) -> None:
+        for region in self._written.overlapping(extent):
+            self.drop_if_freed(region)

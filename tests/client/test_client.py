@@ -254,3 +254,12 @@ async def test_a_function_is_refused_what_would_reach_it_as_something_else(sched
             await scheduler.submit("echo", argument)
     with pytest.raises(ArgumentError, match="masked"):
         await scheduler.submit("masked")
+
+
+@pytest.mark.parametrize("n", [4, 100_000])
+async def test_a_write_on_the_server_raises_a_tensors_version(scheduler, n):
+    x = pytest.importorskip("torch").ones(n)
+    for write in (lambda: scheduler.submit(inc, x, 1, threads=1), lambda: scheduler.submit("triple", x)):
+        before = x._version
+        await write()
+        assert x._version > before

@@ -32,6 +32,8 @@ TestArgumentErrors = borrowed(
 TestArgumentValues = borrowed("test_argument_values")
 TestArgumentLaunches = borrowed("test_argument_launches")
 TestArgumentBorrowing = borrowed("test_argument_borrowing")
+TestRefills = borrowed("test_refills")
+TestFailures = borrowed("test_failures")
 TestData = borrowed("test_data")
 TestMap = borrowed(
     "test_map", "test_lengths_that_turn_out_to_differ_are_refused", "test_an_error_of_the_iterable_is_raised"

@@ -85,9 +85,8 @@ async def test_a_memory_mapped_file(scheduler, n, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:the matrix subclass")
 @pytest.mark.parametrize("n", [SMALL, 4 * LARGE], ids=["small", "large"])
-@pytest.mark.parametrize("subclass", [np.asmatrix, lambda x: np.ma.masked_less(x, 5)], ids=["matrix", "masked"])
-async def test_a_subclass_of_ndarray_is_read_as_its_memory(scheduler, subclass, n):
-    same(await scheduler.submit(twice, subclass(ramp(n)), out(n, "float32"), n, threads=n), 2 * ramp(n))
+async def test_a_subclass_of_ndarray_is_read_as_its_memory(scheduler, n):
+    same(await scheduler.submit(twice, np.asmatrix(ramp(n)), out(n, "float32"), n, threads=n), 2 * ramp(n))
 
 
 @pytest.mark.parametrize("shape", [(0,), (3, 0), ()])

@@ -6,6 +6,7 @@ Set MODEL_EXAMPLES for a longer hunt.
 import asyncio
 import contextlib
 import os
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from scheduler_kit import eventually, fail, soon
 
 from aiogpu import ArgumentError, DependencyError, Job, Kernel, Scheduler, each, out, read, write
+from aiogpu.job import peek
 from support import DEVICE, INDEX
 
 SMALL, LARGE = 16, 70_000
@@ -63,7 +65,7 @@ def steps_of(size):
             "device": st.sampled_from([None, None, 0, 1]),
             "priority": st.sampled_from([0, 0, 0, -1, 1, 2]),
             "after": st.sampled_from([0, 0, 0, 0, 1, 3]),
-            "fails": st.sampled_from([False] * 15 + [True]),
+            "fails": st.sampled_from([False] * 9 + [True]),
         }
     )
     copy = st.fixed_dictionaries({"do": st.sampled_from(["get", "get_into", "set"]), "data": data, "view": view})
@@ -72,12 +74,15 @@ def steps_of(size):
 
 
 control = st.fixed_dictionaries(
-    {"do": st.sampled_from(["turn", "turn", "wait", "cancel", "cancel", "barrier"]), "back": st.integers(1, 4)}
+    {
+        "do": st.sampled_from(["turn", "turn", "settle", "wait", "wait", "cancel", "cancel", "barrier"]),
+        "back": st.integers(1, 4),
+    }
 )
 programs = st.lists(steps_of(SMALL) | steps_of(LARGE) | control, min_size=15, max_size=40)
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     """A step that was submitted, and what it does to the model."""
 
@@ -88,7 +93,26 @@ class Entry:
     after: Any = None
     error: Any = None  # that it is meant to fail with
     was_running: bool = False  # when it was cancelled
-    needs: list = field(default_factory=list)  # unfinished jobs whose output it takes
+    needs: list = field(
+        default_factory=list, repr=False
+    )  # jobs whose output it takes, and which were pending or had failed unseen
+    suspects: list = field(default_factory=list, repr=False)  # all the steps that were so
+    name: str = ""
+    was_awaited: bool = False
+
+    @property
+    def failure(self):
+        return peek(self.future) if self.future.done() and not self.future.cancelled() else None
+
+    @property
+    def origin(self):
+        """The name of the job that its failure began with."""
+        is_passed_on = isinstance(self.failure, DependencyError)
+        return re.search(r"output of (.*?),", str(self.failure))[1] if is_passed_on else self.name
+
+    @property
+    def is_seen(self):
+        return self.failure is not None and (self.was_awaited or not isinstance(self.future, Job))
 
     @property
     def ran(self):
@@ -119,10 +143,20 @@ class Run:
     def overlap(self, ones, others):
         return any(np.shares_memory(self.model(one), self.model(other)) for one in ones for other in others)
 
+    def open_entries(self):
+        """Those that can fail a new step. To see a `DependencyError` is to see all failures of the same origin."""
+        told = {each.origin for each in self.entries if each.is_seen and isinstance(each.failure, DependencyError)}
+        return [
+            each
+            for each in self.entries
+            if not each.future.done() or (each.failure and not each.is_seen and each.origin not in told)
+        ]
+
     def add(self, entry):
+        entry.suspects = self.open_entries()
         for place in entry.reads:
             writer = next((each for each in reversed(self.entries) if self.overlap(each.writes, [place])), None)
-            if writer is not None and isinstance(writer.future, Job) and not writer.future.done():
+            if writer in entry.suspects and isinstance(writer.future, Job):
                 entry.needs.append(writer)
         self.entries.append(entry)
         if isinstance(entry.future, Job):
@@ -141,6 +175,7 @@ class Run:
         options = {
             "device": "host" if kind == "host" else device and len(self.scheduler.devices) - 1,
             "priority": priority,
+            "name": f"step {c}",
         }
         options["after"] = earlier and earlier.future
         if kind == "kernel":
@@ -155,7 +190,7 @@ class Run:
 
         error = (ArgumentError if kind == "kernel" else ValueError) if fails else None
         reads = [source, target] if mode == "rw" else [source]
-        self.add(Entry(job, effect, reads, [] if mode == "out" else [target], earlier, error))
+        self.add(Entry(job, effect, reads, [] if mode == "out" else [target], earlier, error, name=options["name"]))
 
     def others(self, source):
         return [place for place in self.data if place.size == source.size and place != source]
@@ -167,6 +202,7 @@ class Run:
     async def map(self, source):
         targets, size = self.others(source), source.size
         arguments = self.real(source), each([self.real(target) for target in targets]), 3, 7, size
+        suspects = self.open_entries()
         outcomes = await self.scheduler.map(mix, *arguments, threads=size, return_exceptions=True)
         for target, outcome in zip(targets, outcomes, strict=True):
             future = asyncio.Future()
@@ -175,7 +211,7 @@ class Run:
             def effect(target=target):
                 mix_arrays(self.model(source), self.model(target), 3, 7, size)
 
-            self.entries.append(Entry(future, effect, [source, target], [target]))
+            self.entries.append(Entry(future, effect, [source, target], [target], suspects=suspects))
 
     async def get(self, data, view):
         self.add(Entry(asyncio.create_task(self.real(data).get()), self.model(data).copy, [data], []))
@@ -196,8 +232,14 @@ class Run:
         for _ in range(back**2):
             await asyncio.sleep(0)
 
+    async def settle(self, back):
+        """It lets a job fail with no one to see it."""
+        if entry := self.recent(back):
+            await entry.future.settled()
+
     async def wait(self, back):
-        if (entry := self.recent(back)) and not entry.future.done():
+        if (entry := self.recent(back)) and not entry.future.cancelled():
+            entry.was_awaited = True
             with contextlib.suppress(Exception):  # `check` judges it.
                 await entry.future
 
@@ -225,7 +267,8 @@ class Run:
             if not future.cancelled() and not isinstance(future.exception(), entry.error or ()):
                 if not isinstance(future.exception(), DependencyError):
                     raise future.exception()
-                assert self.overlap(lost, entry.reads) or (entry.after and not entry.after.ran), said
+                is_explained = self.overlap(lost, entry.reads) and not all(each.ran for each in entry.suspects)
+                assert is_explained or (entry.after and not entry.after.ran), said
             lost += entry.writes
         assert np.array_equal(self.base, self.model_base)
         for place, data in self.data.items():

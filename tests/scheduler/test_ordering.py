@@ -10,6 +10,8 @@ from aiogpu.ordering import READ, READ_WRITE, WRITE, Extent, History, Regions
 
 
 class Node:
+    failures = None
+
     def __init__(self):
         self.ended = False
         self.follows, self.needs = set(), set()

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiogpu.errors import ArgumentError, DependencyError
+from aiogpu.fairness import give_turn
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.task import FlowTask
-from aiogpu.job import Job
+from aiogpu.job import Job, peek
 from aiogpu.ordering import READ
+from aiogpu.tasks.failures import see
 
 
 class Entry(NamedTuple):
@@ -32,7 +34,7 @@ class Journal:
         self.failures: dict[int, BaseException] = {}  # by place
         self.alarms: dict[Logical, str] = {}  # words that a task sets if it went wrong, and what that means
         self.overwriters: set[FlowTask] = set()  # which leave nothing of what they write as it was
-        self._unreported: set[int] = set()
+        self._unreported: dict[int, asyncio.Future[Any] | None] = {}  # the jobs, by place
         self._wrong: dict[Logical, _Harm] = {}
         self._traced = 0  # `_wrong` accounts for the entries before this place
         self._heard = 0  # and the alarms have been read for those before this one
@@ -54,23 +56,24 @@ class Journal:
         place = self.running.pop(job)
         tasks, times = self.entries[place]
         if job.cancelled():
-            self._fail(place, DependencyError(f"{tasks[0]!r} was cancelled"))
-        elif (error := job.exception()) is not None:
-            self._fail(place, error)
+            self._fail(place, DependencyError(f"{tasks[0]!r} was cancelled"), job)
+        elif (error := peek(job)) is not None:
+            self._fail(place, error, job)
         elif not tasks[0].is_plain:  # Its arguments and its result may be large.
             self.entries[place] = Entry([tasks[0].outline()], times)
 
-    def _fail(self, place: int, error: BaseException) -> None:
+    def _fail(self, place: int, error: BaseException, job: asyncio.Future[Any] | None = None) -> None:
         if place not in self.failures:
             self._traced = min(self._traced, place) if self.failures else place
             self.failures[place] = error
-            self._unreported.add(place)
+            self._unreported[place] = job
 
     async def settle(self, since: int = 0) -> None:
         """Waits for the jobs so far, from that place on."""
         for job, place in reversed(self.running.copy().items()):  # The last one usually ends last.
             if place >= since and job in self.running:
                 await asyncio.wait([job])
+        await give_turn()
         await self.hear_alarms()
 
     def cancel(self, since: int) -> None:
@@ -95,7 +98,9 @@ class Journal:
     def report(self, since: int = 0) -> BaseException | None:
         """The first cause among the failures from that place on. Each is reported once."""
         places = {place for place in self._unreported if place >= since}
-        self._unreported -= places
+        for job in map(self._unreported.pop, places):
+            if isinstance(job, Job):
+                see(job._task, with_dependents=True)
         first = min(places, key=lambda place: (isinstance(self.failures[place], DependencyError), place), default=None)
         return None if first is None else self.failures[first]
 

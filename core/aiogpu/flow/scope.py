@@ -16,7 +16,8 @@ from aiogpu.kernels.values import show
 from aiogpu.memory import borrowing
 from aiogpu.memory.data import as_array
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.foreign import GpuArray, is_tensor
+from aiogpu.memory.guards import current
 from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, WRITE, Region, Regions
 
@@ -37,6 +38,7 @@ class Scope:
         self.root: Scope = parent.root if parent else self
         self._made: list[Logical] = []
         self._arrays: dict[Logical, NDArray[Any]] = {}  # to write back to
+        self._tensors: dict[Logical, Any] = {}  # that are behind some of those
         self._lent: dict[Logical, None] = {}  # data whose value is the caller's, and is used where it is
         self._helpers: dict[Hashable, Logical] = {}
         self._claims: list[_Claim] = []
@@ -98,6 +100,8 @@ class Scope:
         else:
             claim.data = data = self._upload(name, form, array)
             self._arrays[data] = array
+            if is_tensor(given):
+                self._tensors[data] = given
         if operand.nbytes:
             claim.region = self._regions.enter(operand.extent(), written=True)
             claim.region.history.writer = claim
@@ -162,6 +166,8 @@ class Scope:
         return [data for data in changed if data in spoiled]
 
     def _write_back(self, data: Logical) -> asyncio.Future[Any]:
+        if data in self._tensors:
+            current.guards.raise_version(self._tensors[data], HostArray(self._arrays[data], READ).extent())
         return self.track.transfer(
             f"the write-back of {data.name}", data, READ, data._value.get(out=self._arrays[data])
         )
@@ -177,3 +183,4 @@ class Scope:
             self.track.sharded.discard(data)
             data._value = data._is_ready = data._shards = None
         self._made, self._arrays, self._lent, self._helpers, self._claims = [], {}, {}, {}, []
+        self._tensors = {}

@@ -17,6 +17,7 @@ from aiogpu.flow.runner import Local, Runner, least_memory
 from aiogpu.flow.task import FlowTask
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
+from aiogpu.ordering import READ
 
 T = TypeVar("T")
 
@@ -191,9 +192,14 @@ class Sender:
             self._rest = job, clock() + _BRIEF_REST, clock() + _BRIEF_REST
 
     def _submit(self, task: FlowTask, options: dict[str, Any]) -> Job:
-        # The scheduler fails only the jobs that were already waiting for the one that failed.
+        # The scheduler lets readers run once a failure has been seen. In a flow, the data stays wrong.
         if self._journal.failures and (cause := self._journal.harm_to(inputs_of([task]))):
-            raise DependencyError(f"{task!r} needed the output of a task that failed: {cause}") from cause
+            error = DependencyError(f"{task!r} needed the output of a task that failed: {cause}")
+            error.__cause__ = cause
+            if not any(mode != READ and data._scope.is_lent(data) for data, mode in task.accesses):
+                raise error
+            # It fails as a job, so that the caller's own jobs on that data fail too.
+            options = {**options, "after": [_failed(error), *(options.get("after") or ())]}
         return self._scheduler.submit(task.work, *task.arguments(), **self._gated(options))
 
     def _replay(self, tasks: list[FlowTask], times: int, *, will_repeat: bool) -> bool:
@@ -221,9 +227,14 @@ def _outcome_of(begin: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
     try:
         return asyncio.ensure_future(begin())
     except Exception as error:
-        refused: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        refused.set_exception(error)
-        return refused
+        return _failed(error)
+
+
+def _failed(error: Exception) -> asyncio.Future[Any]:
+    future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    future.set_exception(error)
+    future.exception()  # Whoever takes it reports it.
+    return future
 
 
 def _steps(tasks: list[FlowTask]) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:

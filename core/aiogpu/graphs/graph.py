@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from aiogpu.arguments import Access, Each, Out, ShapeLike, layout
+from aiogpu.arguments import Access, Each, Out, ShapeLike, layout, refuse_mask
 from aiogpu.errors import ArgumentError
 from aiogpu.functions import Function, name_of
 from aiogpu.kernels.geometry import Request, Size
@@ -37,6 +37,8 @@ class Port:
 
     def check(self, values: Any) -> NDArray[Any]:
         """An array must have its shape and dtype. Numbers and lists are converted as a kernel's arguments are."""
+        if type(values) is not np.ndarray:
+            refuse_mask(values, f"given to {self.kind} {self.name!r}")
         if not isinstance(values, np.ndarray):
             try:
                 array = adopt(values) if is_array(values) else self._convert(values)
@@ -160,6 +162,7 @@ def _constant(argument: Any) -> Any:
         return Access(_constant(argument.target), argument.mode)
     if isinstance(argument, Out | Each):
         raise ArgumentError("a step takes no out() or each(); give it an output of the graph")
+    refuse_mask(argument, "a constant of a graph")
     if isinstance(argument, np.ndarray) and Pages.under(argument) is not None and not is_result(argument):
         return argument  # A pinned array is used where it is.
     if is_array(argument) and not isinstance(argument, Data) and argument.__dlpack_device__()[0] == 1:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
-from aiogpu.arguments import Out, integer, layout
+from aiogpu.arguments import Access, Out, integer, layout
 from aiogpu.backends.interface import GraphBuilder
 from aiogpu.errors import ArgumentError
 from aiogpu.graphs import nodes
@@ -20,6 +20,7 @@ from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray, adopt
 from aiogpu.memory.operands import InPlace, Result
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
+from aiogpu.streams.flags import FlagUse, Mapped
 from aiogpu.streams.flight import UNKNOWN, Cost, Flight, Milestone
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks import placement
@@ -54,6 +55,8 @@ class Replayable:
         ]
         # Those that are not known to be stateless.
         self.kernels = list({step.work: None for step in graph.steps if isinstance(step.work, Kernel)})
+        given = (each.target if type(each) is Access else each for step in graph.steps for each in step.arguments)
+        self.flags = {each for each in given if isinstance(each, Mapped)}
         self.history = History()
         self.mode = READ_WRITE if blueprint.ports_of("buffer") else WRITE
         self.is_open_ended = any(slot.pages is not None for slot in blueprint.slots)
@@ -125,6 +128,8 @@ class ReplayTask(Call):
 
     def take_all(self, inputs: list[Any]) -> None:
         replayable = self.plan
+        for flag in replayable.flags:
+            self.hold(FlagUse(flag))
         for slot in replayable.outside:
             argument: Any = slot.source
             if isinstance(argument, GpuArray):

@@ -46,6 +46,7 @@ class DataAccess(Routine):
         if array.mode == READ:
             data._pulls = True
             return transfers.start_pinned(device, data._address, array.source(), keep, upward=True)
+        array.begin_write()
         self._result = array.array
         return transfers.start_pinned(device, data._address, array.array, keep, upward=False)
 

@@ -1,8 +1,6 @@
-"""Marks NumPy arrays read-only while jobs hold them, so that a write in the meantime raises."""
+"""The caller's arrays while jobs hold them: read-only marks, the versions of tensors, and who owns the memory."""
 
-import contextlib
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -10,35 +8,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.libraries import imported
+from aiogpu.memory.fingerprint import Counted, Fingerprint, changed_error, root_of
 from aiogpu.memory.scratch import SMALL
 
-_marks: Counter[int] = Counter()  # by the id of the array, which its borrowers keep alive
-_marked_roots: Counter[int] = Counter()
-_exempt_roots: Counter[int] = Counter()
-
-
-class Counted:
-    """The base of an array whose owner cannot be marked, but counts the writes to it, as a tensor does."""
-
-    def __init__(self, array: NDArray[Any], count_writes: Callable[[], int]) -> None:
-        self.__array_interface__ = array.__array_interface__
-        self.array = array
-        self.count_writes = count_writes
+_marks: dict[int, int] = {}  # by the id of the array, which its borrowers keep alive
+_marked_roots: dict[int, int] = {}
+_exempt_roots: dict[int, int] = {}
 
 
 class Loan:
-    """Inputs of a call that is no job, under the rule for jobs: small ones are copied, and the others marked."""
+    """Inputs of a call that is no job, under the rule for jobs: small ones are copied, and the others guarded.
+
+    Make it when the call is made, and use the arrays inside `with`. Its end checks them, unless `end_read` has.
+    """
 
     def __init__(self, arrays: Iterable[NDArray[Any]]) -> None:
         self._arrays = [array.copy() if array.nbytes <= SMALL else array for array in arrays]
+        self._large = [(array, Fingerprint(array)) for array in self._arrays if array.nbytes > SMALL]
+        self._marked: list[NDArray[Any]] = []
 
     def __enter__(self) -> list[NDArray[Any]]:
-        self._marked = [array for array in self._arrays if array.nbytes > SMALL and mark(array)]
+        for array, _ in self._large:
+            self._marked += mark(array)
         return self._arrays
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         for array in self._marked:
             unmark(array)
+        if kind is None and self._large:
+            self.check()
+
+    def check(self) -> None:
+        """Raises if the caller has written one since the call."""
+        for _, fingerprint in self._large:
+            if fingerprint.update():
+                raise changed_error("a resident", is_tensor=fingerprint.count_writes is not None)
+
+    def end_read(self) -> None:
+        """They have been copied. It raises if the copies may be wrong, and later writes no longer matter."""
+        self.check()
+        self._large = []
 
 
 def from_cpu_tensor(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -53,41 +63,56 @@ def from_cpu_tensor(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     return array if is_plain else array.view(dtype)
 
 
-def watch(array: NDArray[Any]) -> Callable[[], bool] | None:
-    """What will tell whether its owner has written it since now."""
-    owner: object = _root(array).base
-    if not isinstance(owner, Counted) or owner.array.nbytes != array.nbytes:
-        return None
-    writes = owner.count_writes()
-    return lambda: owner.count_writes() != writes
+def raise_version(tensor: Any) -> None:
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
-def mark(array: NDArray[Any]) -> bool:
-    """Says whether it did, in which case the caller must `unmark` it."""
-    if id(_root(array)) in _exempt_roots:
-        return False
+def memory_owner(array: Any) -> tuple[Any, Callable[[Any], object]]:
+    """An object that keeps the memory of any library's array allocated, and what changes if that memory moves."""
+    owner = array
+    if isinstance(array, np.ndarray):
+        owner = root_of(array)
+        array = owner.base
+    elif (cupy := imported("cupy")) is not None and isinstance(array, cupy.ndarray) and array.base is not None:
+        owner = array.base
+    if (torch := imported("torch")) is not None and isinstance(array, torch.Tensor):
+        return array.untyped_storage(), torch.UntypedStorage.data_ptr
+    return owner, id
+
+
+def mark(array: NDArray[Any]) -> list[NDArray[Any]]:
+    """Makes it read-only, and so the array of which it is a whole view. The caller must `unmark` each that it gets."""
+    root = root_of(array)
+    if id(root) in _exempt_roots:
+        return []
+    arrays = (array, root) if root is not array and root.nbytes == array.nbytes else (array,)
+    return [each for each in arrays if _mark(each, root)]
+
+
+def _mark(array: NDArray[Any], root: NDArray[Any]) -> bool:
     if id(array) not in _marks:
         if not array.flags.writeable or not _allow_writes(array):  # Some, such as a tensor's, could not be undone.
             return False
         array.flags.writeable = False
-    _marks[id(array)] += 1
-    _marked_roots[id(_root(array))] += 1
+    _count(_marks, id(array), 1)
+    _count(_marked_roots, id(root), 1)
     return True
 
 
 def unmark(array: NDArray[Any]) -> None:
-    _count_down(_marked_roots, id(_root(array)))
-    if not _count_down(_marks, id(array)):
+    _count(_marked_roots, id(root_of(array)), -1)
+    if not _count(_marks, id(array), -1):
         _allow_writes(array)
 
 
 def exempt(array: NDArray[Any]) -> None:
     """A job will write it through the caller's own object, so later jobs may not mark it."""
-    _exempt_roots[id(_root(array))] += 1
+    _count(_exempt_roots, id(root_of(array)), 1)
 
 
 def end_exemption(array: NDArray[Any]) -> None:
-    _count_down(_exempt_roots, id(_root(array)))
+    _count(_exempt_roots, id(root_of(array)), -1)
 
 
 def writable(array: NDArray[Any]) -> NDArray[Any] | None:
@@ -98,7 +123,7 @@ def writable(array: NDArray[Any]) -> NDArray[Any] | None:
     if array.flags.writeable:
         return array.view(np.ndarray)
     is_broadcast = any(length > 1 and not step for length, step in zip(array.shape, array.strides, strict=True))
-    if id(_root(array)) not in _marked_roots or is_broadcast:
+    if id(root_of(array)) not in _marked_roots or is_broadcast:
         return None
     interface = {
         "data": (array.ctypes.data, False),
@@ -111,25 +136,22 @@ def writable(array: NDArray[Any]) -> NDArray[Any] | None:
 
 def _allow_writes(array: NDArray[Any]) -> bool:
     """NumPy refuses that to a view of a read-only array, so a marked base is let off for a moment."""
-    with contextlib.ExitStack() as stack:
-        base = array.base
-        if isinstance(base, np.ndarray) and id(base) in _marks and _allow_writes(base):
-            stack.callback(base.setflags, write=False)
-        try:
-            array.flags.writeable = True
-        except ValueError:
-            return False
+    base: Any = array.base
+    is_let_off = id(base) in _marks and _allow_writes(base)
+    try:
+        array.flags.writeable = True
+    except ValueError:
+        return False
+    finally:
+        if is_let_off:
+            base.flags.writeable = False
     return True
 
 
-def _root(array: NDArray[Any]) -> NDArray[Any]:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array
-
-
-def _count_down(counter: Counter[int], key: int) -> int:
-    counter[key] -= 1
-    if not counter[key]:
-        del counter[key]
-    return counter[key]
+def _count(counts: dict[int, int], key: int, step: int) -> int:
+    """A `Counter` would take several times as long."""
+    if count := counts.get(key, 0) + step:
+        counts[key] = count
+    else:
+        del counts[key]
+    return count

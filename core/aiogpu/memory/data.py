@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Layout, check_dtype, refuse_mask
 from aiogpu.errors import ArgumentError, DataLostError
+from aiogpu.fairness import give_turn
 from aiogpu.job import Job
 from aiogpu.kernels.values import Unfit, cast, gather, show
 from aiogpu.memory import lending
@@ -67,6 +68,7 @@ class Data(Copies):
         if out is not None:
             if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
                 raise ArgumentError(f"out must be an array of {self.dtype} with shape {self.shape}, got {show(out)}")
+            refuse_mask(out, "filled from data")
             target = HostArray(out, WRITE)
             target.require_writable("out")
             routine.operands = [target]
@@ -130,6 +132,11 @@ class Data(Copies):
         """Shares its device memory. The consumer's stream is ordered after the jobs submitted so far."""
         self._dispatcher.admit()
         self._check(self._dispatcher)
+        self._dispatcher.hurry()
+        for failure in self._history.writer.failures or ():
+            if not failure.is_seen:
+                failure.origin.dependents.see()
+                raise failure.error()
         return lending.export(self, stream, options)
 
     def _routine(self, name: str) -> Routine:
@@ -164,6 +171,7 @@ class Data(Copies):
             array = self._dispatcher.pinned.result(Layout(self.shape, self.dtype, self.nbytes))
         else:
             assert out.target is not None
+            out.begin_write()
             array = out.target
         async with lock_for(self):
             if self._host is None and self._source() is not None:
@@ -177,6 +185,7 @@ class Data(Copies):
         return array if out is None else out.array
 
     async def _write(self, source: HostArray | DeviceArray, task: "Task") -> None:
+        source.check_unchanged(task.label)
         if isinstance(source, HostArray) and self.nbytes <= SMALL and self._lent_on is None:
             async with lock_for(self):
                 return self._replace(np.array(source.source(), order="C"))
@@ -215,8 +224,7 @@ def upload(dispatcher: "Dispatcher", values: Any) -> Coroutine[Any, Any, Data]:
 
 
 async def _once(job: Job | None, data: Data) -> Data:
-    if job is not None:
-        await job
+    await (give_turn() if job is None else job)
     return data
 
 

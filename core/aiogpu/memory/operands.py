@@ -1,18 +1,21 @@
 """The array arguments of a job other than `Data`: how each is ordered, reaches the device and comes back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Out, check_dtype, with_padding
+from aiogpu.arguments import Out, check_dtype, holds_only_numbers, with_padding
 from aiogpu.errors import ArgumentError
 from aiogpu.memory import borrowing, transfers
+from aiogpu.memory.fingerprint import changed_error, write_counter
+from aiogpu.memory.guards import Watch, current
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block
 from aiogpu.memory.scratch import SMALL, ZEROS
-from aiogpu.ordering import READ, WRITE, Extent, Region
+from aiogpu.ordering import READ, WRITE, Extent, Region, Regions
+from aiogpu.tasks.failures import keep_region
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -37,6 +40,8 @@ class Operand:
     is_late = False  # whether an earlier job has yet to write it
     writes_host = False
     was_changed: Callable[[], bool] | None = None  # by the caller, while it was borrowed
+    tensor: Any = None  # the PyTorch tensor that it was given as
+    given: Any = None  # the caller's object, if the job may write it
     _region: Region | None = None
 
     @property
@@ -62,6 +67,19 @@ class Operand:
         if extent is not None and extent.start < extent.stop:
             self._regions = task.dispatcher.regions
             self._region = self._regions.record(task, extent, mode)
+
+    def check_unchanged(self, borrower: str) -> None:
+        """Raises if the caller has written it since `submit`."""
+        if self.was_changed is not None and self.was_changed():
+            raise self.changed_error(borrower)
+
+    def changed_error(self, borrower: str) -> ArgumentError:
+        return changed_error(borrower, is_tensor=self.tensor is not None)
+
+    def note_failure(self, task: "Task") -> None:
+        """Its job has failed, so later readers of what that was to write may have to."""
+        if self._region is not None and self.given is not None and self.mode != READ:
+            keep_region(task, self._region, *borrowing.memory_owner(self.given))
 
     @property
     def suits_scratch(self) -> bool:
@@ -117,11 +135,15 @@ class Result(Operand):
 
 
 class HostArray(Operand):
+    """An array in host memory. A small one is copied at `submit`, and any other is guarded until it has been read."""
+
     snapshot: bytes | None = None
     target: NDArray[Any] | None = None  # what results are written to
-    tensor: Any = None  # the PyTorch tensor that it was given as
     label = "an array"
-    _marked = False
+    _borrower = "a job"
+    _marked: Sequence[NDArray[Any]] = ()
+    _watch: Watch | None = None
+    _is_writing = False
     _extent: Extent | None = None
 
     def __init__(self, array: NDArray[Any], mode: int) -> None:
@@ -133,6 +155,7 @@ class HostArray(Operand):
         if mode != READ:
             self.target = borrowing.writable(array)
             self.writes_host = self.target is not None
+            self.given = array if self.writes_host else None
 
     def extent(self) -> Extent:
         if self._extent is None:
@@ -152,15 +175,53 @@ class HostArray(Operand):
             raise ArgumentError(f"{what} must be writable, got a read-only one")
 
     def borrow(self, task: "Task") -> None:
-        regions = task.dispatcher.regions
-        self.is_late = regions.any_written > 0 and regions.is_being_written(self.extent())
+        regions, self._guards = task.dispatcher.regions, current.guards
+        writers = regions.writers(self.extent()) if regions.any_written else ()
+        self.is_late, self._borrower = bool(writers) and not all(writer.ended for writer in writers), task.label
         if self.is_late or self.nbytes > SMALL:
             self._marked = borrowing.mark(self.array)
-            self.was_changed = None if self.is_late else borrowing.watch(self.array)
+            self._start_watch(regions)
         else:
             self.snapshot = _to_bytes(self.array)
         if self.writes_host or self.snapshot is None:
             self.order(task, self.mode if self.writes_host else READ)
+        else:
+            for writer in writers:
+                task.inherit(writer.failures or ())
+        if self.writes_host and task.place == "host":
+            self._writes_in_place(task)
+
+    def _start_watch(self, regions: Regions) -> None:
+        if not regions.any_written or not regions.is_shared(self.extent()):  # Jobs on `Data` announce no write.
+            self._watch = Watch(current.guards, self.array, self.extent())
+            self.was_changed = self._watch.was_changed
+
+    def _writes_in_place(self, task: "Task") -> None:
+        self._is_writing = True
+        self._guards.begin_write(self, self.extent(), lambda: task.started)
+
+    def begin_write(self) -> None:
+        """On the loop, before its memory is written for the job. Until `release`, no change is the caller's."""
+        if self.writes_host:
+            self._is_writing = True
+            self._guards.begin_write(self, self.extent())
+
+    def check_before_write(self) -> None:
+        """After `begin_write`. Results may not bury what the caller has written meanwhile, perhaps for a later job."""
+        if self.snapshot is None:
+            was_changed = self._watch is not None and self._watch.was_seen_changed()
+        else:
+            was_changed = _to_bytes(self.array) != self.snapshot
+        if was_changed:
+            raise self.changed_error(self._borrower)
+
+    def end_read(self) -> None:
+        """The job has its values, so the caller's writes can no longer change them."""
+        self.was_changed = None
+
+    def changed_error(self, borrower: str) -> ArgumentError:
+        is_tensor = self.tensor is not None or write_counter(self.array) is not None
+        return changed_error(borrower, is_tensor=is_tensor)
 
     @property
     def suits_scratch(self) -> bool:
@@ -168,6 +229,8 @@ class HostArray(Operand):
 
     def contents(self) -> bytes | memoryview:
         if self.snapshot is None:
+            self.check_unchanged(self._borrower)
+            self.end_read()
             if self.nbytes > SMALL and (self.mode == READ or self.target is not None):  # Nothing is compared later.
                 return np.asarray(self.array).reshape(-1).view(np.uint8).data
             self.snapshot = _to_bytes(self.array)
@@ -176,6 +239,12 @@ class HostArray(Operand):
     def source(self) -> NDArray[Any]:
         """The values that the job is to see."""
         return np.asarray(self.array) if self.snapshot is None else np.ndarray(self.shape, self.dtype, self.snapshot)
+
+    def values(self) -> NDArray[Any]:
+        """As `source`, for a reader that is through with them before the loop turns."""
+        self.check_unchanged(self._borrower)
+        self.end_read()
+        return self.source()
 
     def take_back(self, scratch: memoryview) -> None:
         contents = scratch[self.offset : self.offset + self.nbytes]
@@ -186,19 +255,26 @@ class HostArray(Operand):
         if contents != self.snapshot:
             if self.target is None:
                 raise self._was_written()
+            self.begin_write()
+            self.check_before_write()
             self.target[...] = np.ndarray(self.shape, self.dtype, contents)
 
     async def fill(self, device: "Device", block: Block, task: "Task") -> None:
         await transfers.upload(device, block.address, with_padding(self.source()), block, task)
+        if self.was_changed is not None and self.was_changed():  # To raise would leave a `Data` half replaced.
+            task.dispatcher.ledger.fail(task, self.changed_error(self._borrower))
+        self.end_read()
 
     async def collect(self, device: "Device", block: Block) -> None:
         if self.target is not None and self.snapshot is None:
+            self.begin_write()
+            self.check_before_write()
             return await transfers.download(device, block.address, self.target, block)
         fetched = with_padding(np.empty(self.shape, self.dtype))
         await transfers.download(device, block.address, fetched, block)
         if self.snapshot is not None:
             self.write_back(fetched.tobytes())
-        elif not await device.dispatcher.helpers.run(_same_bytes, fetched, self.array):
+        elif not await device.dispatcher.helpers.run(same_bytes, fetched, self.array):
             raise self._was_written()
         return None
 
@@ -206,9 +282,15 @@ class HostArray(Operand):
         return ArgumentError(f"the job wrote to {self.label}, which cannot be written back; pass a writable array")
 
     def release(self) -> None:
-        if self._marked:
-            self._marked = False
-            borrowing.unmark(self.array)
+        marked, self._marked = self._marked, ()
+        for array in marked:
+            borrowing.unmark(array)
+        if self._watch is not None:
+            self._watch.close()
+            self._watch = self.was_changed = None
+        if self._is_writing:
+            self._is_writing = False
+            self._guards.end_write(self)
         super().release()
 
 
@@ -229,6 +311,8 @@ class InPlace(HostArray):
         if self.writes_host:
             self.is_late = self.is_late or not self.array.flags.writeable  # Earlier marks must be gone.
             borrowing.exempt(self.array)
+            self._guards, self.given = current.guards, self.array if self.given is None else self.given
+            self._writes_in_place(task)
 
     def release(self) -> None:
         if self.writes_host:
@@ -237,9 +321,35 @@ class InPlace(HostArray):
         super().release()
 
 
+class Contained(InPlace):
+    """An array in a function's container, which gets the very object. So it is watched, and never marked."""
+
+    def __init__(self, array: NDArray[Any], mode: int) -> None:
+        super().__init__(array, READ if borrowing.writable(array) is None else mode, None)
+
+    def borrow(self, task: "Task") -> None:
+        self._start_watch(task.dispatcher.regions)
+        super().borrow(task)
+
+
+class Element(HostArray):
+    """An array in a list that a kernel takes. It is ordered like any input, and read when the list is converted."""
+
+    is_copied = False
+
+
+def with_values(argument: Any) -> Any:
+    """A list, with the values of each `Element` in it. No earlier job may still have to write them."""
+    if type(argument) is Element:
+        return argument.values()
+    if type(argument) in (list, tuple) and not holds_only_numbers(argument):
+        return type(argument)(map(with_values, argument))
+    return argument
+
+
 def _to_bytes(array: NDArray[Any]) -> bytes:
     return with_padding(np.asarray(array)).tobytes()  # A subclass's own method may not give its memory.
 
 
-def _same_bytes(fetched: NDArray[Any], original: NDArray[Any]) -> bool:
+def same_bytes(fetched: NDArray[Any], original: NDArray[Any]) -> bool:
     return np.array_equal(fetched[..., None].view(np.uint8), np.asarray(original)[..., None].view(np.uint8))

@@ -1,14 +1,20 @@
 """Mapped memory through which a running kernel and the host signal each other."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.arguments import integer, layout
+from aiogpu.fairness import give_turn
+from aiogpu.job import Job
+from aiogpu.memory.operands import Operand
+from aiogpu.tasks.failures import Cancelled, Failure, new_failure
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+    from aiogpu.tasks.task import Task
 
 
 class Mapped:
@@ -17,6 +23,50 @@ class Mapped:
     def __init__(self, dispatcher: "Dispatcher", length: int, dtype: str) -> None:
         self._dispatcher = dispatcher
         self._array: NDArray[Any] = dispatcher.pinned.array(layout(length, dtype))
+        self._failure: Failure | None = None  # of a job that took it, until that is seen and another job takes it
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        def has_ended() -> bool:
+            if condition():
+                return True
+            if self._failure is not None:
+                self._failure.origin.dependents.see()
+                raise self._failure.origin.describe()
+            return False
+
+        self._dispatcher.check()
+        await (give_turn() if has_ended() else self._dispatcher.poller.until(has_ended))
+
+
+class FlagUse(Operand):
+    """A job's hold on a flag or on checkbits, through which their waits hear that the job will never set them."""
+
+    is_copied = False
+    nbytes = 0
+
+    def __init__(self, flag: Mapped) -> None:
+        self._flag = flag
+        self._task: Task | None = None
+
+    def borrow(self, task: "Task") -> None:
+        self._task = task
+        if self._flag._failure is not None and self._flag._failure.is_seen:
+            self._flag._failure = None
+
+    def note_failure(self, task: "Task") -> None:
+        assert task.failures
+        self._tell(task.failures[0])
+
+    def release(self) -> None:
+        task, self._task = self._task, None
+        # A job that is cancelled while it runs has all its effects, and so may set the flag until it ends.
+        if task is not None and task.error is None and isinstance(task.recipient, Job) and task.recipient.cancelled():
+            (failure := new_failure(task, Cancelled())).see()
+            self._tell(failure)
+
+    def _tell(self, failure: Failure) -> None:
+        if self._flag._failure is None or self._flag._failure.is_seen:
+            self._flag._failure = failure
 
 
 class Flag(Mapped):
@@ -38,9 +88,9 @@ class Flag(Mapped):
         self._word[0] = integer("a flag's value", value, 0, 2**64 - 1)
 
     async def wait(self, at_least: int = 1) -> int:
-        """Returns the value, once it is `at_least`."""
+        """Returns the value, once it is `at_least`. Raises `DependencyError` if a job that took it fails first."""
         word, wanted = self._word, integer("at_least", at_least)
-        await self._dispatcher.poller.until(lambda: word[0] >= wanted)
+        await self._until(lambda: word[0] >= wanted)
         return self.value
 
 
@@ -65,5 +115,5 @@ class Checkbits(Mapped):
         self._array[:] = 0
 
     async def wait(self) -> None:
-        """Waits until all are set."""
-        await self._dispatcher.poller.until(self._array.all)
+        """Waits until all are set. Raises `DependencyError` if a job that took them fails first."""
+        await self._until(self._array.all)

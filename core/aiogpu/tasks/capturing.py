@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Access, Each, Out, refuse_mask
+from aiogpu.arguments import Access, Each, Out, holds_only_numbers, refuse_mask
 from aiogpu.errors import ArgumentError, Error
+from aiogpu.kernels.signature import Address
 from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import GpuArray, adopt, is_tensor
-from aiogpu.memory.operands import HostArray, InPlace, Operand, Result
+from aiogpu.memory.foreign import GpuArray, adopt, is_array, is_tensor
+from aiogpu.memory.guards import current
+from aiogpu.memory.operands import Element, HostArray, InPlace, Operand, Result
 from aiogpu.memory.scratch import ALIGNMENT, JOB_SCRATCH, SMALL
 from aiogpu.ordering import READ, READ_WRITE
-from aiogpu.streams.flags import Mapped
+from aiogpu.streams.flags import FlagUse, Mapped
 from aiogpu.tasks import placement
 from aiogpu.tasks.task import Task
 
@@ -51,8 +53,7 @@ class Capturing(Task):
             argument, mode = argument
         operand: Operand
         if isinstance(argument, np.ndarray):
-            if self.is_function:
-                refuse_mask(argument, "given to a function")
+            refuse_mask(argument, "given to a function" if self.is_function else "given to a kernel")
             operand = self.capture_host(argument, mode, hidden)
         elif type(argument) is Out:
             operand = Result(argument)
@@ -64,7 +65,11 @@ class Capturing(Task):
                 self.operands = self.operands or []
             return argument, mode
         elif isinstance(argument, Mapped):
+            self.hold(FlagUse(argument))
             return self.capture_flag(argument), READ
+        elif type(argument) is Address and not hidden and not wrapped:
+            self.tie_to(argument)
+            return argument, mode
         elif type(argument) is Each:
             raise ArgumentError("each() is for map and imap")
         elif isinstance(array := adopt(argument), GpuArray):
@@ -72,17 +77,45 @@ class Capturing(Task):
             self.tie_to(operand)
         elif array is not None:
             operand = self.capture_host(array, mode, hidden)
-            operand.tensor = argument if is_tensor(argument) else None
         elif hidden or (wrapped and not isinstance(argument, NoneType if self.is_function else list | tuple | None)):
             raise ArgumentError(
                 f"{'uses=' if hidden else 'read(), write() or rw()'} takes arrays, got {show(argument)}"
             )
         else:
-            return argument, mode
+            return argument if self.is_function else self.capture_elements(argument), mode
         if wrapped and mode != READ and isinstance(operand, HostArray):
             operand.require_writable("an array in write() or rw()")
-        self.hold(operand)
+        if type(argument) is not np.ndarray and is_tensor(argument):
+            operand.tensor = argument
+        self.hold_given(operand, argument, is_declared=wrapped)
         return operand, operand.mode
+
+    def hold_given(self, operand: Operand, given: Any, *, is_declared: bool) -> None:
+        """As `hold`, for an operand that stands for the caller's array `given`."""
+        is_written = operand.writes_host or (operand.mode != READ and isinstance(operand, DeviceArray | InPlace))
+        if is_written:
+            operand.given = given
+            # Most functions only read a tensor that is not wrapped, so they raise its version when they do write.
+            if operand.tensor is not None and (is_declared or not self.is_function):
+                extent = operand.extent() if isinstance(operand, HostArray) else None
+                current.guards.raise_version(operand.tensor, extent)
+        self.hold(operand)
+
+    def capture_elements(self, argument: Any) -> Any:
+        """A kernel's list, with an `Element` for each host array in it."""
+        if not isinstance(argument, list | tuple) or holds_only_numbers(argument):
+            return argument
+        return (list if isinstance(argument, list) else tuple)(map(self._capture_element, argument))
+
+    def _capture_element(self, item: Any) -> Any:
+        array = (
+            item if isinstance(item, np.ndarray) else adopt(item) if is_array(item) and type(item) is not Data else None
+        )
+        if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+            return self.capture_elements(item)
+        refuse_mask(array, "given to a kernel")
+        self.hold(element := Element(array, READ))
+        return element
 
     def try_capture(self, argument: Any, mode: int) -> tuple[Any, int]:
         """After a bad argument the rest are still taken, so that jobs which need them fail too."""
@@ -92,7 +125,7 @@ class Capturing(Task):
             self.dispatcher.ledger.doom(self, error)
             return None, mode
 
-    def tie_to(self, argument: Data | DeviceArray) -> None:
+    def tie_to(self, argument: Any) -> None:
         self.device = placement.only_choice(self.dispatcher, [argument, *self.arguments], self.device)
 
     def capture_host(self, array: NDArray[Any], mode: int, hidden: bool) -> HostArray:
@@ -106,11 +139,48 @@ class Capturing(Task):
             return self.take()
         self.take_in_full()
         for used in uses if type(uses) in (list, tuple, set) else [uses]:
+            if self.merge_use(used):
+                continue
             argument, mode = self.capture(used, READ_WRITE, hidden=True)
             self.arguments.append(argument)
             self.modes = [*self.modes, mode]
         self.operands = self.operands or []
         return None
+
+    def merge_use(self, used: Any) -> bool:
+        """Whether it is a host array that is also an argument. That is then taken anew, to be written as well.
+
+        Otherwise the job would write a copy, and be said to use the original.
+        """
+        given, mode = used if type(used) is Access else (used, READ_WRITE)
+        copies = [each for each in self.operands or () if type(each) is HostArray]
+        if not copies or not is_array(given) or type(given) is Data:
+            return False
+        if not isinstance(array := given if isinstance(given, np.ndarray) else adopt(given), np.ndarray):
+            return False
+        refuse_mask(array, "given to uses=")
+        lies_as = HostArray(array, READ).lies_as()
+        copies = [each for each in copies if each.lies_as() == lies_as]
+        pages = self.dispatcher.pinned.pages_of(array)  # The device may reach those by a pointer that we cannot see.
+        if not copies or (pages and (self.is_function or not array.flags.c_contiguous or array.ctypes.data % 16)):
+            return False
+        for copy in copies:
+            if mode != READ:
+                HostArray(copy.array, mode).require_writable("an array in uses=")
+            copy.release()
+            self.operands.remove(copy)  # type: ignore[union-attr]
+        for copy in copies:
+            operand, tensor = InPlace(copy.array, copy.mode | mode, pages) if pages else copy, copy.tensor
+            if operand is copy:  # A container may list it, so it stays the same object.
+                state = copy.array, copy.mode | mode
+                vars(copy).clear()
+                HostArray.__init__(copy, *state)
+            operand.tensor = tensor
+            self.hold_given(operand, given, is_declared=True)
+            places = [each is copy for each in self.arguments]
+            self.arguments = [operand if is_it else each for each, is_it in zip(self.arguments, places, strict=True)]
+            self.modes = [operand.mode if is_it else each for each, is_it in zip(self.modes, places, strict=False)]
+        return True
 
     def hold(self, operand: Operand) -> None:
         if self.operands is None:
@@ -121,7 +191,7 @@ class Capturing(Task):
 
     def alias(self, operands: Iterable[Operand]) -> None:
         """Arrays that are about to be copied apart may not overlap, unless they are one and the same."""
-        for first, second in itertools.combinations(operands, 2):
+        for first, second in itertools.combinations([each for each in operands if type(each) is not Element], 2):
             if first.mode == READ == second.mode or not (first.is_copied or second.is_copied):
                 continue
             one, other = first.extent(), second.extent()

@@ -190,6 +190,10 @@ class _Draft:
 
     def follow(self, earlier: Any, needs_output: int) -> None:
         ancestors, unvisited = self._ancestors, self._unvisited
+        if needs_output and any(not failure.is_seen for failure in earlier.failures or ()):
+            self._waits_longer = True  # As a job of its own, it will fail alone.
+        if earlier.ended:
+            return
         if not self.rows:
             ancestors.add(earlier)
             unvisited.append(earlier)

@@ -33,7 +33,7 @@ class ExpressJob(Job):
     def __await__(self) -> Generator[Any, None, Any]:
         task = self._task
         task.dispatcher.express.run(task)
-        return _await(self)
+        return _await(self) if task.error is None or type(self) is ExpressJob else self.__await__()
 
 
 class Express:
@@ -75,9 +75,9 @@ class Express:
 
     def _send(self, task: KernelTask, launcher: Launcher, stream: Stream, start: float) -> bool:
         scratch, queue, ticket = stream.scratch, stream.queue, stream.tickets + 1
-        given = [*task.arguments] if task.operands is None else task.place_operands(stream, scratch.address)
-        values = task.bind(given, launcher.pointers, stream, scratch.address)
         try:
+            given = [*task.arguments] if task.operands is None else task.place_operands(stream, scratch.address)
+            values = task.bind(given, launcher.pointers, stream, scratch.address)
             if values is not None:
                 queue.launch(launcher.entries.plain, launcher.geometry, launcher.signature.pack(*values))
         except Exception:  # Nothing was sent. The usual way will meet the same error, and knows what to do.

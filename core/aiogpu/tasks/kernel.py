@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from numpy import ndarray
 from numpy.typing import NDArray
 
-from aiogpu.arguments import Access, Out
+from aiogpu.arguments import Access, Out, holds_only_numbers
 from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.library import Launcher
 from aiogpu.kernels.plan import Plan
@@ -16,7 +16,7 @@ from aiogpu.kernels.values import as_it_is
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray, Signal
 from aiogpu.memory.foreign import is_array
-from aiogpu.memory.operands import HostArray, InPlace, Operand, Result
+from aiogpu.memory.operands import Element, HostArray, InPlace, Operand, Result, with_values
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.scratch import ALIGNMENT, SMALL, ZEROS
 from aiogpu.ordering import READ, READ_WRITE
@@ -63,7 +63,12 @@ class KernelTask(Call):
             if kind is Data:
                 if argument.dtype is parameter.array_dtype and argument._keeper is dispatcher:
                     history = argument._history
-                    if parameter.writes and not history.readers and history.writer.ended:
+                    if (
+                        parameter.writes
+                        and not history.readers
+                        and (last := history.writer).ended
+                        and not last.failures
+                    ):
                         history.writer = self
                     else:
                         history.record(self, parameter.mode)
@@ -93,7 +98,7 @@ class KernelTask(Call):
 
     def _convert(self, parameter: Parameter, argument: Any) -> bool:
         """Whether the job is still plain with this argument."""
-        if not parameter.is_pointer and not is_array(argument):
+        if not parameter.is_pointer and not is_array(argument) and not _lists_arrays(argument):
             with contextlib.suppress(ArgumentError):
                 self._replace(parameter, parameter.convert(argument))
                 return True
@@ -107,8 +112,8 @@ class KernelTask(Call):
         for parameter in self.plan.parameters:
             argument = arguments[parameter.position]
             if type(argument) is not int or not parameter.low <= argument <= parameter.high:
-                # An array of shape () can feed a scalar, but an earlier job may have yet to write it.
-                if not parameter.is_pointer and is_array(argument):
+                # An array of shape () can feed a scalar, and a list hold arrays, but a job may have yet to write those.
+                if (not parameter.is_pointer and is_array(argument)) or _lists_arrays(argument):
                     return self._take_on_trust()
                 unsettled.append((parameter, argument))
         self.arguments, self.unchecked = [*arguments], None
@@ -153,7 +158,7 @@ class KernelTask(Call):
 
     def _check(self, parameter: Parameter) -> None:
         position = parameter.position
-        argument = self.arguments[position]
+        argument = with_values(self.arguments[position])
         if parameter.is_pointer and isinstance(argument, list | tuple):
             array = parameter.to_array(argument)
             array.flags.writeable = False
@@ -162,7 +167,7 @@ class KernelTask(Call):
             self.hold(operand)
         elif isinstance(argument, Operand | Data):
             if not parameter.is_pointer and type(argument) is HostArray:
-                self.arguments[position] = parameter.convert(argument.source())
+                self.arguments[position] = parameter.convert(argument.values())
             elif argument.dtype is not parameter.array_dtype:
                 parameter.check_array(argument.dtype, argument.nbytes)
             if type(argument) is DeviceArray and (argument.array.strides or argument.address % parameter.alignment):
@@ -180,7 +185,7 @@ class KernelTask(Call):
     def _choose_copy_or_place(self) -> None:
         """Before the compile, a pinned array was taken both ways."""
         for position, unused in self.in_place.items():
-            if self.plan.polls:
+            if self.plan.polls and type(self.arguments[position]) is HostArray:
                 self.arguments[position], unused = unused, self.arguments[position]
             unused.release()
             self.operands = [each for each in self.operands or () if each is not unused]
@@ -252,6 +257,7 @@ class KernelTask(Call):
             self._choose_copy_or_place()
             pairs = zip(launcher.signature.parameters, self.arguments, strict=False)
             is_late = any(not each.is_pointer and type(value) is HostArray and value.is_late for each, value in pairs)
+            is_late = is_late or any(type(each) is Element and each.is_late for each in self.operands or ())
             if is_late and self.outwait_producers():
                 return None
             self.unchecked = None
@@ -312,6 +318,13 @@ class KernelTask(Call):
     def forget_cost(self) -> None:
         assert self.device is not None
         self.plan.launchers[self.device.index].cost.forget()  # type: ignore[union-attr]
+
+
+def _lists_arrays(argument: object) -> bool:
+    argument = argument.target if type(argument) is Access else argument
+    if type(argument) is Out or not isinstance(argument, list | tuple) or holds_only_numbers(argument):
+        return False
+    return any(is_array(each) or _lists_arrays(each) for each in argument)
 
 
 def _is_flag(argument: object) -> bool:

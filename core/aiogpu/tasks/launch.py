@@ -36,7 +36,7 @@ class Line:
         self._priority = first.priority
         self._is_alone = is_alone
         # Jobs that came before their kernel was measured take every stream, however soon it proves to be short.
-        self._shares = len(device.compute_streams) if launcher.cost.seconds >= UNKNOWN else 1
+        self._shares = len(device.computes.streams) if launcher.cost.seconds >= UNKNOWN else 1
         device.lines[key] = self
         device.computes.wait(self, first.priority, first.number)
 

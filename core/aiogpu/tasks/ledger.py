@@ -1,16 +1,16 @@
 """Every task that has not ended, and what happens to the others when one is sent, ends or fails."""
 
-import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from aiogpu.errors import ArgumentError, DependencyError
+from aiogpu.errors import DependencyError
+from aiogpu.tasks.failures import Cancelled as Cancelled
+from aiogpu.tasks.failures import Failure, describe, failure_for, new_failure, source_of
 from aiogpu.tasks.task import Task
 
-
-class Cancelled(Exception):
-    """The error of a task whose job was cancelled. No caller sees it."""
+_MOST_FAILURES = 4  # that one task passes on. With no limit, a chain of bad jobs would take quadratic time.
 
 
 class Ledger:
@@ -21,6 +21,7 @@ class Ledger:
         self.barrier: Task | None = None  # the latest
         self.gates: list[Task] = []  # which every new task must follow
         self.sharers: dict[object, list[Task]] = {}  # by the work, such as a compile, that they wait for
+        self.ordered: weakref.WeakSet[Task] = weakref.WeakSet()  # with `after=`, which even a seen failure fails
         self.entered = 0
         self.submitted = self.done = self.failed = self.cancelled = 0
         self._wake = wake
@@ -75,8 +76,7 @@ class Ledger:
         """Nothing uses the task's memory any more. The caller must see that a turn follows."""
         for operand in task.operands or ():
             if operand.was_changed is not None and operand.was_changed():
-                advice = "await the job first, or declare the write with uses="
-                self.fail(task, ArgumentError(f"a tensor was written while {task.label} held it; {advice}"))
+                self.fail(task, operand.changed_error(task.label))
         task.ended = True
         del self.live[task]
         if task.operands is not None or task.prepared is not False:
@@ -124,24 +124,46 @@ class Ledger:
         """Tells the caller now. The task ends later, when it is next met or when the device is through with it."""
         if task.ended:
             return
-        if task.error is None:
-            task.error, task.batch_key = error, None
-            if type(error) is Cancelled:
-                self.cancelled += task.jobs
-            else:
-                self.failed += task.jobs
-            if not task.is_active:
-                self._give_back(task)
-                for producer in task.producers or ():
-                    producer.give_up()
-                if task.line is not None:
-                    self.resume(task)
-            if task.recipient is not None and not task.recipient.done():
-                task.recipient.set_exception(error)
-        dependents, task.dependents = task.dependents, None
+        if task.failures is None:
+            self._pass_on(task, self._fail_first(task, error))
+        # To cancel a job, or to see its own error, does not mend what an earlier one has left wrong.
+        if (source := source_of(error)) is not None and task.failures and _is_news(source, task.failures):
+            task.failures.append(source)
+            self._pass_on(task, source)
+
+    def _pass_on(self, task: Task, failure: Failure) -> None:
+        dependents = [each for each in task.dependents or () if each.number <= failure.seen_at or each in self.ordered]
+        if not task.obeys_barriers:  # A wait has no outputs, and fails merely because its job has.
+            dependents = [each for each in dependents if each.error is None]
         if dependents:
-            self.doomed.extend(zip(dependents, itertools.repeat(dependency_error(task))))
+            passed = failure.error()
+            self.doomed.extend((dependent, passed) for dependent in dependents)
             self._wake()
+
+    def _fail_first(self, task: Task, error: Exception) -> Failure:
+        recipient = None if task.recipient is None or task.recipient.done() else task.recipient
+        # A job that has left can only have its await cancelled, and is then often skipped with its producer.
+        is_cancelled = type(error) is Cancelled or (type(error) is DependencyError and recipient is not task.recipient)
+        if is_cancelled or (recipient is not None and not getattr(recipient, "holds_errors", False)):
+            (failure := new_failure(task, error)).see()
+        else:
+            failure = failure_for(task, error)
+        task.error, task.failures, task.batch_key = error, [failure], None
+        if type(error) is Cancelled:
+            self.cancelled += task.jobs
+        else:
+            self.failed += task.jobs
+        for operand in task.operands or ():
+            operand.note_failure(task)
+        if not task.is_active:
+            self._give_back(task)
+            for producer in task.producers or ():
+                producer.give_up()
+            if task.line is not None:
+                self.resume(task)
+        if recipient is not None and not recipient.done():
+            recipient.set_exception(error)
+        return failure
 
     def abort(self, error: Exception) -> None:
         """Ends every task at once. Flights and threads hold the memory that they may still be using."""
@@ -160,13 +182,12 @@ class Ledger:
             task.device.memory.dismiss(task)
 
 
+def _is_news(failure: Failure, known: list[Failure]) -> bool:
+    has_room = len(known) < _MOST_FAILURES
+    return has_room and not failure.is_seen and all(each.origin is not failure.origin for each in known)
+
+
 def dependency_error(failed: Task) -> DependencyError:
-    cause = failed.error
-    if isinstance(cause, DependencyError):  # Name the first failure, and keep a long chain from nesting.
-        error, cause = DependencyError(*cause.args), cause.__cause__  # type: ignore[assignment]
-    elif isinstance(cause, Cancelled):
-        error, cause = DependencyError(f"this job needed the output of {failed.label}, which was cancelled"), None
-    else:
-        error = DependencyError(f"this job needed the output of {failed.label}, which failed: {cause}")
-    error.__cause__ = cause
-    return error
+    """For a job that was to run after one that has failed."""
+    assert failed.error is not None
+    return failed.failures[0].error() if failed.failures else describe(failed.label, failed.error)

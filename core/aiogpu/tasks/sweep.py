@@ -92,7 +92,8 @@ def _addresses(parameter: Parameter, column: Sequence[Any], device: "Device") ->
         and data._home is device
         and data.dtype is dtype
         and data._keeper is dispatcher
-        and data._history.writer.ended
+        and (writer := data._history.writer).ended
+        and not (writer.failures and any(not failure.is_seen for failure in writer.failures))
         and (only_reads or not data._history.readers or data._history.is_idle)
     ]
 

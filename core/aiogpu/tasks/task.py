@@ -8,10 +8,14 @@ if TYPE_CHECKING:
     from aiogpu.memory.operands import Operand
     from aiogpu.streams.device import Device
     from aiogpu.streams.flight import Flight
+    from aiogpu.tasks.failures import Failure
 
 
 class Recipient(Protocol):
-    """Whoever is told the outcome: a `Job`, or something lighter."""
+    """Whoever is told the outcome: a `Job`, or something lighter.
+
+    An error counts as seen once it is set, unless the recipient has a true `holds_errors`, and calls `failures.see`.
+    """
 
     def done(self) -> bool: ...
 
@@ -25,6 +29,7 @@ class Task:
     predecessors."""
 
     __slots__ = (
+        "__weakref__",
         "arguments",
         "batch_key",
         "chainable",
@@ -33,6 +38,7 @@ class Task:
         "dispatcher",
         "ended",
         "error",
+        "failures",
         "flight",
         "followers",
         "line",
@@ -87,6 +93,7 @@ class Task:
         self.chainable = False  # whether a follower may be sent before it ends, to wait on the device
         self.ended = False
         self.error: Exception | None = None
+        self.failures: list[Failure] | None = None  # its own, and then others that have made its outputs wrong
 
     @property
     def label(self) -> str:
@@ -111,19 +118,33 @@ class Task:
         return self.started or self.prepared is None
 
     def follow(self, earlier: "Task", needs_output: int) -> None:
+        """`needs_output` is `READ` for data, and True for an order that was asked for."""
+        if earlier.failures:
+            if needs_output:
+                self.inherit(earlier.failures)
+            if earlier.ended:
+                return
         if self.producers is None:
             self.producers, self.batch_key = [earlier], None
         else:
             self.producers.append(earlier)
         if not earlier.chainable:
             self.wait_for(earlier)
-        if needs_output and earlier.error is None:  # A failure that is already known is not passed on.
+        if needs_output:
+            if needs_output is True and earlier.jobs:
+                self.dispatcher.ledger.ordered.add(self)
             if earlier.dependents is None:
                 earlier.dependents = [self]
             else:
                 earlier.dependents.append(self)
         if earlier.priority < self.priority:
             self.dispatcher.ledger.promote(earlier, self.priority)
+
+    def inherit(self, failures: Sequence["Failure"]) -> None:
+        """Fails if the caller has yet to see one of them."""
+        for failure in failures:
+            if not failure.is_seen:
+                self.dispatcher.ledger.doom(self, failure.error())
 
     def wait_for(self, earlier: "Task") -> None:
         self.waiting += 1

@@ -1,0 +1,153 @@
+"""Notices the caller's writes to host arrays that jobs have yet to read. A read-only mark guards only one view."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.errors import ArgumentError
+from aiogpu.memory import borrowing
+from aiogpu.memory.fingerprint import Fingerprint, changed_error, write_counter
+from aiogpu.memory.foreign import adopt, is_array
+from aiogpu.memory.pages import Pages
+from aiogpu.memory.scratch import SMALL
+from aiogpu.ordering import Extent, Region, Regions
+
+
+class _Guard(Fingerprint):
+    """The fingerprint that all watches of the same bytes share, so that many of them take no more memory than one."""
+
+    __slots__ = ("changes",)
+    changes: int  # by the caller
+
+
+class Watch:
+    """One borrower's interest in an array, from now until `close`."""
+
+    __slots__ = ("_changes", "_guard", "_guards", "_region")
+
+    def __init__(self, guards: "Guards", array: NDArray[Any], extent: Extent) -> None:
+        self._guards = guards
+        self._region, self._guard = guards._enter(array, extent)
+        self._changes = self._guard.changes
+
+    def was_changed(self) -> bool:
+        self._guards._look(self._region)
+        return self.was_seen_changed()
+
+    def was_seen_changed(self) -> bool:
+        """With no new look, so any thread may ask."""
+        return self._guard.changes != self._changes
+
+    def close(self) -> None:
+        self._guards._leave(self._region)
+
+
+class ArgumentWatch:
+    """The host arrays of a `map`, which submits its jobs over time. It watches them whenever the caller's code can run.
+
+    An array in `each` is watched only from the first row that has yet to be taken.
+    """
+
+    def __init__(self, shared: Iterable[Any], columns: Iterable[Any]) -> None:
+        self._shared, self._columns = _on_host(shared), _on_host(columns)
+        self._watches: list[tuple[Watch, NDArray[Any]]] = []
+
+    def start(self, taken: int) -> None:
+        for array in (*self._shared, *(column[taken:] for column in self._columns)):
+            if array.size:
+                extent = Extent.of(array.ctypes.data, array.shape, array.strides, array.itemsize)
+                self._watches.append((Watch(current.guards, array, extent), array))
+
+    def check(self) -> None:
+        for watch, array in self._watches:
+            if watch.was_changed():
+                raise changed_error("map", is_tensor=write_counter(array) is not None)
+
+    def stop(self) -> None:
+        while self._watches:
+            self._watches.pop()[0].close()
+
+
+def _on_host(things: Iterable[Any]) -> list[NDArray[Any]]:
+    arrays = []
+    for thing in things:
+        with contextlib.suppress(ArgumentError):  # Its jobs will say so.
+            array = thing if isinstance(thing, np.ndarray) else adopt(thing) if is_array(thing) else None
+            # A kernel and the host may signal each other through a small pinned array.
+            if (
+                isinstance(array, np.ndarray)
+                and not array.dtype.hasobject
+                and (array.nbytes > SMALL or not Pages.under(array))
+            ):
+                arrays.append(array)
+    return arrays
+
+
+class Guards:
+    """The watched arrays of a thread's schedulers. Jobs announce their writes, which are then not the caller's."""
+
+    def __init__(self) -> None:
+        self._regions = Regions()
+        self._guards: dict[Region, _Guard] = {}
+        self._writers: dict[object, tuple[Extent, Callable[[], bool] | None]] = {}
+
+    def begin_write(self, writer: object, extent: Extent, has_begun: Callable[[], bool] | None = None) -> None:
+        """With `has_begun`, the writing is still to come, at a moment that only that can tell."""
+        if writer not in self._writers:
+            for region in self._overlapping(extent) if has_begun is None else ():
+                self._look(region)
+            self._writers[writer] = extent, has_begun
+
+    def end_write(self, writer: object) -> None:
+        extent, has_begun = self._writers.pop(writer)
+        for region in self._overlapping(extent) if has_begun is None or has_begun() else ():
+            self._guards[region].update()
+
+    def raise_version(self, tensor: Any, extent: Extent | None) -> None:
+        """For autograd, which then refuses what it had saved of the tensor. `extent` is None on a GPU."""
+        guards = [self._guards[region] for region in self._overlapping(extent)] if extent else []
+        before = [(guard, guard.count_writes()) for guard in guards if guard.count_writes is not None]
+        borrowing.raise_version(tensor)
+        for guard, writes in before:
+            guard.writes += guard.count_writes() - writes  # type: ignore[operator,misc]
+
+    def _overlapping(self, extent: Extent) -> list[Region]:
+        return self._regions.overlapping(extent) if self._guards else []
+
+    def _enter(self, array: NDArray[Any], extent: Extent) -> tuple[Region, _Guard]:
+        region = self._regions.enter(extent, written=False)
+        if (guard := self._guards.get(region)) is None:
+            guard = self._guards[region] = _Guard(array)
+            guard.changes = 0
+        else:
+            self._look(region)
+            if guard.count_writes is None:
+                guard.count_with(array)
+        return region, guard
+
+    def _leave(self, region: Region) -> None:
+        self._regions.leave(region)
+        if not region.users:
+            del self._guards[region]
+
+    def _look(self, region: Region) -> None:
+        guard = self._guards[region]
+        if guard.update() and not any(
+            (has_begun is None or has_begun()) and extent.overlaps(region.extent)
+            for extent, has_begun in self._writers.values()
+        ):
+            guard.changes += 1
+
+
+class _PerThread(threading.local):
+    """One scheduler's job may write what another's is to read, with `after=` between them."""
+
+    def __init__(self) -> None:
+        self.guards = Guards()
+
+
+current = _PerThread()

@@ -14,6 +14,7 @@ from aiogpu.errors import (
     JobTimeoutError,
     OutOfMemoryError,
     OverloadedError,
+    SetupError,
 )
 from aiogpu.flow.flow import Flow
 from aiogpu.flow.logical import Logical, reduce
@@ -62,6 +63,7 @@ __all__ = [
     "Port",
     "Resident",
     "Scheduler",
+    "SetupError",
     "Stream",
     "StreamState",
     "Trace",

@@ -72,7 +72,7 @@ def _is_drained(dispatcher: Dispatcher) -> bool:
 
 def _clean_up(dispatcher: Dispatcher) -> None:
     dispatcher.compilers.stop()
-    dispatcher.host.workers.stop()
+    dispatcher.host_functions.close()
     for workers in (dispatcher.copiers, dispatcher.helpers):
         workers.stop(wait=True)
     with contextlib.suppress(Error):  # After a fault, nothing can be freed.

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import itertools
 import os
+import threading
 import time
 import weakref
 from collections import Counter
@@ -24,7 +25,7 @@ from aiogpu.ordering import Regions
 from aiogpu.streams.device import Device
 from aiogpu.streams.poller import Poller
 from aiogpu.tasks import routine
-from aiogpu.tasks.host import Host
+from aiogpu.tasks.instances import HostFunctions
 from aiogpu.tasks.ledger import Ledger
 from aiogpu.tasks.recipe import Recipes
 from aiogpu.tasks.task import Task
@@ -73,7 +74,8 @@ class Dispatcher:
         self.new_job: type[Job] = Job
         self.traces: list[Trace] = []
         self.express = express_for(self)
-        self.host = Host()
+        self.host_functions = HostFunctions()
+        self.opening = threading.Lock()  # of a device, which then meets its peers
         self.helpers = Workers("helper", 16)
         self.compilers = Workers("compiler", CORES)
         self.copiers = Workers("copier", 2 * LANES)

@@ -29,6 +29,10 @@ class JobTimeoutError(Error):
     """A job ran for longer than its `timeout`."""
 
 
+class SetupError(Error):
+    """A function's `setup` raised an exception, which is this one's cause."""
+
+
 class DependencyError(Error):
     """A job needed the output of one that failed or was cancelled."""
 

@@ -1,19 +1,22 @@
 """Python functions that have a name, state, a batch size or declared tensors."""
 
 import functools
+import inspect
 import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from aiogpu.arguments import integer, layout, seconds
-from aiogpu.errors import ArgumentError
+from aiogpu.errors import ArgumentError, SetupError
 from aiogpu.kernels.values import show
 
 Declared = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
+
+MOST_INSTANCES = 32
 
 
 class Tensor(NamedTuple):
@@ -24,6 +27,7 @@ class Tensor(NamedTuple):
 class FunctionOptions(TypedDict, total=False):
     name: str | None
     setup: Callable[[], Any] | None
+    instances: int
     max_batch: int | None
     max_wait: float
     inputs: Declared | None
@@ -42,6 +46,7 @@ class Function:
         max_wait: float = 0.005,
         inputs: Declared | None = None,
         outputs: Declared | None = None,
+        instances: int = 1,
     ) -> None:
         if not callable(body) or not (setup is None or callable(setup)):
             raise ArgumentError(f"a function and its setup must be callable, got {show(body)} and {show(setup)}")
@@ -49,6 +54,7 @@ class Function:
         self.body = body
         self.name = name or name_of(body)
         self.setup = setup
+        self.instances = integer("instances", instances, 1, MOST_INSTANCES)
         self.max_batch = 0 if max_batch is None else integer("max_batch", max_batch, 1)
         self.max_wait = 0.0 if max_wait == 0 else seconds("max_wait", max_wait)
         self.inputs, self.outputs = self._tensors(inputs or {}), self._tensors(outputs or {})
@@ -78,20 +84,16 @@ class Function:
     def __repr__(self) -> str:
         return f"<Function {self.name}>"
 
-    def bind(self, states: "States", settle: Callable[[], object]) -> Callable[..., Any]:
-        """With the state of one device. `settle` waits for the setup's work, since other streams will use it."""
-        if self.setup is None:
-            return self.body
-        if self not in states:
-            with self._setting_up:
-                if self not in states:
-                    state = self.setup()
-                    settle()
-                    states[self] = state
-        return functools.partial(self.body, states[self])
-
-
-States = weakref.WeakKeyDictionary[Function, Any]  # what each `setup` has built, for as long as its function lives
+    def set_up(self, finish: Callable[[], object]) -> Any:
+        """The state of one instance. `finish` waits for its GPU work. Loaders take turns: few are thread-safe."""
+        assert self.setup is not None
+        with self._setting_up:
+            try:
+                state = self.setup()
+            except Exception as error:
+                raise SetupError(f"the setup of {self.name} failed: {type(error).__name__}: {error}") from error
+            finish()
+        return state
 
 
 @overload
@@ -99,7 +101,8 @@ def function(body: Callable[..., Any], /) -> Function: ...
 @overload
 def function(**options: Unpack[FunctionOptions]) -> Callable[[Callable[..., Any]], Function]: ...
 def function(body: Any = None, /, **options: Unpack[FunctionOptions]) -> Any:
-    """Names a function. `setup` runs once on each device, and what it returns is the function's first argument.
+    """Names a function. Up to `instances` calls run at once on a device. `setup` runs once for each instance, and
+    what it returns is the function's first argument.
 
     With `max_batch`, concurrent calls are stacked along their first axis, up to that many rows, and none is held back
     for more than `max_wait` seconds. `inputs` and `outputs` map names to `(shape, dtype)`, for a server's `/v2`.
@@ -109,3 +112,44 @@ def function(body: Any = None, /, **options: Unpack[FunctionOptions]) -> Any:
 
 def name_of(work: object) -> str:
     return work.name if isinstance(work, Function) else getattr(work, "__name__", None) or type(work).__name__
+
+
+def identity(work: Any) -> object:
+    """The object that stands for a callable. Calls that have the same one may share state, so they conflict.
+
+    It is the code of a plain function, since lambdas and closures are made anew for each call, and the object of a
+    method. The result can be weakly referenced.
+    """
+    while True:
+        if isinstance(work, Function):
+            if work.setup is not None or work.instances > 1:
+                return work
+            work = work.body
+        elif isinstance(work, functools.partial):
+            work = work.func
+        elif isinstance(work, FunctionType):
+            if not hasattr(work, "__wrapped__"):  # All that one decorator makes have the same code.
+                return work.__code__
+            work = work.__wrapped__
+        elif isinstance(work, MethodType | BuiltinMethodType) and not isinstance(work.__self__, ModuleType | None):
+            work = work.__self__
+        else:
+            return work if type(work).__weakrefoffset__ else type(work)
+
+
+def check_callable(work: Any) -> None:
+    """Refuses a function whose body would not run when it is called."""
+    body = work.body if isinstance(work, Function) else work
+    if inspect.iscoroutinefunction(body):
+        raise ArgumentError(f"{name_of(work)} is a coroutine function; a job must be a plain function")
+    if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
+        raise ArgumentError(f"{name_of(work)} is a generator function; a job must be a plain function")
+
+
+def check_returned(returned: object, label: str) -> None:
+    """Refuses a result whose work would be done later, outside the job."""
+    if inspect.iscoroutine(returned):
+        returned.close()
+        raise ArgumentError(f"{label} returned a coroutine; a job must be a plain function")
+    if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+        raise ArgumentError(f"{label} returned a generator, whose work would run after the job; return a list")

@@ -15,7 +15,7 @@ from aiogpu.backends.discovery import device_names, find_backends
 from aiogpu.dispatcher import Dispatcher, Settings
 from aiogpu.errors import ArgumentError, DeviceFaultError
 from aiogpu.flow.flow import Flow
-from aiogpu.functions import name_of
+from aiogpu.functions import Function, name_of
 from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.graph import Graph
 from aiogpu.graphs.replay import replay
@@ -33,6 +33,7 @@ from aiogpu.streams import foreign
 from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
 from aiogpu.tasks import chain, routine
+from aiogpu.tasks.function import set_up
 from aiogpu.tasks.options import JobOptions
 from aiogpu.tracing import Trace
 from aiogpu.workers import all_of
@@ -131,19 +132,26 @@ class Scheduler:
         job._task = recipe.make(job, args)
         return job
 
-    async def map(self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any) -> list[Any]:
+    def map(
+        self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any
+    ) -> Coroutine[Any, Any, list[Any]]:
         """One job for each item of the `each` arguments. It takes the options of `submit`, and keeps the order."""
-        return await mapping.Run(self._admitted(), work, args, options, return_exceptions).gather()
+        return mapping.gather(self._admitted, work, args, options, return_exceptions)
 
     def imap(self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any) -> AsyncIterator[Any]:
         """As `map`, but it yields the results as they come, and reads only so far ahead."""
         return mapping.Run(self._admitted(), work, args, options, return_exceptions).stream()
 
-    async def compile(self, kernel: Kernel) -> list[Parameter]:
-        """Compiles a kernel and loads it on every device."""
+    async def compile(self, kernel: Kernel | Function) -> list[Parameter]:
+        """Compiles a kernel and loads it on every device. For a function, it runs `setup` for every instance."""
         dispatcher = self._admitted()
+        if isinstance(kernel, Function):
+            places = [(device, each) for device in dispatcher.devices for each in device.functions.of(kernel).all]
+            setups = [dispatcher.spawn(set_up(kernel, *place)) for place in places]
+            await routine.Wait(dispatcher, "compile", lambda: all_of(setups)).enter_as_job()
+            return []
         if not isinstance(kernel, Kernel):
-            raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
+            raise ArgumentError(f"compile takes a Kernel or a Function, got {show(kernel)}")
         loads = [device.library.load(kernel) for device in dispatcher.devices]
         loaded = await routine.Wait(dispatcher, "compile", lambda: all_of(loads)).enter_as_job()
         return list(loaded[0].program.signature.parameters)

@@ -5,6 +5,7 @@ They are daemons, unlike those of `concurrent.futures`, so that a call stuck beh
 
 import asyncio
 import contextlib
+import logging
 import os
 import threading
 import traceback
@@ -16,6 +17,8 @@ from typing import Any, ClassVar, TypeVar
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+_log = logging.getLogger("aiogpu")
 
 
 class _Call(asyncio.Future[T]):
@@ -78,8 +81,8 @@ class Workers:
         try:
             outcome, failed = call[0](*call[1]), False
         except BaseException as error:
-            if future is None:
-                raise
+            if future is None:  # The thread goes on, since later calls would otherwise wait for ever.
+                _log.exception("a call failed on the thread %s", self._name)
             outcome, failed = deliverable(error), True
         finally:
             call.clear()  # The memory that the call held is free by the time that its caller hears of the end.

@@ -1,5 +1,6 @@
 """What the CUDA backend makes of drivers and streams that no test machine has."""
 
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from aiogpu import CompileError, Error, Kernel, Scheduler
 from aiogpu.backends import discovery
 from aiogpu.backends.interface import Unit
 from aiogpu.kernels.program import build
+from aiogpu_service.commands import doctor
 
 SOURCE = "__global__ void k(int* x) { *x = 1; }"
 
@@ -22,6 +24,20 @@ def test_a_driver_that_lacks_our_calls_is_refused(monkeypatch):
     monkeypatch.setattr(discovery, "driver_version", lambda: 12020)
     with pytest.raises(Error, match="driver 550"):
         discovery.find_backends(None)
+
+
+@pytest.mark.parametrize(
+    ("driver", "capabilities", "extra"),
+    [(13000, [90], "cu13"), (13000, [90, 70], "cu12"), (13010, [75], "cu13"), (12080, [90], "cu12"), (None, [], "cpu")],
+)
+def test_the_advised_extra_can_compile_for_every_gpu(monkeypatch, driver, capabilities, extra):
+    monkeypatch.setattr(discovery, "driver_version", lambda: driver)
+    monkeypatch.setattr(discovery, "_capabilities", lambda: capabilities)
+    assert f"[{extra}]" in doctor._install()
+    if driver is not None:
+        monkeypatch.setitem(sys.modules, "aiogpu.backends.cuda", None)
+        with pytest.raises(Error, match=rf"aiogpu\[{extra}\]"):
+            discovery.device_count()
 
 
 def test_a_system_that_maps_pinned_memory_elsewhere_is_refused(cuda):

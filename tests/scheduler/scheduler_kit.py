@@ -70,7 +70,7 @@ async def warm(scheduler):
 async def all_held(scheduler, target=None):
     """Holds every compute stream of the first device. One of the jobs writes `target`."""
     async with contextlib.AsyncExitStack() as stack:
-        for number, _ in enumerate(scheduler.devices[0].compute_streams):
+        for number, _ in enumerate(scheduler.devices[0].computes.streams):
             await stack.enter_async_context(held(scheduler, None if number else target, device=0))
         yield
 

@@ -189,7 +189,8 @@ async def test_uses_orders_what_a_closure_reaches(scheduler, device, n):
 
 async def test_independent_functions_run_at_the_same_time(scheduler, device):
     meeting, weights = threading.Barrier(3, timeout=PATIENCE), ramp(LARGE)
-    jobs = [scheduler.submit(lambda _: meeting.wait(), read(weights), device=device) for _ in range(3)]
+    meet = aiogpu.function(instances=1 if device else 3)(lambda _: meeting.wait())
+    jobs = [scheduler.submit(meet, read(weights), device=device) for _ in range(3)]
     assert sorted(await asyncio.gather(*jobs)) == [0, 1, 2]
 
 
@@ -331,8 +332,9 @@ async def test_setup_runs_once_for_each_device(pair):
 async def test_a_setup_that_fails_is_tried_again(scheduler, device):
     attempts = [lambda: "ready", fail]
     model = aiogpu.function(setup=lambda: attempts.pop()())(lambda state: state)
-    with pytest.raises(KeyError, match="no such thing"):
+    with pytest.raises(aiogpu.SetupError, match="no such thing") as caught:
         await scheduler.submit(model, device=device)
+    assert type(caught.value.__cause__) is KeyError
     assert [await scheduler.submit(model, device=device) for _ in range(2)] == ["ready", "ready"]
 
 

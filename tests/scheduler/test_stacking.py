@@ -20,9 +20,10 @@ FOR_EVER = 3600
 class Doubler:
     """Notes the size of each batch. One that starts with 0 waits for the gate, and one with a negative row raises."""
 
-    def __init__(self, max_batch=8, max_wait=FOR_EVER):
+    def __init__(self, max_batch=8, max_wait=FOR_EVER, instances=1):
         self.sizes, self.started, self.gate = [], threading.Event(), threading.Event()
-        self.function = aiogpu.function(name="double", max_batch=max_batch, max_wait=max_wait)(self.double)
+        options = {"max_batch": max_batch, "max_wait": max_wait, "instances": instances}
+        self.function = aiogpu.function(name="double", **options)(self.double)
 
     def double(self, x, factor=2):
         values = np.array(x.tolist())
@@ -77,8 +78,18 @@ async def test_calls_gather_while_a_batch_runs(scheduler):
     assert doubler.sizes == [1, 4]
 
 
-async def test_the_wait_is_bounded(scheduler):
-    doubler = Doubler(max_wait=0.01)
+async def test_calls_go_on_gathering_while_no_instance_is_free(scheduler):
+    doubler, jobs = Doubler(max_wait=0.001), []
+    async with doubler.busy(scheduler):
+        for n in range(1, 6):
+            jobs.append(scheduler.submit(doubler.function, rows(n)))
+            await asyncio.sleep(0.005)
+    await asyncio.gather(*jobs)
+    assert doubler.sizes == [1, 5]
+
+
+async def test_the_wait_for_a_free_instance_is_bounded(scheduler):
+    doubler = Doubler(max_wait=0.01, instances=2)
     async with doubler.busy(scheduler) as first:
         assert (await scheduler.submit(doubler.function, rows(1)))[0, 0] == 2
         assert not first.done()
@@ -158,7 +169,7 @@ async def test_every_call_ends_when_the_scheduler_is_abandoned():
 async def test_a_setup_that_fails_fails_every_call(scheduler):
     broken = aiogpu.function(max_batch=4, setup=lambda: 1 / 0)(lambda _, x: x)
     results = await asyncio.gather(*(scheduler.submit(broken, rows(1)) for _ in range(3)), return_exceptions=True)
-    assert [type(each) for each in results] == [ZeroDivisionError] * 3
+    assert [(type(each), type(each.__cause__)) for each in results] == [(aiogpu.SetupError, ZeroDivisionError)] * 3
 
 
 @pytest.mark.parametrize(

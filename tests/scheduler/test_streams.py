@@ -28,7 +28,7 @@ def moved(scheduler):
 
 async def test_jobs_take_the_streams_of_all_devices_in_turn(pair):
     await warm(pair)
-    streams, used = [stream for device in pair.devices for stream in device.compute_streams], []
+    streams, used = [stream for device in pair.devices for stream in device.computes.streams], []
     for _ in range(2 * len(streams)):
         await (job := double(pair, ones()))
         assert job.stream in pair.devices[job.device].compute_streams
@@ -75,7 +75,7 @@ async def test_large_copies_take_the_transfer_streams_in_turn_while_kernels_run(
         data = [await scheduler.upload(ones(LARGE)) for _ in streams]
         assert all(stream.elapsed > earlier for stream, earlier in zip(streams, before, strict=True))
         assert np.all(await data[0].get() == 1)
-        assert not any(stream.done() for stream in scheduler.devices[0].compute_streams)
+        assert not any(stream.done() for stream in scheduler.devices[0].computes.streams)
 
 
 @pytest.mark.parametrize("home", [0, 1])
@@ -281,7 +281,7 @@ async def test_one_stream_does_everything():
         results = await soon(asyncio.gather(*(double(scheduler, x) for x in arrays)))
         assert np.all(np.concatenate(results) == 24)
         assert device.transfer_streams == ()
-        assert {job.stream for job in jobs} == set(device.compute_streams)
+        assert {job.stream for job in jobs} == set(device.computes.streams)
 
 
 async def test_the_first_jobs_of_a_kernel_take_every_stream(pair):
@@ -290,4 +290,4 @@ async def test_the_first_jobs_of_a_kernel_take_every_stream(pair):
         kernel = Kernel(f"__global__ void fresh(float* y) {{ *y = {number}; }}")
         jobs = [pair.submit(kernel, aiogpu.out(1, "float32"), threads=1) for _ in range(48)]
         await asyncio.gather(*jobs)
-        assert {job.stream for job in jobs} == {stream for device in pair.devices for stream in device.compute_streams}
+        assert {job.stream for job in jobs} == {stream for device in pair.devices for stream in device.computes.streams}

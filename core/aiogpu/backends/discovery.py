@@ -1,12 +1,17 @@
 """From the names of devices to their backends. This blocks, the first time for as long as CUDA takes to start."""
 
+import contextlib
 import ctypes
 import importlib.util
 import logging
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterable
+from pathlib import Path
 from types import ModuleType
+from typing import cast
 
 from aiogpu.backends.cpu import CpuBackend
 from aiogpu.backends.interface import Backend
@@ -14,15 +19,34 @@ from aiogpu.errors import ArgumentError, Error
 from aiogpu.kernels.values import show
 
 OLDEST_DRIVER = 12040  # the first with `cuFuncLoad`, `cuFuncGetParamInfo` and WHILE nodes
+_OLDEST_FOR_CUDA_13 = 75  # Turing
 _NAME = re.compile(r"cpu|cuda(?::[0-9]{1,4})?")
 
 _log = logging.getLogger("aiogpu")
 
 
 def device_count() -> int:
-    """The number of GPUs that this process can use."""
-    cuda = _cuda()
-    return 0 if cuda is None else int(cuda.count_gpus())
+    """The number of GPUs that this process can use. It does not start CUDA, so the process may still fork."""
+    return 0 if _cuda() is None else len(_capabilities())
+
+
+def _capabilities() -> list[int]:
+    """The compute capability of each GPU, as 90 for 9.0."""
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py"))]
+    probe = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if probe.returncode:
+        raise Error(f"starting CUDA failed with {probe.stderr.strip()}")
+    return list(map(int, probe.stdout.split()))
+
+
+def fitting_extra() -> str:
+    """The extra to install on this machine. CUDA 13 needs driver 580, and cannot compile for a GPU before Turing."""
+    if (version := driver_version()) is None:
+        return "cpu"
+    with contextlib.suppress(Error):
+        if min(_capabilities(), default=_OLDEST_FOR_CUDA_13) < _OLDEST_FOR_CUDA_13:
+            return "cu12"
+    return "cu13" if version >= 13000 else "cu12"
 
 
 def device_names(devices: str | Iterable[str] | None) -> list[str] | None:
@@ -41,7 +65,8 @@ def device_names(devices: str | Iterable[str] | None) -> list[str] | None:
 
 def find_backends(names: list[str] | None) -> list[Backend]:
     if names is None:
-        names = [f"cuda:{ordinal}" for ordinal in range(device_count())]
+        cuda = _cuda()
+        names = [f"cuda:{ordinal}" for ordinal in range(0 if cuda is None else cuda.count_gpus())]
         if not names:
             _log.warning("no NVIDIA GPU was found, so aiogpu runs jobs on the CPU device")
     return [_backend(name) for name in names or ["cpu"]]
@@ -52,8 +77,10 @@ def _backend(name: str) -> Backend:
         return CpuBackend()
     if (cuda := _cuda()) is None:
         raise ArgumentError(f'there is no {name}: this machine has no NVIDIA driver (the CPU device is "cpu")')
-    backend: Backend = cuda.CudaBackend(int(name.partition(":")[2] or 0))
-    return backend
+    backend = cuda.CudaBackend(int(name.partition(":")[2] or 0))
+    if backend.capability < _OLDEST_FOR_CUDA_13 and _built_for() >= 13:
+        raise Error(f"cuda-python is for CUDA {_built_for()}, which cannot compile for the {backend.name}: {_fix()}")
+    return cast(Backend, backend)
 
 
 def driver_version() -> int | None:
@@ -73,15 +100,24 @@ def _cuda() -> ModuleType | None:
         return None
     if version < OLDEST_DRIVER:
         raise Error("this machine's NVIDIA driver is too old: install driver 550 or later, or set AIOGPU_DEVICES=cpu")
-    major = min(version // 1000, 13)
-    fix = f"install aiogpu[cu{major}] (in its checkout, `pip install '.[cu{major}]'`), or set AIOGPU_DEVICES=cpu"
+    # Streams that share a hardware queue wait for each other, and by default there are only eight.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     try:
-        cuda = importlib.import_module("aiogpu.backends.cuda")
-        built_for = importlib.import_module("cuda.bindings.driver").CUDA_VERSION // 1000
+        cuda, built_for = importlib.import_module("aiogpu.backends.cuda"), _built_for()
     except Exception as error:
-        raise Error(f"this machine has an NVIDIA driver, but cuda-python does not load ({error}): {fix}") from error
-    if built_for > version // 1000:
-        raise Error(f"cuda-python is for CUDA {built_for}, but the driver supports only CUDA {major}: {fix}")
+        problem = f"this machine has an NVIDIA driver, but cuda-python does not load ({error})"
+        raise Error(f"{problem}: {_fix()}") from error
+    if built_for > (major := version // 1000):
+        raise Error(f"cuda-python is for CUDA {built_for}, but the driver supports only CUDA {major}: {_fix()}")
     if importlib.util.find_spec("cupy") is None:
-        raise Error(f"this machine has an NVIDIA driver, but CuPy is missing: {fix}")
+        raise Error(f"this machine has an NVIDIA driver, but CuPy is missing: {_fix()}")
     return cuda
+
+
+def _built_for() -> int:
+    return int(importlib.import_module("cuda.bindings.driver").CUDA_VERSION // 1000)
+
+
+def _fix() -> str:
+    extra = fitting_extra()
+    return f"install aiogpu[{extra}] (in its checkout, `pip install '.[{extra}]'`), or set AIOGPU_DEVICES=cpu"

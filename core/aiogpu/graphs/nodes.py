@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from aiogpu.backends.interface import GraphBuilder
 from aiogpu.errors import ArgumentError, CompileError, DeviceFaultError
-from aiogpu.functions import Function
+from aiogpu.functions import Function, check_callable
 from aiogpu.graphs.blueprint import Addresses, Operation, Slot, blaming, is_function, launcher_of, order
 from aiogpu.graphs.series import Series, series_of
 from aiogpu.graphs.wrapping import Wrapping, row
-from aiogpu.tasks.function import presented
+from aiogpu.tasks.function import set_up
+from aiogpu.tasks.python_call import presented
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -47,7 +48,12 @@ async def build(device: "Device", operations: Sequence[Operation], fill: Callabl
             fill(builder)
             return builder.finish()
 
-    if any(map(is_function, operations)):  # CuPy may load kernels.
+    functions = [each.step.work for each in operations if each.step is not None and is_function(each)]
+    for work in functions:
+        check_callable(work)
+        if isinstance(work, Function):
+            await set_up(work, device, device.functions.of(work).all[0])
+    if functions:  # CuPy may load kernels.
         await device.lull()
     return await device.offload(build_now)
 
@@ -117,8 +123,7 @@ def _add_function(
             array = device.backend.array(address(value), value.source.shape, value.source.dtype, None, None)
             values[position] = presented(array, None, operation.modes[position] or 0)
     if isinstance(work, Function):
-        with contextlib.closing(device.backend.create_queue()) as queue, queue.current():
-            work = work.bind(device.states, queue.synchronize)
+        work = device.functions.of(work).all[0].bound(work)
     try:
         return builder.call(work, values, after)
     except DeviceFaultError:

@@ -1,12 +1,13 @@
 """The arguments of a job that are on a device already: other libraries' arrays, and addresses in a resident."""
 
-import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import ArgumentError, ClosedError
 from aiogpu.kernels.signature import Address
 from aiogpu.memory import transfers
-from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.foreign import GpuArray, cuda_backend
 from aiogpu.memory.operands import Operand
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ, Extent
@@ -15,6 +16,8 @@ from aiogpu.streams import foreign
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
+
+_SAMPLE_TIME = 30e-6  # within which a sample arrives, unless the copy engine is busy
 
 
 class Signal(Operand):
@@ -33,7 +36,15 @@ class Signal(Operand):
 
 
 class DeviceArray(Operand):
+    """An array of CuPy's, PyTorch's or another library's on a GPU, which a job uses where it is.
+
+    The caller may refill it before the job has read it, and nothing can prevent that. So `watch` takes a sample in the
+    caller's stream, and `resample` another: after the job, or just before it if the job may write the array itself.
+    """
+
     is_copied = False
+    sample: Any = None
+    is_resampled = False
 
     def __init__(self, array: GpuArray, mode: int) -> None:
         if mode != READ and not array.is_writable:  # Unlike on the host, a write could not be noticed afterwards.
@@ -41,7 +52,7 @@ class DeviceArray(Operand):
         self.array = array
         self.mode = mode
         self.address, self.shape, self.dtype = array.address, array.shape, array.dtype
-        self.nbytes = math.prod(array.shape) * array.dtype.itemsize
+        self.nbytes = array.nbytes
 
     def extent(self) -> Extent:
         if self.array.strides is None:
@@ -52,11 +63,32 @@ class DeviceArray(Operand):
         return self.extent(), self.array.strides and (self.shape, self.array.strides)
 
     def borrow(self, task: "Task") -> None:
+        regions = task.dispatcher.regions
+        self._is_produced = bool(regions.any_written) and regions.is_being_written(self.extent())
         self.order(task, self.mode)
         ordinal, streams = self.array.ordinal, self.array.streams
         others = (each.array for each in task.operands or () if type(each) is DeviceArray and each is not self)
         if all(other.ordinal != ordinal or other.streams.keys() != streams.keys() for other in others):
             foreign.follow_streams(task, task.dispatcher.device_on(ordinal), streams)
+
+    def watch(self, task: "Task") -> None:
+        """After `borrow`. It does nothing where earlier work, of jobs or of `after=`, may still have to write it."""
+        barrier = task.dispatcher.ledger.barrier
+        if self._is_produced or task.follows_hidden_writes or not self.nbytes or (barrier and not barrier.ended):
+            return
+        sample = cuda_backend().Sample(self.array)
+        if sample.take(next(iter(self.array.streams))):
+            self.sample, self.was_changed = sample, lambda: sample.differs and not self._may_change_for(task)
+
+    def _may_change_for(self, task: "Task") -> bool:
+        """Whether the job also writes it under another name, or signals to the caller and back while it runs."""
+        others = (each for each in task.operands or () if type(each) is DeviceArray and each is not self)
+        is_aliased = any(each.mode != READ and each.extent().overlaps(self.extent()) for each in others)
+        return is_aliased or (self.mode == READ and task.talks_to_the_host)
+
+    def release(self) -> None:
+        self.sample = self.was_changed = None
+        super().release()
 
     def pack(self) -> None:
         """Has it copied, because a kernel cannot take it as it lies."""
@@ -65,6 +97,31 @@ class DeviceArray(Operand):
 
     async def fill(self, device: "Device", block: Block, task: "Task") -> None:
         await transfers.repack(device, self.array, block, task, gather=True)
+        if waiting := resample(task, [self]):
+            await waiting()
 
     async def collect(self, device: "Device", block: Block) -> None:
         await transfers.repack(device, self.array, block, None, gather=False)
+
+
+def resample_inputs(task: "Task", *, has_run: bool) -> foreign.Waiting | None:
+    """For the arrays whose second sample is due now. None if `was_changed` can tell already."""
+    arrays = [each for each in task.operands or () if type(each) is DeviceArray and (each.mode == READ) == has_run]
+    return resample(task, arrays) if arrays else None
+
+
+def resample(task: "Task", arrays: Sequence[DeviceArray]) -> foreign.Waiting | None:
+    samples, dispatcher, until = [each.sample for each in arrays if each.sample is not None], task.dispatcher, 0.0
+    for array in arrays:
+        if array.sample is not None and not array.is_resampled:
+            array.is_resampled, device = True, dispatcher.device_on(array.array.ordinal)
+            device.call(array.sample.take_again)
+            until = clock() + _SAMPLE_TIME if device.is_calm else 0.0
+
+    def are_complete() -> bool:
+        return all(sample.is_complete for sample in samples)
+
+    while not are_complete():
+        if clock() > until:
+            return lambda: dispatcher.poller.until(are_complete)
+    return None

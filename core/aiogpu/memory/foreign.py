@@ -1,6 +1,9 @@
 """Arrays of other libraries, as NumPy arrays or as descriptions of GPU memory."""
 
 import ctypes
+import functools
+import importlib
+import math
 import sys
 from typing import Any, NamedTuple
 
@@ -36,6 +39,16 @@ class GpuArray(NamedTuple):
     streams: dict[int, object]  # whose work may still be making it, as `current_streams` gives them
     is_writable: bool = True
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@functools.cache
+def cuda_backend() -> Any:
+    """The package, which only a machine with a GPU can import."""
+    return importlib.import_module("aiogpu.backends.cuda")
+
 
 def is_array(thing: object) -> bool:
     """Of any library. From NumPy 2.6 on, scalars speak DLPack too."""
@@ -45,6 +58,11 @@ def is_array(thing: object) -> bool:
 def is_tensor(thing: object) -> bool:
     torch = imported("torch")
     return torch is not None and isinstance(thing, torch.Tensor)
+
+
+def is_jax_array(thing: object) -> bool:
+    jax = imported("jax")
+    return jax is not None and isinstance(thing, jax.Array)
 
 
 def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
@@ -65,6 +83,19 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
 
 
 def to_host(array: Any) -> NDArray[Any]:
+    """For the result of a job that has ended. It blocks, but unlike the default stream, waits for no other job."""
+    cupy = imported("cupy")
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        ordinal = array.data.device_id
+    elif is_tensor(array) and array.is_cuda:
+        ordinal = array.device.index
+    else:
+        return to_host_in_current_stream(array)
+    with cuda_backend().private_stream(ordinal):
+        return to_host_in_current_stream(array)
+
+
+def to_host_in_current_stream(array: Any) -> NDArray[Any]:
     """Blocks until the current stream has made it."""
     refuse_mask(array, "returned here")
     if is_tensor(array):
@@ -107,6 +138,7 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
 
 def _from_dlpack(thing: Any) -> NDArray[Any] | GpuArray:
     export = _Export(thing)
+    export.is_writable = not is_jax_array(thing)  # It does not say so, but caches its values.
     if thing.__dlpack_device__()[0] not in _DLPACK_GPU:
         array = np.from_dlpack(export)
         if not export.is_writable:
@@ -123,7 +155,8 @@ def _from_interface(interface: dict[str, Any], owner: object) -> GpuArray:
 
     (address, is_read_only), stream = interface["data"], interface.get("stream")
     # CuPy would copy an array that is not on its current device, and block on a stream if it were told of one.
-    with cupy.cuda.Device(cupy.cuda.runtime.pointerGetAttributes(address).device if address else None):
+    ordinal = cupy.cuda.runtime.pointerGetAttributes(address).device if address else cupy.cuda.runtime.getDevice()
+    with cuda_backend().context_of(ordinal):
         array = _from_cupy(cupy.asarray(_Interface({**interface, "stream": None}, owner)))
     return array._replace(streams=array.streams if stream is None else {stream: owner}, is_writable=not is_read_only)
 
@@ -141,7 +174,7 @@ class _Export:
         capsule = self._exporter.__dlpack__(**options)
         if _capsule_is(capsule, _VERSIONED):
             flags = ctypes.c_uint64.from_address(_capsule_address(capsule, _VERSIONED) + _FLAGS_OFFSET)
-            self.is_writable = not flags.value & _READ_ONLY_OR_COPIED
+            self.is_writable &= not flags.value & _READ_ONLY_OR_COPIED
         return capsule
 
 

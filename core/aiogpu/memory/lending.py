@@ -1,12 +1,11 @@
 """DLPack export of `Data`. While the consumer's array lives, the data stays on its device and its jobs go there."""
 
 import contextlib
-import importlib
 import weakref
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import BusyError
-from aiogpu.memory.foreign import current_streams
+from aiogpu.memory.foreign import cuda_backend, current_streams
 from aiogpu.memory.locks import is_locked
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import WRITE, Extent, Region
@@ -58,7 +57,7 @@ def export(data: "Data", stream: int | None, options: dict[str, Any]) -> Any:
             marker.wait()
         return array.__dlpack__(**options)
     if stream != _NO_STREAM:
-        importlib.import_module("aiogpu.backends.cuda").hold_foreign(stream or 0, device.backend.ordinal, markers)
+        cuda_backend().hold_foreign(stream or 0, device.backend.ordinal, markers)
     return array.__dlpack__(stream=_NO_STREAM, **options)
 
 

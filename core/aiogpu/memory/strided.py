@@ -21,19 +21,17 @@ class Repacker:
 
     def is_brief(self, array: GpuArray, gather: bool) -> bool:
         is_known = array.strides is None or _form(array, gather) in self._forms
-        return is_known and math.prod(array.shape) * array.dtype.itemsize <= _BRIEF
+        return is_known and array.nbytes <= _BRIEF
 
     def copy(self, queue: Queue, array: GpuArray, block: Block, gather: bool) -> None:
         itemsize, backend = array.dtype.itemsize, self._backend
         if array.strides is None:
             ends = (block.address, array.address) if gather else (array.address, block.address)
-            queue.copy(*ends, math.prod(array.shape) * itemsize)
+            queue.copy(*ends, array.nbytes)
             return
-        import cupy
-
         unit = math.gcd(8, itemsize, array.address, *array.strides)  # as integers, since CuPy cannot copy every dtype
         shape, dtype = (*array.shape, itemsize // unit), np.dtype(f"u{unit}")
-        with cupy.cuda.Device(backend.ordinal), cupy.cuda.Stream.from_external(queue):
+        with queue.current():
             strided = backend.array(array.address, shape, dtype, (*array.strides, unit), array.owner)
             packed = backend.array(block.address, shape, dtype, None, block)
             target, source = (packed, strided) if gather else (strided, packed)

@@ -5,18 +5,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aiogpu.backends.interface import Backend, Marker
+from aiogpu.backends.interface import Backend, Marker, Queue
 from aiogpu.errors import DeviceFaultError
-from aiogpu.functions import States
 from aiogpu.kernels.library import Library
 from aiogpu.memory.budget import Budget
 from aiogpu.memory.pages import Pages
-from aiogpu.memory.scratch import SCRATCH_SIZE, Scratch
+from aiogpu.memory.scratch import JOB_SCRATCH, SCRATCH_SIZE, Scratch
 from aiogpu.memory.strided import Repacker
-from aiogpu.streams import foreign, nvtx
+from aiogpu.streams import foreign, nvtx, peers
 from aiogpu.streams.flight import Flight
+from aiogpu.streams.function_streams import FunctionStream, FunctionStreams
 from aiogpu.streams.rotation import Rotation
 from aiogpu.streams.stream import Stream
+from aiogpu.tasks.instances import Functions
 from aiogpu.workers import Workers
 
 if TYPE_CHECKING:
@@ -84,14 +85,14 @@ class Device:
         self.library = Library(self)
         self.repacker = Repacker(backend)
         self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
-        self.last_function_stream: Stream | None = None  # Its thread is the quickest to wake, and its caches are warm.
-        self.states = States()
+        self.function_streams = FunctionStreams(self)  # Each joins `compute_streams` when it is opened.
+        self.functions = Functions(self.function_streams)
+        self._unreachable: set[Device] = set()  # peers from which a direct copy has failed its test
         self.series: dict[object, Series] = {}  # by their launchers, the most recently used last
         self.tenancies: set[Tenancy] = set()  # of residents
         self.is_open = False
         self.fault: DeviceFaultError | None = None
         self._driver = Workers(f"device {index}")
-        self._open_lock = threading.Lock()
         self._undo: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:
@@ -111,8 +112,8 @@ class Device:
 
     def can_access(self, other: "Device | int") -> bool:
         """Whether copies between the two go directly, not through the host."""
-        backend = self.dispatcher.device_at(other).backend
-        return backend.kind == self.backend.kind and self.backend.can_access(backend)
+        other = self.dispatcher.device_at(other)
+        return self.backend.can_access(other.backend) and other not in self._unreachable
 
     @property
     def barrier_up(self) -> bool:
@@ -128,7 +129,9 @@ class Device:
     async def synchronize_streams(self, streams: Sequence[Stream], tasks: Sequence["Task"] = ()) -> None:
         self.dispatcher.check()
         self.dispatcher.hurry()
-        waits = [foreign.after_marker(self, stream.queue.mark) for stream in streams if self.is_open]
+        # A function may be capturing a graph in its stream, which a marker would spoil.
+        marked = [each for each in streams if self.is_open and not (isinstance(each, FunctionStream) and each.users)]
+        waits = [foreign.after_marker(self, stream.queue.mark) for stream in marked]
         flying = [task for stream in streams for flight in stream.flights for task in flight.tasks]
         await self.dispatcher.join([*tasks, *flying])
         for wait in filter(None, waits):
@@ -158,16 +161,22 @@ class Device:
         (self._driver.post if self._driver.backlog else operator.call)(function, *args)
 
     def _call_and_wake(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
-        function(*args)
-        if len(self._driver.backlog) == 1:
+        try:
+            function(*args)
+        except Exception as error:  # Whoever waits for this call would never hear of it.
+            self.note_fault(error)
+        if len(self._driver.backlog) == 1 or self.fault is not None:
             self.dispatcher.wake_from_thread()
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         """For a driver call that is slow in itself."""
+        return await self.offload_to(self.dispatcher.helpers, function, *args)
+
+    async def offload_to(self, workers: Workers, function: Callable[..., T], *args: Any) -> T:
         hazard = object()
         self.gpu.hazards.add(hazard)
         try:
-            return await self.dispatcher.helpers.run(function, *args)
+            return await workers.run(function, *args)
         finally:
             self.gpu.hazards.discard(hazard)
 
@@ -190,15 +199,21 @@ class Device:
     def look_for_fault(self) -> None:
         try:
             self.backend.check()
-        except DeviceFaultError as fault:
-            self.fault = fault
+        except Exception as error:
+            self.note_fault(error)
+
+    def note_fault(self, error: Exception) -> None:
+        """For an error after which the counters of its streams may never move. The loop then ends every await."""
+        self.fault = error if isinstance(error, DeviceFaultError) else DeviceFaultError.caused_by(str(error))
 
     async def open(self) -> None:
         if not self.is_open:
             await self.offload(self.open_now)
 
     def open_now(self) -> None:
-        with self._open_lock:
+        if self.is_open:
+            return
+        with self.dispatcher.opening:
             if not self.is_open:
                 try:
                     self._open()
@@ -217,14 +232,39 @@ class Device:
         undo.append(pages.unpin)
         mirror = backend.allocate(scratch_total)
         undo.append(lambda: backend.free(mirror))
-        view = memoryview(pages)
         for n, stream in enumerate(self.streams):
-            start, counter = min(n * SCRATCH_SIZE, scratch_total), scratch_total + n * _COUNTER_SPACING
-            stop = min(start + SCRATCH_SIZE, scratch_total)
-            stream.scratch = Scratch(view[start:stop], pages.address + start, mirror + start)
-            stream.counter, stream.counter_address = view[counter : counter + 8].cast("Q"), pages.address + counter
-            stream.queue = backend.create_queue()
-            undo.append(stream.queue.close)
+            start = min(n * SCRATCH_SIZE, scratch_total)
+            scratch = range(start, min(start + SCRATCH_SIZE, scratch_total))
+            self._equip(stream, backend.create_queue(), pages, scratch, scratch_total + n * _COUNTER_SPACING, mirror)
+        for other in (each for each in self.dispatcher.devices if each.is_open):
+            for source, target in ((self, other), (other, self)):
+                if target.can_access(source) and not peers.connect(source.backend, target.backend, pages):
+                    target._unreachable.add(source)
+
+    def _equip(self, stream: Stream, queue: Queue, pages: Pages, scratch: range, counter: int, mirror: int) -> None:
+        """`scratch` and `counter` are offsets in `pages`."""
+        self._undo.append(queue.close)
+        view, stream.queue = memoryview(pages), queue
+        stream.scratch = Scratch(
+            view[scratch.start : scratch.stop], pages.address + scratch.start, mirror + scratch.start
+        )
+        stream.counter, stream.counter_address = view[counter : counter + 8].cast("Q"), pages.address + counter
+
+    async def open_stream(self, stream: FunctionStream) -> None:
+        await self.open()
+        if not stream.is_open:
+            await self.offload(self._open_stream_now, stream)
+
+    def _open_stream_now(self, stream: FunctionStream) -> None:
+        with self.dispatcher.opening:
+            if not stream.is_open:
+                pages = Pages.allocate(JOB_SCRATCH + _COUNTER_SPACING)
+                pages.pin(self.backend)
+                self._undo.append(pages.unpin)
+                self._equip(stream, self.backend.create_function_queue(), pages, range(JOB_SCRATCH), JOB_SCRATCH, 0)
+                self.compute_streams += (stream,)
+                self.streams += (stream,)
+                stream.is_open = True
 
     def drain(self) -> None:
         """Blocks until nothing runs here."""
@@ -238,7 +278,7 @@ class Device:
 
     def close(self) -> None:
         """Blocks, and must follow `drain`."""
-        self.states.clear()
+        self.functions.close()
         self.library.close()
         self.memory.close()
         self._close()

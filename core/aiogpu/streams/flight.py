@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
 from aiogpu.backends.interface import Marker, Queue
+from aiogpu.errors import Error
 
 if TYPE_CHECKING:
     from aiogpu.streams.stream import Stream
@@ -46,11 +47,29 @@ class Cost:
 class Milestone:
     """A marker that the loop can refer to before the device's thread has made it."""
 
-    __slots__ = ("marker",)
-    marker: Marker
+    __slots__ = ("_outcome",)
+
+    def __init__(self) -> None:
+        self._outcome: Marker | Error | None = None
+
+    @property
+    def is_made(self) -> bool:
+        return self._outcome is not None
+
+    @property
+    def marker(self) -> Marker:
+        """Raises the driver's error if it could not be made."""
+        if isinstance(self._outcome, Error):
+            raise self._outcome
+        assert self._outcome is not None
+        return self._outcome
 
     def record(self, queue: Queue) -> None:
-        self.marker = queue.mark()
+        try:
+            self._outcome = queue.mark()
+        except Error as error:
+            self._outcome = error
+            raise
 
     def hold(self, queue: Queue) -> None:
         queue.wait_for(self.marker)

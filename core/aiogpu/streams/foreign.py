@@ -1,7 +1,6 @@
 """Waiting for the caller's own streams and events."""
 
 import functools
-import importlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from aiogpu.backends.interface import Marker
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
-from aiogpu.memory.foreign import current_streams
+from aiogpu.memory.foreign import cuda_backend, current_streams
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.routine import Wait
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 Waiting = Callable[[], Awaitable[None]]
 
-_PER_THREAD_STREAM = 2
+PER_THREAD_STREAM = 2
 
 
 class Probe:
@@ -73,12 +72,12 @@ def after_marker(
 
 
 def after_stream(device: "Device", handle: int, ordinal: int, owner: object) -> Waiting | None:
-    cuda = _cuda()
+    cuda = cuda_backend()
 
     def mark(_owner: object = owner) -> Any:
         return cuda.mark_foreign(handle, ordinal)
 
-    return after_marker(device, mark, on_this_thread=handle == _PER_THREAD_STREAM)
+    return after_marker(device, mark, on_this_thread=handle == PER_THREAD_STREAM)
 
 
 def follow_streams(task: "Task", device: "Device", streams: Mapping[int, object]) -> None:
@@ -91,21 +90,6 @@ def follow_streams(task: "Task", device: "Device", streams: Mapping[int, object]
 def follow_current_streams(task: "Task", device: "Device") -> None:
     if device.backend.kind == "cuda":
         follow_streams(task, device, current_streams(device.backend.ordinal))
-
-
-def outwait_later(task: "Task", device: "Device") -> Callable[[], None]:
-    """As `follow_current_streams`, but the task's own thread asks the driver, by the call that this returns."""
-    ordinal = device.backend.ordinal
-    streams = current_streams(ordinal) if device.backend.kind == "cuda" else {}
-    if _PER_THREAD_STREAM in streams:
-        follow_streams(task, device, {_PER_THREAD_STREAM: streams.pop(_PER_THREAD_STREAM)})
-
-    def outwait() -> None:
-        for handle in streams:
-            if (marker := _cuda().mark_foreign(handle, ordinal)) is not None:
-                marker.wait()
-
-    return outwait
 
 
 async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) -> bool:
@@ -131,16 +115,11 @@ async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) 
 
     await dispatcher.poller.until(are_sent)
     (device, handle, ordinal), markers = place, {flight.milestone.marker for flight in flights}
-    probe = Probe(device, lambda: _cuda().hold_foreign(handle, ordinal, markers) is None)
-    if handle == _PER_THREAD_STREAM:
+    probe = Probe(device, lambda: cuda_backend().hold_foreign(handle, ordinal, markers) is None)
+    if handle == PER_THREAD_STREAM:
         probe.ask_now()
     await probe.wait()
     return True
-
-
-@functools.cache
-def _cuda() -> Any:
-    return importlib.import_module("aiogpu.backends.cuda")
 
 
 def _ordinal_of(thing: object) -> int | None:
@@ -154,8 +133,8 @@ def _locate(dispatcher: "Dispatcher", stream: Any) -> tuple["Device", int, int] 
         return None
     handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.__cuda_stream__()[1]
     ordinal = _ordinal_of(stream)
-    if ordinal is None and handle <= _PER_THREAD_STREAM:  # A default stream is that of the current GPU.
-        ordinal = _cuda().current_ordinal()
+    if ordinal is None and handle <= PER_THREAD_STREAM:  # A default stream is that of the current GPU.
+        ordinal = cuda_backend().current_ordinal()
     device = dispatcher.device_on(ordinal)
     return device, handle, device.backend.ordinal if ordinal is None else ordinal
 

@@ -7,7 +7,7 @@ from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.backends.interface import Queue
-from aiogpu.errors import ArgumentError, DeviceFaultError
+from aiogpu.errors import ArgumentError
 from aiogpu.memory.scratch import Scratch
 from aiogpu.streams.flight import NOT_YET, UNKNOWN, Cost, Flight, Milestone
 from aiogpu.workers import Workers, deliverable
@@ -48,8 +48,10 @@ class Stream:
         self.seen_busy = 0.0  # when the poller last found the first flight unfinished
         self.last_landing = 0.0
         self.stalls_at = _PATIENCE  # the age at which the first flight may be stuck
-        self.worker = Workers(name)  # runs functions
+        self.worker = Workers(name)  # for calls that may block, such as a function's
         self.departing: Sequence[Task] = ()  # whose launch is being sent
+        self.launches_a_flight = _LAUNCHES_A_FLIGHT  # short launches that may share one ticket
+        self.on_new_flight: Callable[[Flight], None] | None = None  # may send work ahead of the flight's own
         self.tickets = 0
         self.bytes_in = self.bytes_out = 0  # of the small arrays of jobs
         self.busy_time = 0.0
@@ -103,12 +105,12 @@ class Stream:
 
     def has_milestone(self, flight: Flight) -> bool:
         """Asks for one, and says whether it is made, so that the thread of another device can use it."""
-        return hasattr(self.milestone(flight), "marker")
+        return self.milestone(flight).is_made
 
     def board(self, cost: Cost | None, expected: float, short: bool) -> Flight:
         """The flight for one more launch. The poller signals a short one; any other is for the caller to `signal`."""
         flight = self.boarding
-        if flight is not None and short and flight.launches < _LAUNCHES_A_FLIGHT:
+        if flight is not None and short and flight.launches < self.launches_a_flight:
             if flight.cost is not cost:
                 flight.cost = None
         else:
@@ -121,6 +123,8 @@ class Stream:
             self.tickets += 1
             flight = Flight(self, self.tickets, cost, short)
             self.flights.append(flight)
+            if self.on_new_flight is not None:
+                self.on_new_flight(flight)
             if short:
                 self.boarding = flight
         flight.launches += 1
@@ -168,7 +172,7 @@ class Stream:
         try:
             self.queue.signal(self.counter_address, flight.ticket)
         except Exception as error:  # Without its counter the stream is of no more use.
-            self.device.fault = error if isinstance(error, DeviceFaultError) else DeviceFaultError.caused_by(str(error))
+            self.device.note_fault(error)
         if flight.begun == NOT_YET:
             flight.begun = clock()
         flight.signalled = True

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.memory.data import Data
+from aiogpu.memory.device_operands import DeviceArray, resample_inputs
 from aiogpu.memory.operands import Operand, Result
 from aiogpu.ordering import READ
 from aiogpu.streams.flight import UNKNOWN, Flight
+from aiogpu.streams.function_streams import FunctionStream
 from aiogpu.streams.rotation import Rotation
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks import placement
@@ -101,8 +103,11 @@ class Call(Capturing):
 
     def preferred_stream(self) -> Stream | None:
         for producer in reversed(self.producers or ()):
-            if producer.flight is not None and producer.device is self.device and not producer.flight.is_copy:
-                return producer.flight.stream
+            flight = producer.flight
+            if flight is None or flight.is_copy or isinstance(flight.stream, FunctionStream):
+                continue
+            if producer.device is self.device:
+                return flight.stream
         return None
 
     def board(self, stream: Stream) -> None:
@@ -120,6 +125,16 @@ class Call(Capturing):
                 operand.address = operand.block.address
         return [each.root().address if isinstance(each, Operand) else each for each in self.arguments]
 
+    def checks_written_arrays(self) -> bool:
+        """Raises if the caller has refilled a GPU array that it is about to write. If False, it will advance again."""
+        if waiting := resample_inputs(self, has_run=False):
+            Wait(self.dispatcher, "the check of an array", waiting).hold(self)
+            return False
+        for operand in self.operands or ():
+            if type(operand) is DeviceArray:
+                operand.check_unchanged(self.label)
+        return True
+
     def let_followers_go(self) -> None:
         """It is in its stream, so they may join it there, unless it still has something to do or to fail at."""
         if self.timeout is None and not any(operand.holds_followers for operand in self.operands or ()):
@@ -132,6 +147,8 @@ class Call(Capturing):
         assert flight is not None
         needs_time = flight.prints
         try:
+            if resample_inputs(self, has_run=True):
+                needs_time = True
             for operand in self.operands or ():
                 if operand.mode != READ and self.error is None:
                     if operand.in_scratch:
@@ -146,6 +163,8 @@ class Call(Capturing):
 
     async def _collect(self) -> Any:
         assert self.device is not None and self.flight is not None
+        if waiting := resample_inputs(self, has_run=True):
+            await waiting()
         if self.flight.prints:
             await self.dispatcher.helpers.run(self.flight.stream.milestone(self.flight).marker.flush)
         for operand in self.own_operands():

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Access, Each, Out, holds_only_numbers, refuse_mask
 from aiogpu.errors import ArgumentError, Error
+from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.signature import Address
 from aiogpu.kernels.values import show
 from aiogpu.memory.data import Data
@@ -33,6 +34,11 @@ class Capturing(Task):
     @property
     def is_function(self) -> bool:
         return False
+
+    @property
+    def talks_to_the_host(self) -> bool:
+        has_flag = any(type(operand) is FlagUse for operand in self.operands or ())
+        return has_flag or (isinstance(self.plan, Plan) and self.plan.polls)
 
     def take(self) -> None:
         """Checks and orders its arguments."""
@@ -88,6 +94,8 @@ class Capturing(Task):
         if type(argument) is not np.ndarray and is_tensor(argument):
             operand.tensor = argument
         self.hold_given(operand, argument, is_declared=wrapped)
+        if type(operand) is DeviceArray and not hidden:
+            operand.watch(self)
         return operand, operand.mode
 
     def hold_given(self, operand: Operand, given: Any, *, is_declared: bool) -> None:

@@ -22,8 +22,8 @@ class Departure:
         self.blanks: list[tuple[Block, int]] = []  # to be zeroed, with their sizes
 
     def accept(self, call: Call) -> bool:
-        """False if its data is not here after all, in which case it will advance again."""
-        if not call.fetch(self.device):
+        """False if its data is not here after all, or has yet to be checked, in which case it will advance again."""
+        if not call.fetch(self.device) or (call.operands and not call.checks_written_arrays()):
             return False
         if call.producers is not None:
             self.waits += call.producers_in_flight()

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from aiogpu.arguments import Out
 from aiogpu.job import Job
 from aiogpu.kernels.library import Launcher
-from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.device_operands import DeviceArray, resample
+from aiogpu.ordering import READ
 from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.kernel import KernelTask
@@ -120,6 +121,10 @@ def _is_nearly_short(task: KernelTask, launcher: Launcher, device: "Device") -> 
 def _is_at_hand(task: KernelTask) -> bool:
     """Whether each of its operands is a small array, or one that is on the device already."""
     for operand in task.operands or ():
-        if not operand.in_scratch and (type(operand) is not DeviceArray or operand.is_copied):
+        if operand.in_scratch:
+            continue
+        if type(operand) is not DeviceArray or operand.is_copied:
+            return False
+        if operand.mode != READ and operand.was_changed and (resample(task, [operand]) or operand.was_changed()):
             return False
     return len(task.arguments) == task.plan.count

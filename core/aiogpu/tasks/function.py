@@ -1,116 +1,80 @@
-"""A Python function as a job, on a device's stream."""
+"""A Python function as a job on a device, on the thread and the stream of one of its instances."""
 
-import contextvars
+import contextlib
 import functools
-import inspect
-import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Iterator
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from aiogpu.errors import ArgumentError
-from aiogpu.functions import Function, States, name_of
+from aiogpu import pytorch
+from aiogpu.functions import Function
 from aiogpu.memory.data import Data
-from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.operands import HostArray, Operand, Result
+from aiogpu.memory.foreign import current_streams
+from aiogpu.memory.operands import Operand
 from aiogpu.memory.pool import Block
-from aiogpu.ordering import READ, READ_WRITE
+from aiogpu.ordering import READ
+from aiogpu.streams import function_work
 from aiogpu.streams.flight import UNKNOWN
-from aiogpu.streams.foreign import follow_current_streams
+from aiogpu.streams.foreign import follow_streams
+from aiogpu.streams.function_streams import FunctionStream
 from aiogpu.streams.stream import Stream
-from aiogpu.tasks.call import Call
 from aiogpu.tasks.departure import Departure
+from aiogpu.tasks.instances import Instance
+from aiogpu.tasks.python_call import PythonCall, as_given
 
 if TYPE_CHECKING:
-    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
 
 
-class PythonCall(Call):
-    __slots__ = ("context", "given", "returned")
-    is_function = True
+class _View:
+    """The owner of an array that shows a block to a function, which may keep the array or return it."""
 
-    def __init__(self, dispatcher: "Dispatcher", recipient: Any, work: Any, arguments: list[Any]) -> None:
-        super().__init__(dispatcher, recipient, work, arguments)
-        self.name = name_of(work)
-        self.context: contextvars.Context | None = contextvars.copy_context()
-        self.operands = []
-        self.given = len(arguments)
-        self.returned: Any = None
-
-    def take(self) -> None:
-        self.modes = []
-        for position, argument in enumerate(self.arguments):
-            self.arguments[position], mode = self.try_capture(argument, READ_WRITE)
-            self.modes.append(mode)
-
-    def call(self, states: States, settle: Callable[[], object], values: list[Any]) -> None:
-        """On its thread."""
-        work, context = self.plan, self.context
-        assert context is not None
-        body = work.bind(states, settle) if isinstance(work, Function) else work
-        self.begin()
-        returned = context.run(body, *values)
-        if inspect.iscoroutine(returned):
-            returned.close()
-            raise ArgumentError(f"{self.label} returned a coroutine; a job must be a plain function")
-        outs = [value for value, argument in zip(values, self.arguments, strict=False) if type(argument) is Result]
-        self.returned = None if any(returned is each for each in outs) else returned
-
-    def begin(self) -> None:
-        """Its timeout counts from now."""
-
-    def results(self) -> Any:
-        """What it returned, or its `out` arrays, or both in that order."""
-        outs = [operand.array for operand in self.operands or () if type(operand) is Result]
-        results = outs if outs and self.returned is None else [self.returned, *outs]
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def forget(self) -> None:
-        self.plan = self.context = self.returned = None
-
-
-def presented(array: Any, argument: Any, mode: int) -> Any:
-    """A tensor stays a tensor. What is only read is read-only, where the library can say so."""
-    if isinstance(argument, HostArray) and argument.tensor is not None:
-        torch = sys.modules["torch"]
-        raw = torch.from_dlpack(array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array)
-        return raw.view(getattr(torch, array.dtype.name))
-    if mode == READ and isinstance(array, np.ndarray):
-        array = array.view()
-        array.flags.writeable = False
-    return array
+    def __init__(self, block: Block) -> None:
+        self.block = block
 
 
 class FunctionTask(PythonCall):
-    __slots__ = ()
+    """It is placed at `submit`, since it must follow the earlier calls of its function on that device."""
+
+    __slots__ = ("_callers_streams",)
+    _callers_streams: dict[int, object]
 
     def arrange(self) -> None:
-        self.alias(self.operands or ())
+        self.alias_copies()
         for operand in self.own_operands():
             operand.needs_block = operand.is_copied
+        device = self.device or self.choose_device()
         self.check_fit()
-        self.follow_the_caller()
+        self.instances = device.functions.of(self.plan)
+        self.take_turn()
+        self._follow_the_caller(device)
 
-    def follow_the_caller(self) -> None:
-        """It may reach arrays that it was not given, and CuPy may hand it memory that the caller's work still reads."""
-        for device in self.dispatcher.gpus if self.device is None else [self.device]:
-            follow_current_streams(self, device)
+    def take_turn(self) -> None:
+        assert self.instances is not None
+        self.instances.order(self)
+
+    def _follow_the_caller(self, device: "Device") -> None:
+        """It may reach arrays that it was not given. Its stream follows the default stream by itself."""
+        self._callers_streams = current_streams(device.backend.ordinal) if device.backend.kind == "cuda" else {}
+        follow_streams(self, device, {handle: each for handle, each in self._callers_streams.items() if handle})
 
     def advance(self) -> None:
-        device, operands = self.device or self.choose_device(), self.operands or ()
-        if any(operand.is_late for operand in operands) and self.outwait_producers():
+        """It takes memory only once it has an instance, so that the calls behind a stuck one hold none."""
+        if not self.has_instance():
             return
-        is_light = device.is_open and self.fits_scratch() and not any(each.pages for each in operands)
+        assert self.device is not None and self.instance is not None and self.instance.stream is not None
+        device, stream = self.device, self.instance.stream
+        is_light = stream.is_open and self.fits_scratch() and not any(each.pages for each in self.operands or ())
         if not self.prepared and not is_light:
             self.prepare(device)
-        elif self.fetch(device) and not self.chain(device, False):
-            self.stand_in(device.computes, self.board)
+        elif self.fetch(device):
+            self.board(stream)
 
-    def preferred_stream(self) -> Stream | None:
-        assert self.device is not None
-        return super().preferred_stream() or self.device.last_function_stream
+    async def _prepare(self, device: "Device") -> None:
+        assert self.instance is not None and self.instance.stream is not None
+        await device.open_stream(self.instance.stream)
+        await super()._prepare(device)
 
     def _stow(self, stream: Stream) -> bool:
         """Its arrays travel with it. Each still gets a block, which the function may keep. False if one is lacking."""
@@ -127,6 +91,7 @@ class FunctionTask(PythonCall):
         departure = Departure(stream)
         if not departure.accept(self):
             return
+        self.check_unchanged()
         if not self.prepared and not self._stow(stream):
             self.prepare(stream.device)
             return
@@ -135,31 +100,91 @@ class FunctionTask(PythonCall):
             for argument, mode in zip(self.arguments, self.modes, strict=True)
         ]
         self.flight = flight = departure.board(None, UNKNOWN, False)
-        self.started, stream.device.last_function_stream = True, stream
+        self.started = True
         flight.tasks.append(self)
         self.run_on_worker(flight, functools.partial(self._call_in, stream, list(self.arguments), blocks))
 
+    def let_followers_go(self) -> None:
+        """They wait for its end. A kernel that joined its stream would hold up the function's next call."""
+
     def _call_in(self, stream: Stream, arguments: list[Any], blocks: list[Block | None]) -> None:
-        device, values = stream.device, []
         pairs = zip(arguments, blocks, strict=True)
         stowed = [(each, block.address) for each, block in pairs if block and getattr(each, "in_scratch", False)]
         for operand, address in stowed:
             stream.queue.copy(address, operand.address, operand.nbytes)
-        with stream.queue.current():
-            for argument, mode, block in zip(arguments[: self.given], self.modes, blocks, strict=False):
-                if block is not None:
-                    array = device.backend.array(block.address, argument.shape, argument.dtype, None, block)
-                    values.append(presented(array, argument, mode))
-                else:
-                    values.append(argument.array.owner if type(argument) is DeviceArray else argument)
-            self.call(device.states, stream.queue.synchronize, values)
+        views: list[weakref.ref[_View]] = []
+        try:
+            with _working_in(stream):
+                try:
+                    self.call(functools.partial(_finish, stream), self._values(arguments, blocks, views))
+                finally:
+                    function_work.wait_for_jax(self.returned, may_read_ours=self.takes_arrays)
+        finally:
+            if stream.device.backend.kind == "cuda":
+                self._guard_memory(stream.device, views)
         for operand, address in stowed:
             if operand.mode != READ:
                 stream.queue.copy(operand.address, address, operand.nbytes)
 
+    def _values(self, arguments: list[Any], blocks: list[Block | None], views: list[weakref.ref[_View]]) -> list[Any]:
+        assert self.device is not None
+        values = []
+        for argument, mode, block in zip(arguments[: self.passed], self.modes, blocks, strict=False):
+            if block is None:
+                values.append(as_given(argument))
+            else:
+                views.append(weakref.ref(view := _View(block)))
+                array = self.device.backend.array(block.address, argument.shape, argument.dtype, None, view)
+                values.append(self.present(array, argument, mode))
+        return values
+
+    def _guard_memory(self, device: "Device", views: list[weakref.ref[_View]]) -> None:
+        """The caller may drop an array while its own streams still read it."""
+        function_work.guard_results(self.returned, device, self._callers_streams)
+        for view in filter(None, (reference() for reference in views)):
+            function_work.guard(view, view.block, device, self._callers_streams, default_too=True)
+
     def begin(self) -> None:
         assert self.flight is not None
         self.flight.begun = clock()
+
+
+async def set_up(function: Function, device: "Device", instance: Instance) -> None:
+    """Runs `setup` on the instance's thread, unless it has succeeded there."""
+    dispatcher, streams = device.dispatcher, device.function_streams
+    if function.setup is None or instance.is_set_up:
+        return
+    await dispatcher.poller.until(lambda: streams.acquire(instance, dispatcher.wake), eager=False)
+    try:
+        assert instance.stream is not None
+        await device.open_stream(instance.stream)
+        await device.offload_to(instance.worker, _set_up_now, function, instance, instance.stream)
+    finally:
+        streams.release(instance)
+
+
+def _set_up_now(function: Function, instance: Instance, stream: FunctionStream) -> None:
+    with _working_in(stream):
+        instance.bind(function, functools.partial(_finish, stream))
+
+
+@contextlib.contextmanager
+def _working_in(stream: Stream) -> Iterator[None]:
+    """Makes the stream current. At the end, all GPU work of this thread's has ended or is ordered with the stream."""
+    with stream.queue.current():
+        if stream.device.backend.kind != "cuda":
+            yield
+            return
+        pytorch.allow_compiled_graphs()
+        try:
+            yield
+        finally:
+            function_work.wait_for_other_streams(stream)
+
+
+def _finish(stream: Stream) -> None:
+    """Graphs use the state from other streams. The marker, unlike a bare wait, also follows the default stream."""
+    stream.queue.mark().wait()
 
 
 def _block_of(argument: object) -> Block | None:

@@ -1,7 +1,6 @@
 """A Python function as a job on the host, in order with the others."""
 
 import asyncio
-import heapq
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,49 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.errors import DeviceFaultError
-from aiogpu.functions import States
 from aiogpu.memory import transfers
 from aiogpu.memory.data import Data
-from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.device_operands import resample_inputs
+from aiogpu.memory.foreign import current_streams
 from aiogpu.memory.locks import lock_for
 from aiogpu.memory.operands import HostArray, Operand, Result
 from aiogpu.ordering import READ
+from aiogpu.streams import function_work
+from aiogpu.streams.foreign import follow_streams
 from aiogpu.streams.poller import timeout_error
-from aiogpu.tasks.function import PythonCall, presented
-from aiogpu.workers import CORES, Workers, notify
+from aiogpu.tasks.python_call import PythonCall, as_given
+from aiogpu.workers import notify
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
-
-_THREADS = min(CORES + 16, 64)
-
-
-class Host:
-    """Tasks wait here for a thread, and not in the threads' own queue, so that priority and cancelling still work."""
-
-    def __init__(self) -> None:
-        self.workers = Workers("host", _THREADS)
-        self.states = States()
-        self._free = _THREADS
-        self._waiting: list[tuple[int, int, HostTask]] = []
-
-    def enter(self, task: "HostTask") -> None:
-        task.line = place = (-task.priority, task.number, task)
-        heapq.heappush(self._waiting, place)
-        self._deal()
-
-    def _deal(self) -> None:
-        while self._free and self._waiting:
-            place = heapq.heappop(self._waiting)
-            task = place[2]
-            if task.line is place:
-                task.line, task.started = None, True
-                self._free -= 1
-                task.dispatcher.conclude(task, task.run).add_done_callback(self._leave)
-
-    def _leave(self, _: object) -> None:
-        self._free += 1
-        self._deal()
 
 
 class HostTask(PythonCall):
@@ -71,7 +42,7 @@ class HostTask(PythonCall):
     def elapsed(self) -> float | None:
         return self._elapsed
 
-    def tie_to(self, argument: Data | DeviceArray) -> None:
+    def tie_to(self, argument: object) -> None:
         """A GPU array is handed over as it is."""
 
     def arrange(self) -> None:
@@ -79,28 +50,32 @@ class HostTask(PythonCall):
         for operand in arrays:  # An array that is given twice has a snapshot only the first time.
             twins = (each for each in arrays if each is operand or each.lies_as() == operand.lies_as())
             operand.is_copied = any(each.snapshot is not None for each in twins)
-            if operand.mode != READ:  # It works in place, so it may as well write through the caller's own tensor.
-                operand.was_changed = None
-        self.alias(self.operands or ())
+        self.alias_copies()
+        self.instances = self.dispatcher.host_functions.of(self.plan)
+        self.instances.order(self)
+        for device in self.dispatcher.gpus:  # It may reach GPU arrays that it was not given, from the default stream.
+            streams = current_streams(device.backend.ordinal)
+            follow_streams(self, device, {handle: each for handle, each in streams.items() if handle})
 
     def _host_arrays(self) -> list[HostArray]:
         return [operand for operand in self.operands or () if type(operand) is HostArray]
 
     def advance(self) -> None:
-        if not self.outwait_producers():
-            self.dispatcher.host.enter(self)
+        if self.has_instance() and self.checks_written_arrays():
+            self.check_unchanged()
+            self.started = True
+            self.dispatcher.conclude(self, self.run)
 
     async def run(self) -> Any:
-        pairs = list(zip(self.arguments[: self.given], self.modes, strict=False))
+        pairs = list(zip(self.arguments[: self.passed], self.modes, strict=False))
         written = {argument for argument, mode in pairs if type(argument) is Data and mode != READ}
         arrays: dict[object, NDArray[Any]] = {operand: _array_for(operand) for operand in self._host_operands()}
         for data in {argument for argument, _ in pairs if type(argument) is Data}:
             arrays[data] = await _take_home(data, data in written)
-        values = [self._value(argument, mode, arrays) for argument, mode in pairs]
-        host = self.dispatcher.host
+        assert self.instance is not None
         try:
             # Shielded so that this can be cancelled: `asyncio.run` would otherwise wait for the function.
-            await asyncio.shield(host.workers.run(self.call, host.states, lambda: None, values))
+            await asyncio.shield(self.instance.worker.run(self._call_with, pairs, arrays))
         except DeviceFaultError as error:  # The function's own, and no fault of this scheduler's devices.
             self.dispatcher.ledger.fail(self, error)
             return None
@@ -108,6 +83,8 @@ class HostTask(PythonCall):
             self._elapsed = 0.0 if self._begun is None else clock() - self._begun
             if self._timer is not None:
                 self._timer.cancel()
+        if waiting := resample_inputs(self, has_run=True):
+            await waiting()
         for data in written:
             if (device := data._lent_on) is not None or data._host is None:
                 device = device or data._holders()[0]
@@ -121,18 +98,27 @@ class HostTask(PythonCall):
     def _host_operands(self) -> list[Operand]:
         return [operand for operand in self.own_operands() if type(operand) in (HostArray, Result)]
 
-    @staticmethod
-    def _value(argument: Any, mode: int, arrays: dict[object, NDArray[Any]]) -> Any:
-        if type(argument) is DeviceArray:
-            return argument.array.owner
+    def _call_with(self, pairs: list[tuple[Any, int]], arrays: dict[object, NDArray[Any]]) -> None:
+        try:
+            self.call(self._finish, [self._value(argument, mode, arrays) for argument, mode in pairs])
+        finally:
+            function_work.wait_for_jax(self.returned, may_read_ours=self.takes_arrays)
+            self._finish()
+
+    def _finish(self) -> None:
+        """Waits for any GPU work of its thread's."""
+        if self.dispatcher.gpus:
+            function_work.wait_for_other_streams(None)
+
+    def _value(self, argument: Any, mode: int, arrays: dict[object, NDArray[Any]]) -> Any:
         if type(argument) is Data:
-            return presented(arrays[argument], argument, mode)
-        if not isinstance(argument, Operand):
-            return argument
+            return self.present(arrays[argument], argument, mode)
+        if type(argument) not in (HostArray, Result):
+            return as_given(argument)
         array = arrays[argument.root()]
         if argument.twin is not None:
             array = np.ndarray(argument.shape, argument.dtype, array)
-        return presented(array, argument, mode)
+        return self.present(array, argument, mode)
 
     def begin(self) -> None:
         self._begun = clock()

@@ -44,6 +44,7 @@ class Options(NamedTuple):
     priority: int
     timeout: float | None
     name: str | None
+    follows_hidden_writes: bool
 
     @classmethod
     def of(cls, dispatcher: "Dispatcher", device: Any, given: Mapping[str, Any]) -> "Options":
@@ -51,7 +52,8 @@ class Options(NamedTuple):
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name must be a string, got {show(name)}")
         earlier, waits = [], []
-        for thing in () if after is None else after if isinstance(after, list | tuple | set) else [after]:
+        things = () if after is None else after if isinstance(after, list | tuple | set) else [after]
+        for thing in things:
             if isinstance(thing, Job) and thing._task.dispatcher is dispatcher:
                 earlier.append(thing._task)
             elif asyncio.isfuture(thing):
@@ -65,11 +67,12 @@ class Options(NamedTuple):
             integer("priority", given.get("priority", 0), -math.inf),
             None if timeout is None else seconds("timeout", timeout),
             name,
+            any(isinstance(thing, Job) or not (thing is None or asyncio.isfuture(thing)) for thing in things),
         )
 
     def apply(self, task: Task) -> None:
         task.device, task.priority, task.timeout = self.device, self.priority, self.timeout
-        task.name = self.name or task.name
+        task.name, task.follows_hidden_writes = self.name or task.name, self.follows_hidden_writes
         for earlier in self.earlier:
             if earlier.error is not None:
                 task.dispatcher.ledger.doom(task, dependency_error(earlier))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import ArgumentError
+from aiogpu.kernels.signature import Address
 from aiogpu.memory.copies import Copies
 from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.ordering import READ
@@ -25,6 +26,8 @@ def only_choice(dispatcher: "Dispatcher", arguments: Iterable[Any], asked: "Devi
             fitting = tuple(each for each in choices if (each.backend.kind, each.backend.ordinal) == gpu)
         elif isinstance(argument, Copies) and (lent_on := argument._lent_on) is not None:
             where, fitting = f"device {lent_on.index}", tuple(each for each in choices if each is lent_on)
+        elif type(argument) is Address and (home := getattr(argument.find_owner(), "device", None)) is not None:
+            where, fitting = f"device {home.index}", tuple(each for each in choices if each is home)
         else:
             continue
         if not fitting:

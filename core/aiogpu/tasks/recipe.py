@@ -1,20 +1,20 @@
 """From the words of a call to a task in the ledger."""
 
 import contextlib
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import ArgumentError
-from aiogpu.functions import Function, name_of
+from aiogpu.functions import Function, check_callable, name_of
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.plan import Plan
 from aiogpu.kernels.values import show
 from aiogpu.tasks.capturing import Capturing
-from aiogpu.tasks.function import FunctionTask, PythonCall
+from aiogpu.tasks.function import FunctionTask
 from aiogpu.tasks.host import HostTask
 from aiogpu.tasks.kernel import KernelTask
 from aiogpu.tasks.options import JobOptions, Options
+from aiogpu.tasks.python_call import PythonCall
 from aiogpu.tasks.stacking import StackedCall
 from aiogpu.tasks.task import Recipient, Task
 
@@ -49,14 +49,14 @@ class Recipe:
             self.plan = dispatcher.plans.find(work, (threads, *shape))
         elif not callable(work):
             raise ArgumentError(f"the work of a job must be a Kernel or a function, got {show(work)}")
-        elif inspect.iscoroutinefunction(work.body if isinstance(work, Function) else work):
-            raise ArgumentError(f"{name_of(work)} is a coroutine function; a job must be a plain function")
         elif threads is not None or shape != list(_NO_SHAPE.values()):
             raise ArgumentError(f"{name_of(work)} is a function, so it takes no threads, grid, block or shared_mem")
         elif isinstance(work, Function) and work.max_batch:
             if on_host:
                 raise ArgumentError(f'{work.name} is batched, so it cannot run with device="host"')
             self._kind = StackedCall
+        if self.plan is None:
+            check_callable(work)
         self.options = options = Options.of(dispatcher, None if on_host else device, given)
         # Whether it is a kernel that nothing but its arguments and its variables can hold up or set apart.
         extras = options.earlier or options.waits or options.priority or options.timeout or self.uses is not None

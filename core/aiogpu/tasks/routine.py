@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiogpu.errors import DependencyError
-from aiogpu.job import Job
+from aiogpu.job import Job, peek
 from aiogpu.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def after_future(future: asyncio.Future[Any]) -> Callable[[], Awaitable[None]]:
 
 def hush(job: asyncio.Future[Any]) -> None:
     """Keeps asyncio from logging its error if nobody awaits it."""
-    job.add_done_callback(lambda done: done.cancelled() or done.exception())
+    job.add_done_callback(lambda done: done.cancelled() or peek(done))
 
 
 def awaited(job: asyncio.Future[T]) -> Coroutine[Any, Any, T]:

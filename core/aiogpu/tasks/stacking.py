@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy import ndarray
 
+from aiogpu import pytorch
 from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
-from aiogpu.functions import Function, States
+from aiogpu.functions import Function
 from aiogpu.kernels.values import show
-from aiogpu.memory.foreign import to_host
+from aiogpu.memory.foreign import to_host_in_current_stream
 from aiogpu.memory.operands import HostArray
 from aiogpu.memory.scratch import SMALL
 from aiogpu.ordering import READ
-from aiogpu.streams.foreign import outwait_later
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks.capturing import Capturing
-from aiogpu.tasks.function import FunctionTask, presented
+from aiogpu.tasks.function import FunctionTask
+from aiogpu.tasks.python_call import presented
 from aiogpu.tasks.task import Recipient, Task
 from aiogpu.workers import deliverable, release_frames
 
@@ -32,7 +33,7 @@ _PLAIN = (int, float, str, bytes, np.generic, type(None))
 class StackedCall(Capturing):
     """One caller's job. It is ordered like any other, and a `Batch` runs it."""
 
-    __slots__ = ("form", "rows")
+    __slots__ = ("form", "rows", "torch_modes")
     is_function = True
     plan: Function
 
@@ -40,6 +41,7 @@ class StackedCall(Capturing):
         Task.__init__(self, dispatcher, recipient, work, arguments, name=work.name)
         self.form: list[Hashable] = []  # equal for calls that can be stacked
         self.rows = -1
+        self.torch_modes = pytorch.current_modes()
 
     def take(self) -> None:
         for position, argument in enumerate(self.arguments):
@@ -57,6 +59,11 @@ class StackedCall(Capturing):
                 raise ArgumentError(
                     f"{self.label} is batched, so argument {position} must be a number, a string, "
                     "or an array on the host that it only reads"
+                )
+            elif self.torch_modes.grad and argument.tensor is not None and argument.tensor.requires_grad:
+                raise ArgumentError(
+                    f"{self.label} is batched and returns NumPy arrays, so the gradient of argument {position} "
+                    "would be lost; detach it, or submit it under torch.no_grad()"
                 )
             shape = argument.shape
             if not shape or self.rows not in (-1, shape[0]) or argument.dtype.hasobject:
@@ -76,12 +83,16 @@ class StackedCall(Capturing):
 
     def advance(self) -> None:
         if self.producers is None or not self.outwait_producers():
-            key, stacks = (self.plan, self.device, self.priority, self.timeout, *self.form), self.dispatcher.stacks
+            key = self.plan, self.device, self.priority, self.timeout, self.torch_modes, *self.form
+            stacks = self.dispatcher.stacks
             (stacks.get(key) or stacks.setdefault(key, Stack(self, key))).add(self)
 
 
 class Stack:
-    """Calls that can go together. They wait only while every device is busy with an earlier batch of theirs."""
+    """Calls that can go together. They wait only while every device is busy with an earlier batch of theirs.
+
+    After `max_wait` they also take a device's other instances. With none free, they go on gathering.
+    """
 
     def __init__(self, first: StackedCall, key: Hashable) -> None:
         self._dispatcher, self._function, self._key = first.dispatcher, first.plan, key
@@ -90,6 +101,7 @@ class Stack:
         self._calls: list[StackedCall] = []
         self._rows = 0
         self._alarm: asyncio.Handle | None = None
+        self._is_overdue = False
 
     def add(self, call: StackedCall) -> None:
         if self._rows + call.rows > self._function.max_batch:
@@ -107,14 +119,16 @@ class Stack:
                 self._alarm = loop.call_soon(self._ring)
 
     def _ring(self) -> None:
-        self._send()
-        self._dispatcher.hurry()
+        self._is_overdue = min(self._batches.values()) >= self._function.instances
+        if not self._is_overdue:
+            self._send()
+            self._dispatcher.hurry()
 
     def _send(self) -> None:
         calls, self._calls, self._rows = [call for call in self._calls if call.line is self], [], 0
         if self._alarm is not None:
             self._alarm.cancel()
-            self._alarm = None
+            self._alarm, self._is_overdue = None, False
         if calls and self._dispatcher.error is None:
             batch = Batch(self, self._function, calls)
             batch.device = device = min(self._batches, key=self._batches.__getitem__)
@@ -126,14 +140,14 @@ class Stack:
 
     def release(self, device: "Device") -> None:
         self._batches[device] -= 1
-        if not self._batches[device]:
+        if self._batches[device] < (self._function.instances if self._is_overdue else 1):
             self._send()
 
 
 class Batch(FunctionTask):
     """Stacks, calls and splits on its stream's thread, so that the loop does little for each caller."""
 
-    __slots__ = ("_calls", "_moved", "_outcomes", "_outwait_caller", "_stack")
+    __slots__ = ("_calls", "_moved", "_outcomes", "_stack")
     jobs = 0
     obeys_barriers = False  # Its calls have passed theirs, and a later one waits for them.
     device: "Device"
@@ -143,7 +157,7 @@ class Batch(FunctionTask):
         self._stack, self._calls = stack, calls
         self._outcomes: list[Any] = []
         self._moved = [0, 0]  # bytes, to the device and back
-        self.modes = []
+        self.modes, self.torch_modes = [], calls[0].torch_modes
         for call in calls:
             call.line = self
 
@@ -159,9 +173,8 @@ class Batch(FunctionTask):
         self.dispatcher.ledger.enter(self)
         self.dispatcher.wake()
 
-    def follow_the_caller(self) -> None:
-        """Beside another batch, the loop could ask only through the device's thread, which takes as long as a batch."""
-        self._outwait_caller = outwait_later(self, self.device)
+    def take_turn(self) -> None:
+        """It only waits for an instance. A task that is older than it may be waiting for one of its calls."""
 
     def board(self, stream: Stream) -> None:
         self._calls = [call for call in self._calls if call.line is self]  # Some may have been cancelled.
@@ -171,10 +184,12 @@ class Batch(FunctionTask):
         for call in self._calls:
             call.flight = self.flight
 
-    def call(self, states: States, settle: Callable[[], object], values: list[Any]) -> None:
+    def call(self, finish_setup: Callable[[], object], values: list[Any]) -> None:
+        assert self.instance is not None
         if self._calls:
-            self._outwait_caller()
-            self._outcomes = self._run(self.plan.bind(states, settle), self._calls)
+            body = self.instance.bind(self.plan, finish_setup)
+            with pytorch.in_modes(self.torch_modes):
+                self._outcomes = self._run(body, self._calls)
 
     def _run(self, body: Callable[..., Any], calls: list[StackedCall]) -> list[Any]:
         """A result or an error for each call. A batch that fails is halved, until those at fault stand alone."""
@@ -214,7 +229,7 @@ class Batch(FunctionTask):
             raise ArgumentError(
                 f"{self.label} got {rows} rows, and must return arrays of as many, not {show(returned)}"
             )
-        array, start, pieces = to_host(returned), 0, []
+        array, start, pieces = to_host_in_current_stream(returned), 0, []
         self._moved[1] += array.nbytes
         for call in calls:  # A view would show each caller the rows of the others.
             pieces.append(array[start : start + call.rows].copy())

@@ -41,6 +41,7 @@ class Task:
         "failures",
         "flight",
         "followers",
+        "follows_hidden_writes",
         "line",
         "modes",
         "name",
@@ -80,6 +81,7 @@ class Task:
         self.batch_key = batch_key  # its plan, while it is plain and no option or predecessor sets it apart
         self.name = name
         self.priority = 0
+        self.follows_hidden_writes = False  # whether `after=` names work that may write its arrays unseen
         self.timeout: float | None = None
         self.waiting = 0  # how many predecessors have yet to release it
         self.producers: list[Task] | None = None  # all its predecessors
@@ -111,6 +113,11 @@ class Task:
     @property
     def elapsed(self) -> float | None:
         return None if self.flight is None else self.flight.elapsed
+
+    @property
+    def talks_to_the_host(self) -> bool:
+        """Whether the caller may write its arrays on purpose while it runs."""
+        return False
 
     @property
     def is_active(self) -> bool:

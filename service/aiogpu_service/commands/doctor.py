@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import importlib.metadata
+import itertools
 import logging
 import os
 import re
@@ -13,7 +14,7 @@ from typing import Literal, NamedTuple
 from rich.text import Text
 
 from aiogpu import Device, Kernel, Scheduler, device_count, out
-from aiogpu.backends.discovery import OLDEST_DRIVER, device_names, driver_version
+from aiogpu.backends.discovery import OLDEST_DRIVER, device_names, driver_version, fitting_extra
 from aiogpu.kernels.units import plain_unit
 from aiogpu_service.commands.output import print_json, print_table, printable
 
@@ -52,7 +53,7 @@ def _checks(devices: str | None) -> Iterator[Check]:
         wants_gpu = names is None or any(name != "cpu" for name in names)
         yield _driver(version := driver_version(), wants_gpu)
         if version is not None and wants_gpu:
-            yield (packages := _packages(version))
+            yield (packages := _packages())
             if packages.state == "failed":
                 return
         scheduler = Scheduler(devices)
@@ -77,12 +78,11 @@ def _driver(version: int | None, wants_gpu: bool) -> Check:
     return Check("driver", "ok", found)
 
 
-def _install(version: int | None) -> str:
-    extra = "cpu" if version is None else f"cu{min(max(version // 1000, 12), 13)}"
-    return f"in aiogpu's checkout, run `pip install '.[{extra}]'`"
+def _install(extra: str | None = None) -> str:
+    return f"in aiogpu's checkout, run `pip install '.[{extra or fitting_extra()}]'`"
 
 
-def _packages(version: int) -> Check:
+def _packages() -> Check:
     installed = {
         (each.name or "").lower().replace("_", "-"): each.version for each in importlib.metadata.distributions()
     }
@@ -91,12 +91,12 @@ def _packages(version: int) -> Check:
         f"{name} {installed[name]}" for name in ("cuda-bindings", "cuda-core", *cupies) if name in installed
     )
     if len(cupies) > 1:
-        return Check("packages", "failed", found, f"run `pip uninstall {' '.join(cupies)}`; then {_install(version)}")
+        return Check("packages", "failed", found, f"run `pip uninstall {' '.join(cupies)}`; then {_install()}")
     try:
         count = device_count()
         importlib.import_module("cupy")
     except Exception as error:
-        return Check("packages", "failed", str(error), _install(version))
+        return Check("packages", "failed", str(error), _install())
     if not count:
         return Check("packages", "warning", f"{found}; they see no GPU", "check nvidia-smi and CUDA_VISIBLE_DEVICES")
     return Check("packages", "ok", found)
@@ -111,11 +111,20 @@ async def _try_jobs(scheduler: Scheduler) -> list[Check]:
             # Past the cache, from which a kernel would come even with no compiler at all.
             await asyncio.to_thread(lambda: device.backend.toolchain.compile(plain_unit(kernel, [kernel.entry()])))
         except Exception as error:
-            fix = (
-                _install(driver_version()) if kind == "NVRTC" else f"{_install(None)}, and unset CXX or name g++ in it"
-            )
+            fix = _install() if kind == "NVRTC" else f"{_install('cpu')}, and unset CXX or name g++ in it"
             return [Check("compiler", "failed", str(error), fix)]
-        return [Check("compiler", "ok", kind), *[await _try_job(scheduler, kernel, each) for each in scheduler.devices]]
+        jobs = [await _try_job(scheduler, kernel, each) for each in scheduler.devices]
+        return [Check("compiler", "ok", kind), *jobs, *_peers([each for each in scheduler.devices if each.is_open])]
+
+
+def _peers(devices: list[Device]) -> Iterator[Check]:
+    """Each pair that the driver offers direct copies for has made one, when it was opened."""
+    offered = [(a, b) for a, b in itertools.permutations(devices, 2) if b.backend.can_access(a.backend)]
+    if failed := [f"{source.index} to {target.index}" for source, target in offered if not target.can_access(source)]:
+        fix = "they go through the host instead; for direct ones, check the IOMMU and PCIe ACS settings"
+        yield Check("peer copies", "warning", f"wrong from device {', '.join(failed)}", fix)
+    elif offered:
+        yield Check("peer copies", "ok", f"right in all {len(offered)} directions that the driver offers")
 
 
 async def _try_job(scheduler: Scheduler, kernel: Kernel, device: Device) -> Check:

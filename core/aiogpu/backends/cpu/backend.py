@@ -25,10 +25,14 @@ class CpuBackend:
         self.toolchain: Toolchain = HostToolchain()
         self.short_time = 0.002
         self.stalls = False
+        self.has_watchdog = False
         self._mappings: dict[int, mmap.mmap] = {}
 
     def can_access(self, other: Backend) -> bool:
         return other.kind == self.kind
+
+    def grant_access(self, other: Backend) -> None:
+        """All memory is the host's."""
 
     def open(self) -> None:
         runtime.check()
@@ -42,6 +46,9 @@ class CpuBackend:
     def create_queue(self) -> Queue:
         runtime.check()
         return CpuQueue()
+
+    def create_function_queue(self) -> Queue:
+        return self.create_queue()
 
     def create_graph(self) -> GraphBuilder:
         return CpuGraph()

@@ -10,6 +10,7 @@ import numpy as np
 from aiogpu.backends.cpu import runtime
 from aiogpu.backends.cpu.module import CpuFunction
 from aiogpu.backends.interface import Function, Geometry
+from aiogpu.functions import check_returned
 
 
 class CpuGraph:
@@ -33,7 +34,8 @@ class CpuGraph:
     def call(self, function: Callable[..., object], values: Sequence[Any], after: Sequence[object]) -> object:
         """A trial on copies finds the errors that a capture would."""
         with np.errstate(all="ignore"):
-            function(*(_stand_in(value) if isinstance(value, np.ndarray) else value for value in values))
+            returned = function(*(_stand_in(value) if isinstance(value, np.ndarray) else value for value in values))
+        check_returned(returned, "it")
         return self._add(partial(_call, function, values))
 
     def condition(self) -> int:

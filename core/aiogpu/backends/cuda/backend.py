@@ -15,7 +15,7 @@ from aiogpu.backends.cuda.driver import Context, call, context_of, count_gpus, i
 from aiogpu.backends.cuda.graph import CudaGraphBuilder
 from aiogpu.backends.cuda.module import CudaModule
 from aiogpu.backends.cuda.nvrtc import Nvrtc
-from aiogpu.backends.cuda.queue import CudaQueue
+from aiogpu.backends.cuda.queue import CudaQueue, FunctionQueue
 from aiogpu.backends.interface import Backend, Binary, Dim3, GraphBuilder, Limits, Module, Queue, Toolchain
 from aiogpu.errors import ArgumentError, Error
 from aiogpu.ordering import Extent
@@ -44,9 +44,11 @@ class CudaBackend:
             shared_memory=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
         major, minor = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
-        self.toolchain: Toolchain = Nvrtc(f"sm_{major}{minor}")
+        self.capability = 10 * major + minor
+        self.toolchain: Toolchain = Nvrtc(f"sm_{self.capability}")
         self.short_time = 100e-6
         self.stalls = True
+        self.has_watchdog = bool(self._attribute("KERNEL_EXEC_TIMEOUT"))
         self._processors = self._attribute("MULTIPROCESSOR_COUNT")
         self._peers = {each for each in range(count) if each == ordinal or self._reaches(each)}
         self._queues: set[CudaQueue] = set()
@@ -72,22 +74,27 @@ class CudaBackend:
         if lacking := [need for attribute, need in _NEEDS.items() if not self._attribute(attribute)]:
             raise Error(f"aiogpu cannot use cuda:{self.ordinal}: on this system it cannot {' or '.join(lacking)}")
         self.check()
-        pool = call(cu.cuDeviceGetMemPool, self._device)
-        for peer in self._peers - {self.ordinal}:
+
+    def grant_access(self, other: Backend) -> None:
+        if other.ordinal != self.ordinal:
             access = cu.CUmemAccessDesc()
-            access.location.type, access.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, peer
+            access.location.type, access.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, other.ordinal
             access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            cu.cuMemPoolSetAccess(pool, [access], 1)  # If this is refused, the driver copies through the host.
+            call(cu.cuMemPoolSetAccess, call(cu.cuDeviceGetMemPool, self._device), [access], 1)
 
     def close(self) -> None:
         self._context.destroy_spent_graphs()
 
     def check(self) -> None:
-        for stream in (self._context.allocations, *(queue.stream for queue in self._queues.copy())):
-            is_done(cu.cuStreamQuery, stream)
+        is_done(cu.cuStreamQuery, self._context.allocations)
+        for queue in self._queues.copy():
+            queue.is_busy()
 
     def create_queue(self) -> Queue:
         return CudaQueue(self._context, self._queues)
+
+    def create_function_queue(self) -> Queue:
+        return FunctionQueue(self._context, self._queues)
 
     def create_graph(self) -> GraphBuilder:
         return CudaGraphBuilder(self._context)
@@ -121,5 +128,5 @@ class CudaBackend:
         if strides is not None:
             start, stop, _ = Extent.of(address, shape, strides, dtype.itemsize)
         memory = cupy.cuda.UnownedMemory(start, stop - start, owner, self.ordinal)
-        with cupy.cuda.Device(self.ordinal):
+        with self._context:
             return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, address - start), strides)

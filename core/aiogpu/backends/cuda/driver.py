@@ -1,7 +1,7 @@
 """The driver's errors as ours, and each GPU's context."""
 
 import contextlib
-import os
+import threading
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -12,6 +12,9 @@ _STICKY = frozenset({214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721,
 _KINDS: dict[int, type[Error]] = {1: ArgumentError, 2: OutOfMemoryError, 701: ArgumentError, 720: ArgumentError}
 _NOT_READY = 600
 _NO_GPU = (34, 100)  # a stub of the driver; a driver with no device
+_ORDERED_WITH_A_CAPTURE = 906
+
+_thread = threading.local()
 
 
 def failure(status: Any, doing: str) -> Error:
@@ -22,8 +25,17 @@ def failure(status: Any, doing: str) -> Error:
     return _KINDS.get(int(status), Error)(f"{doing} failed with {cause}")
 
 
+def relax_capture_mode() -> None:
+    """By default, a query, a wait or an allocation on any thread fails during a graph capture, and voids it."""
+    if not hasattr(_thread, "is_relaxed"):
+        status, _ = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        if not status:
+            _thread.is_relaxed = True
+
+
 def call(function: Any, *arguments: object) -> Any:
     """Returns the first result, if there is one."""
+    relax_capture_mode()
     results = function(*arguments)
     if results[0]:
         raise failure(results[0], function.__name__)
@@ -31,15 +43,23 @@ def call(function: Any, *arguments: object) -> Any:
 
 
 def is_done(query: Any, subject: object) -> bool:
+    relax_capture_mode()
     (status,) = query(subject)
     if status and int(status) != _NOT_READY:
         raise failure(status, query.__name__)
     return not status
 
 
+def is_capturing(stream: Any) -> bool:
+    """Whether any other call on the stream would void a capture: its own, or that of a stream it is ordered with."""
+    status, state = cu.cuStreamIsCapturing(stream)
+    if status and int(status) != _ORDERED_WITH_A_CAPTURE:
+        raise failure(status, "cuStreamIsCapturing")
+    return bool(status or state)
+
+
 def count_gpus() -> int:
-    # Streams that share a hardware queue wait for each other, and by default there are only eight.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    """Starts CUDA in this process."""
     (status,) = cu.cuInit(0)
     if int(status) in _NO_GPU:
         return 0
@@ -54,9 +74,13 @@ class Context:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = call(cu.cuDevicePrimaryCtxRetain, call(cu.cuDeviceGet, ordinal))
-        self.spare_streams: list[Any] = []
+        self.spare_streams: dict[bool, list[Any]] = {False: [], True: []}  # by whether they are blocking
+        self.function_queues: set[Any] = set()
         self.spent_graphs: list[tuple[Any, object]] = []  # each with the memory that it used
         self.allocations = self.take_stream()  # Nothing else enters it, so to wait for it takes no time.
+        self.samples = self.take_stream()  # for a few bytes of the caller's arrays
+        # Its work is ordered with the default stream's, but unlike that, waits for no other blocking stream.
+        self.beside_default = self.take_stream(blocking=True)
 
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self.handle)
@@ -68,11 +92,17 @@ class Context:
         with self:
             return call(function, *arguments)
 
-    def take_stream(self) -> Any:
+    def adopt_thread(self) -> None:
+        """For a thread that runs libraries. With no context, the CUDA runtime would make one on GPU 0."""
+        if not int(call(cu.cuCtxGetCurrent)):
+            call(cu.cuCtxSetCurrent, self.handle)
+
+    def take_stream(self, *, blocking: bool = False) -> Any:
         try:
-            return self.spare_streams.pop()
+            return self.spare_streams[blocking].pop()
         except IndexError:
-            return self.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            flags = cu.CUstream_flags
+            return self.call(cu.cuStreamCreate, flags.CU_STREAM_DEFAULT if blocking else flags.CU_STREAM_NON_BLOCKING)
 
     def destroy_spent_graphs(self) -> None:
         with contextlib.suppress(IndexError):
@@ -93,6 +123,11 @@ def has_context(ordinal: int) -> bool:
         return True
     status, _, is_active = cu.cuDevicePrimaryCtxGetState(call(cu.cuDeviceGet, ordinal))
     return bool(status or is_active)
+
+
+def started_ordinals() -> list[int]:
+    """The GPUs on which any library has started."""
+    return [ordinal for ordinal in range(call(cu.cuDeviceGetCount)) if has_context(ordinal)]
 
 
 def current_ordinal() -> int | None:

@@ -10,10 +10,12 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from aiogpu.backends.cuda.driver import Context, call
+from aiogpu.backends.cuda.escapes import EscapeCheck
 from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.cuda.queue import CudaQueue
 from aiogpu.backends.interface import Geometry
 from aiogpu.errors import ArgumentError, DeviceFaultError
+from aiogpu.functions import check_returned
 from aiogpu.libraries import imported
 
 _CAPTURE_ATTEMPTS = 20
@@ -70,30 +72,37 @@ class CudaGraphBuilder:
         return self._context.call(cu.cuGraphAddEmptyNode, self._graph, list(after) or None, len(after))
 
     def call(self, function: Callable[..., object], values: Sequence[Any], after: Sequence[Any]) -> Any:
-        for attempt in reversed(range(_CAPTURE_ATTEMPTS)):
-            try:
-                child = self._capture(function, values)
-                break
-            except DeviceFaultError:
-                raise
-            except Exception as error:  # Another thread that synchronises the device invalidates a capture.
-                if not attempt or not _INVALIDATED.search(str(error)):
-                    raise
-        try:
-            return self._context.call(cu.cuGraphAddChildGraphNode, self._graph, list(after) or None, len(after), child)
-        finally:
-            cu.cuGraphDestroy(child)
-
-    def _capture(self, function: Callable[..., object], values: Sequence[Any]) -> Any:
-        """Its temporaries come from a pool of their own, which lasts as long as the graph."""
+        """The function's temporaries come from a pool of their own, which lasts as long as the graph."""
         import cupy
 
-        queue, pool = CudaQueue(self._context, set()), cupy.cuda.MemoryPool()
-        with contextlib.closing(queue), self._context, queue.current(), cupy.cuda.using_allocator(pool.malloc):
+        self._context.adopt_thread()
+        self._keeps.append(pool := cupy.cuda.MemoryPool())
+        with contextlib.ExitStack() as stack:
+            stack.callback(cu.cuGraphDestroy, child := self._capture(function, values, pool))
+            # The real capture comes first, so that it holds any work that the function does only at its first call.
+            queue = stack.enter_context(contextlib.closing(CudaQueue(self._context, set())))
+            with self._context, EscapeCheck(queue.stream, function, values) as check:
+                cu.cuGraphDestroy(self._capture(function, check.stand_ins, check.pool))
+            return self._context.call(cu.cuGraphAddChildGraphNode, self._graph, list(after) or None, len(after), child)
+
+    def _capture(self, function: Callable[..., object], values: Sequence[Any], pool: Any) -> Any:
+        for _ in range(_CAPTURE_ATTEMPTS - 1):
+            try:
+                return self._capture_once(function, values, pool)
+            except Exception as error:  # Another thread that synchronises the device invalidates a capture.
+                if isinstance(error, DeviceFaultError) or not _INVALIDATED.search(str(error)):
+                    raise
+        return self._capture_once(function, values, pool)
+
+    def _capture_once(self, function: Callable[..., object], values: Sequence[Any], pool: Any) -> Any:
+        import cupy
+
+        queue = CudaQueue(self._context, set())
+        with contextlib.closing(queue), queue.current(), cupy.cuda.using_allocator(pool.malloc):
             allocations = _torch_allocations(queue)
             call(cu.cuStreamBeginCapture, queue.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
-                function(*values)
+                check_returned(function(*values), "it")
             except BaseException:
                 if not (ended := cu.cuStreamEndCapture(queue.stream))[0]:
                     cu.cuGraphDestroy(ended[1])
@@ -102,7 +111,6 @@ class CudaGraphBuilder:
             if _torch_allocations(queue) != allocations:
                 cu.cuGraphDestroy(child)
                 raise ArgumentError("PyTorch allocated memory for it, which the graph could not keep")
-        self._keeps.append(pool)
         return child
 
     def condition(self) -> int:

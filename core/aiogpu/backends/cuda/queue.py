@@ -1,88 +1,38 @@
-"""A CUDA stream, and events in it."""
+"""A CUDA stream."""
 
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from aiogpu.backends.cuda.driver import Context, call, context_of, has_context, is_done
+from aiogpu.backends.cuda.driver import Context, call, context_of, is_capturing, is_done
+from aiogpu.backends.cuda.events import CudaMarker, libc
+from aiogpu.backends.cuda.foreign import mark_foreign
 from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.interface import Geometry
+from aiogpu.errors import ArgumentError
 from aiogpu.libraries import imported
 
 _PARAMETER_SPACE = 32 << 10
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
-_DEFAULT_STREAMS = (0, 1, 2)  # These handles mean a stream of whichever context is current.
-_LEGACY_STREAM = 1  # What CuPy and PyTorch mean by 0. To cuda-python, that can mean the per-thread stream.
 
 _launch, _write_value = cu.cuLaunchKernel, cu.cuStreamWriteValue64
-_libc = ctypes.CDLL(None)  # The driver prints through C's buffered stdout.
 _pointer = functools.lru_cache(maxsize=256)(cu.CUdeviceptr)
 
 
-class CudaMarker:
-    """Made with the stream's context current."""
-
-    event: Any = None
-
-    def __init__(self, stream: Any) -> None:
-        self.event = _spare_event()
-        call(cu.cuEventRecord, self.event[1], stream)
-
-    def __del__(self) -> None:
-        # Not destroyed: that would call the driver on whichever thread drops it, at any moment.
-        if self.event is not None:
-            self.event[0].append(self.event)
-
-    def done(self) -> bool:
-        return is_done(cu.cuEventQuery, self.event[1])
-
-    def wait(self) -> None:
-        call(cu.cuEventSynchronize, self.event[1])
-
-    def flush(self) -> None:
-        self.wait()
-        _libc.fflush(None)
-
-
-_spare_events: dict[int, list[Any]] = {}  # by context; each event comes with the list that it returns to
-
-
-def _spare_event() -> Any:
-    spare = _spare_events.setdefault(int(call(cu.cuCtxGetCurrent)), [])
-    try:
-        return spare.pop()
-    except IndexError:
-        return spare, call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-
-
-def mark_foreign(handle: int, ordinal: int) -> CudaMarker | None:
-    """The end of what is now in a stream of the caller's, or None if it is idle."""
-    if handle in _DEFAULT_STREAMS and not has_context(ordinal):
-        return None
-    stream = cu.CUstream(handle or _LEGACY_STREAM)
-    context = context_of(ordinal).handle if handle in _DEFAULT_STREAMS else call(cu.cuStreamGetCtx, stream)
-    call(cu.cuCtxPushCurrent, context)
-    try:
-        return None if is_done(cu.cuStreamQuery, stream) else CudaMarker(stream)
-    finally:
-        cu.cuCtxPopCurrent()
-
-
-def hold_foreign(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> None:
-    """Makes a stream of the caller's wait."""
-    for marker in markers:
-        context_of(ordinal).call(cu.cuStreamWaitEvent, cu.CUstream(handle or _LEGACY_STREAM), marker.event[1], 0)
-
-
 class CudaQueue:
+    """A non-blocking stream: it is not ordered with the default stream."""
+
+    is_blocking = False
+
     def __init__(self, context: Context, siblings: set["CudaQueue"]) -> None:
         self._context = context
         self._siblings = siblings
-        self.stream = context.take_stream()
+        self.stream = context.take_stream(blocking=self.is_blocking)
         self.handle: int | None = int(self.stream)
         # The driver copies the parameters during the call, so one buffer serves every launch.
         self._buffer = ctypes.create_string_buffer(_PARAMETER_SPACE)
@@ -133,24 +83,25 @@ class CudaQueue:
 
     def synchronize(self) -> None:
         self._context.call(cu.cuStreamSynchronize, self.stream)
-        _libc.fflush(None)
+        libc.fflush(None)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, int(self.stream)
 
+    def is_busy(self) -> bool:
+        """It also raises the error of a kernel that has faulted."""
+        return not is_done(cu.cuStreamQuery, self.stream)
+
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        import cupy
-
-        ordinal, torch = self._context.ordinal, imported("torch")
-        with cupy.cuda.Device(ordinal), self._in_cupy:
+        """The context selects the GPU. To leave `cupy.cuda.Device` would select GPU 0, and make a context there."""
+        self._context.adopt_thread()
+        torch = imported("torch")
+        with self._context, self._in_cupy:
             if torch is None or self._in_torch is None:
-                try:
-                    yield
-                finally:
-                    _outwait_late_torch(ordinal)
+                yield
                 return
-            previous = torch.cuda.current_stream(ordinal)
+            previous = torch.cuda.current_stream(self._context.ordinal)
             torch.cuda.set_stream(self._in_torch)  # `torch.cuda.stream` would ask for the devices several times.
             try:
                 yield
@@ -159,7 +110,9 @@ class CudaQueue:
 
     @functools.cached_property
     def _in_cupy(self) -> Any:
-        return imported("cupy").cuda.Stream.from_external(self)
+        import cupy
+
+        return cupy.cuda.Stream.from_external(self)
 
     @functools.cached_property
     def _in_torch(self) -> Any:
@@ -169,10 +122,61 @@ class CudaQueue:
     def close(self) -> None:
         """The stream is kept for the next queue: CuPy and PyTorch cache memory by stream, and would strand it."""
         self._siblings.discard(self)
-        self._context.spare_streams.append(self.stream)
+        self._context.spare_streams[self.is_blocking].append(self.stream)
 
 
-def _outwait_late_torch(ordinal: int) -> None:
-    """If a job has itself imported PyTorch, that knew nothing of the job's stream, and worked in its default one."""
-    if (torch := imported("torch")) is not None and torch.cuda.is_initialized():
-        torch.cuda.current_stream(ordinal).synchronize()
+class FunctionQueue(CudaQueue):
+    """A blocking stream, for a Python function.
+
+    Numba and many extensions launch on the default stream, and only a blocking stream keeps such a launch in order with
+    the function's other work. It also keeps the function from reusing memory that the caller's default stream reads.
+    """
+
+    is_blocking = True
+
+    def __init__(self, context: Context, siblings: set[CudaQueue]) -> None:
+        self._in_use = threading.Lock()  # by the function, which may capture a graph here, or by a query
+        super().__init__(context, siblings)
+        context.function_queues.add(self)
+
+    def is_busy(self) -> bool:
+        if not self._in_use.acquire(blocking=False):
+            return True
+        try:
+            return super().is_busy()
+        finally:
+            self._in_use.release()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Earlier work ends first, since the function may reach its arrays from any stream or GPU."""
+        self._context.call(cu.cuStreamSynchronize, self.stream)
+        if (marker := mark_foreign(0, self._context.ordinal)) is not None:
+            marker.wait()
+        with self._in_use, super().current():
+            try:
+                yield
+            finally:
+                was_capturing = self._end_capture()
+        if was_capturing:
+            raise ArgumentError("the function began to capture a CUDA graph in its stream, and did not end the capture")
+
+    def _end_capture(self) -> bool:
+        """A capture that is left open would swallow the write by which the job's end is seen."""
+        if not is_capturing(self.stream):
+            return False
+        status, graph = cu.cuStreamEndCapture(self.stream)
+        if not status:
+            cu.cuGraphDestroy(graph)
+        return True
+
+    def close(self) -> None:
+        self._context.function_queues.discard(self)
+        super().close()
+
+
+@contextlib.contextmanager
+def private_stream(ordinal: int) -> Iterator[None]:
+    """Makes array libraries on this thread use a stream that waits for no other."""
+    with contextlib.closing(CudaQueue(context_of(ordinal), set())) as queue, queue.current():
+        yield

@@ -1,0 +1,145 @@
+"""The instances of each callable: where its calls run, and how they wait for their turn."""
+
+import heapq
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+from aiogpu.functions import Function, identity
+from aiogpu.ordering import WRITE, History
+from aiogpu.streams.function_streams import FunctionStream, FunctionStreams
+from aiogpu.workers import CORES, Workers
+
+if TYPE_CHECKING:
+    from aiogpu.tasks.task import Task
+
+_HOST_THREADS = min(CORES + 16, 64)
+
+
+class Instance:
+    """A thread, a stream if it is on a device, and the state that `setup` has built. It runs one call at a time."""
+
+    stream: FunctionStream | None = None
+    _state: tuple[Any] | None = None
+    _own_worker: Workers | None = None
+
+    @property
+    def worker(self) -> Workers:
+        if self.stream is not None:
+            return self.stream.worker
+        if self._own_worker is None:
+            self._own_worker = Workers("host")
+            self.stop = weakref.finalize(self, self._own_worker.stop)
+        return self._own_worker
+
+    @property
+    def is_set_up(self) -> bool:
+        return self._state is not None
+
+    def bind(self, work: Any, finish: Callable[[], object]) -> Callable[..., Any]:
+        """What to call. It runs `setup` if that has yet to succeed, and then `finish`, which waits for its GPU work."""
+        if not isinstance(work, Function):
+            return work  # type: ignore[no-any-return]
+        if work.setup is not None and self._state is None:
+            self._state = (work.set_up(finish),)
+        return self.bound(work)
+
+    def bound(self, function: Function) -> Callable[..., Any]:
+        """Its body, with the state that `bind` has built."""
+        return function.body if self._state is None else partial(function.body, *self._state)
+
+    def close(self) -> None:
+        self._state = None
+        if self._own_worker is not None:
+            self.stop()
+
+
+class Caller(Protocol):
+    """A task that needs an instance."""
+
+    instance: Instance | None
+
+
+class Instances:
+    """Those of one callable in one place. Tasks wait here and not on a thread, so priority and cancelling work."""
+
+    def __init__(self, count: int, streams: FunctionStreams | None) -> None:
+        self.all = [Instance() for _ in range(count)]
+        self._idle = self.all[::-1]  # The last one was used last, so its thread and its caches are warm.
+        self._streams = streams
+        self._history = History()
+        self._waiting: list[tuple[int, int, int, Any]] = []
+        self._arrivals = 0
+
+    def order(self, task: "Task") -> None:
+        """With one instance, each task follows the one before it, whose effects on the state it may need."""
+        if len(self.all) == 1:
+            self._history.record(task, WRITE)
+
+    def acquire(self, task: Any) -> bool:
+        """Sets `task.instance`. If none is free, the task advances again once it has one."""
+        if not self._waiting and self._give(task):
+            return True
+        self._arrivals += 1
+        task.line = place = (-task.priority, task.number, self._arrivals, task)
+        heapq.heappush(self._waiting, place)
+        self._assign()
+        return False
+
+    def release(self, instance: Instance) -> None:
+        self._idle.append(instance)
+        if self._streams is not None:
+            self._streams.release(instance)
+        self._assign()
+
+    def _assign(self) -> None:
+        while self._waiting:
+            task = (place := self._waiting[0])[-1]
+            if task.line is place:
+                if not self._give(task):
+                    return
+                task.dispatcher.ledger.resume(task)
+            heapq.heappop(self._waiting)
+
+    def _give(self, task: Caller) -> bool:
+        if not self._idle or (self._streams is not None and not self._streams.acquire(self._idle[-1], self._assign)):
+            return False
+        task.instance = self._idle.pop()
+        return True
+
+
+class Functions:
+    """The `Instances` of each callable on one device, or on the host, for as long as the callable lives."""
+
+    def __init__(self, streams: FunctionStreams | None) -> None:
+        self._streams = streams
+        self._known: dict[int, tuple[weakref.ref[Any], Instances]] = {}  # by id, since a callable need not be hashable
+
+    def of(self, work: Any) -> Instances:
+        owner, known = identity(work), self._known
+        if (key := id(owner)) not in known:
+            count = owner.instances if isinstance(owner, Function) else 1
+            known[key] = weakref.ref(owner, lambda _: known.pop(key, None)), Instances(count, self._streams)
+        return known[key][1]
+
+    def close(self) -> None:
+        while self._known:
+            for instance in self._known.popitem()[1][1].all:
+                instance.close()
+
+
+class HostFunctions(Functions):
+    """A function with no `setup` has no instances of its own on the host: it takes any free thread."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._shared = Instances(_HOST_THREADS, None)
+
+    def of(self, work: Any) -> Instances:
+        return super().of(work) if isinstance(work, Function) and work.setup is not None else self._shared
+
+    def close(self) -> None:
+        super().close()
+        for instance in self._shared.all:
+            instance.close()

@@ -1,10 +1,13 @@
 import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from kernel_toolchains import each_toolchain
 
-from aiogpu.backends.interface import Binary, Traits, Unit
+from aiogpu.backends.cpu import HostToolchain
+from aiogpu.backends.cpu.compiler import find_compiler
+from aiogpu.backends.interface import Binary, SourceError, Traits, Unit
 from aiogpu.errors import CompileError
 from aiogpu.kernels import cache
 from aiogpu.kernels.cache import Cache
@@ -24,7 +27,7 @@ class Counting:
         self.compiles += 1
         self.during()
         if "#error" in unit.source:
-            raise CompileError("as asked")
+            raise SourceError("as asked")
         return Binary(str(self.compiles).encode().ljust(1000), {}, (), Traits(False, False, False, False))
 
 
@@ -92,6 +95,40 @@ def test_a_failed_attempt_is_remembered_but_a_compile_still_gets_the_message():
     assert compiler.compiles == 1
     with pytest.raises(CompileError, match="as asked"):
         Cache().compile(unit("#error"), compiler)
+
+
+def test_a_failure_that_may_pass_is_not_remembered():
+    def fail_once():
+        if compiler.compiles == 1:
+            raise CompileError("no space")
+
+    compiler, store = Counting(during=fail_once), Cache()
+    with pytest.raises(CompileError, match="no space"):
+        store.attempt(unit(), compiler)
+    assert store.attempt(unit(), compiler) is not None
+
+
+@pytest.mark.parametrize(
+    "failure",
+    ["kill -9 $$", "echo 'unit.ii:9:1: fatal error: error writing to unit.s: No space left on device' >&2; exit 1"],
+    ids=["killed", "full disk"],
+)
+def test_a_compiler_that_fails_on_the_wrapper_does_not_end_batching(tmp_path, monkeypatch, failure):
+    script, broken = tmp_path / "c++", tmp_path / "broken"
+    compiler = find_compiler()
+    script.write_text(f"""#!/bin/sh
+        if [ -e {broken} ] && [ -e headers/aiogpu_wrappers.cuh ]; then {failure}; fi
+        case "$*" in *-shared*) exec {shlex.join(compiler.link)} "$@";; esac
+        exec {shlex.join(compiler.compile)} "$@"
+    """)
+    script.chmod(0o700)
+    broken.touch()
+    monkeypatch.setenv("CXX", str(script))
+    kernel, toolchain = Kernel("__global__ void k(int* y) { *y = 1; }"), HostToolchain()
+    with pytest.raises(CompileError):
+        build(kernel, toolchain, batched=True)
+    broken.unlink()
+    assert build(kernel, toolchain, batched=True).has_batched_entry
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data.replace(b"  ", b" !")])

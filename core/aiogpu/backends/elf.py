@@ -8,7 +8,7 @@ _SECTION_TABLE = struct.Struct("<40xQ10xHHH")
 _SECTION = struct.Struct("<I4xQ8xQQ")
 _SYMBOL = struct.Struct("<IBxHQQ")
 _THREAD_LOCAL = 0x400
-_OBJECT = 1
+_OBJECT_TYPES = (1, 6)  # ordinary and thread-local
 
 
 class Section(NamedTuple):
@@ -41,7 +41,7 @@ def objects(file: bytes) -> dict[str, Symbol]:
     return {
         _string(file, names.start + name): Symbol(listed[index].name, address, size)
         for name, info, index, address, size in _SYMBOL.iter_unpack(file[table.start : table.start + table.size])
-        if info & 0xF == _OBJECT and 0 < index < len(listed)
+        if info & 0xF in _OBJECT_TYPES and 0 < index < len(listed)
     }
 
 
@@ -61,6 +61,12 @@ def writable_objects(file: bytes) -> list[str]:
         for name, (section, _, size) in objects(file).items()
         if size and section.startswith((".data", ".bss")) and not section.startswith(".data.rel.ro")
     ]
+
+
+def has_pointers_in_data(file: bytes) -> bool:
+    """Whether an initial value of an object file is an address, other than those that the unit exports."""
+    names = (section.name for section in sections(file))
+    return any(name.startswith((".rela.data", ".rela.aiogpu")) and "aiogpu_symbol_" not in name for name in names)
 
 
 def words(file: bytes, name: str) -> tuple[int, ...]:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 import numpy as np
 
+from aiogpu.errors import CompileError
+
 Dim3 = tuple[int, int, int]
 
 
@@ -25,6 +27,10 @@ class Unit(msgspec.Struct, frozen=True):
     queries: tuple[str, ...] = ()  # types that resolve to `aiogpu::integers<unsigned long long...>`
 
 
+class SourceError(CompileError):
+    """The compiler has read a unit and refused it, as it always will. Any other `CompileError` may pass."""
+
+
 class Traits(msgspec.Struct, frozen=True):
     """What compiled code may do. In doubt, a trait is true."""
 
@@ -36,11 +42,14 @@ class Traits(msgspec.Struct, frozen=True):
     uses_atomics: bool = True
     loads_non_coherently: bool = True  # as `__ldg` does, from anything but its own tables
     polls: bool = True  # It may watch memory change while it runs, or write for the host to watch.
+    may_skip_barrier: bool = True  # Some threads of a block may miss a barrier or a warp operation that others reach.
+    reads_position: bool = True  # its thread, lane or block, or the shape of the launch
 
 
 class Variable(msgspec.Struct, frozen=True):
     """A variable in global memory: a `__device__` or `__managed__` one, or a function's `static`."""
 
+    name: str  # the same in every compile of its source, as the symbol need not be
     symbol: str
     size: int
     is_written: bool  # by any code of the module; in doubt, true

@@ -1,19 +1,15 @@
 """Whether the steps of a resident can become one persistent kernel with the same results, and that kernel."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from aiogpu.backends.interface import Geometry
+from aiogpu.backends.interface import Geometry, SourceError, Toolchain
 from aiogpu.errors import CompileError
-from aiogpu.graphs.barriers import may_skip_a_barrier
 from aiogpu.graphs.blueprint import Operation, is_function, launcher_of, order
 from aiogpu.graphs.wrapping import Wrapping
-from aiogpu.kernels.includes import included_files
-from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Loaded
-from aiogpu.kernels.outline import without_comments
+from aiogpu.kernels.program import obeys_position_macros
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -22,7 +18,6 @@ _MOST_STEPS = 128
 MOST_TABLE_BYTES = 4000  # Kernel parameters may take 4 KiB.
 _ONE_BLOCK, _REPACKED_BLOCK = 1024, 256
 _MOST_REPACKED = 1 << 16
-_READS_PLACE = re.compile(r"%n?(?:tid|ctaid|warpid)|%lane|#[ \t]*undef\b")
 
 
 class Unfusable(Exception):
@@ -36,6 +31,13 @@ class Fused(NamedTuple):
 
 
 async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequence[Operation]) -> Fused:
+    try:
+        return await _fuse(device, handler, workload)
+    except CompileError as error:  # The next resident tries again.
+        raise Unfusable(f"the compiler failed: {error}") from None
+
+
+async def _fuse(device: "Device", handler: Sequence[Operation], workload: Sequence[Operation]) -> Fused:
     handler, workload = ([each for each in part if not _is_idle(each)] for part in (handler, workload))
     kernels = [operation for operation in (*handler, *workload) if operation.step is not None]
     for operation in kernels:
@@ -45,7 +47,7 @@ async def fuse(device: "Device", handler: Sequence[Operation], workload: Sequenc
         raise Unfusable("it has no kernel")
     if len(kernels) > _MOST_STEPS or wrapping.size > MOST_TABLE_BYTES:
         raise Unfusable("its steps have more arguments than one kernel can take")
-    repacks = all(map(can_repack, kernels))
+    repacks = await device.dispatcher.compilers.run(can_repack, kernels, device.backend.toolchain)
     geometry = _repacked_geometry(kernels) if repacks else native_geometry(kernels)
     blocks = math.prod(geometry.grid)
     _check_room(blocks, min(launcher_of(each).entries.plain.resident_blocks(1, 0) for each in kernels))
@@ -69,7 +71,7 @@ async def load(
     try:
         shapes = set(map(_shape, repacked))
         program = await wrapping.compile(device, f"{template}, {threads}, {blocks}", parts, shapes=shapes)
-    except CompileError as error:
+    except SourceError as error:
         raise Unfusable(f"its kernels do not compile as one: {error}") from None
     if program.traits.loads_non_coherently:
         raise Unfusable("a kernel loads non-coherently, as __ldg does, and could see the data of an earlier iteration")
@@ -89,14 +91,14 @@ def check(operation: Operation) -> None:
     if is_function(operation):
         raise Unfusable(f"{operation.label} is a function")
     launcher = launcher_of(operation)
-    traits, text = launcher.loaded.program.traits, _text(operation.kernel)
+    traits = launcher.loaded.program.traits
     if traits.has_mutable_globals:
         raise Unfusable(f"{operation.label} has __device__ variables, which a fused copy would not share")
     if launcher.geometry.cooperative:
         raise Unfusable(f"{operation.label} is cooperative")
     if launcher.prints:
         raise Unfusable(f"{operation.label} prints")
-    if traits.synchronizes and may_skip_a_barrier(text):
+    if traits.may_skip_barrier:
         raise Unfusable(f"a thread of {operation.label} may return ahead of a barrier")
 
 
@@ -106,13 +108,14 @@ def _check_room(blocks: int, fitting: int) -> None:
         raise Unfusable(f"its {blocks} blocks do not all fit on the device beside other work")
 
 
-def _text(kernel: Kernel) -> str:
-    own = [kernel.source, *kernel.headers.values()]
-    return without_comments("\n".join([*own, *included_files(own, kernel.options).values(), *kernel.options]))
+def can_repack(kernels: Sequence[Operation], toolchain: Toolchain) -> bool:
+    """Whether the threads of each share nothing, and learn their place only from the built-in variables. It blocks."""
+    if not all(map(_has_independent_threads, kernels)):
+        return False
+    return all(obeys_position_macros(kernel, toolchain) for kernel in {each.kernel for each in kernels})
 
 
-def can_repack(operation: Operation) -> bool:
-    """Whether its threads share nothing, and learn their place only from the built-in variables."""
+def _has_independent_threads(operation: Operation) -> bool:
     launcher = launcher_of(operation)
     geometry = launcher.geometry
     shares = (
@@ -121,7 +124,7 @@ def can_repack(operation: Operation) -> bool:
         or launcher.entries.plain.static_shared_memory
     )
     is_small = math.prod(geometry.grid + geometry.block) <= _MOST_REPACKED and max(geometry.grid) < 1 << 16
-    return is_small and not shares and not _READS_PLACE.search(_text(operation.kernel))
+    return is_small and not shares
 
 
 def _repacked_geometry(kernels: Sequence[Operation]) -> Geometry:

@@ -4,14 +4,13 @@ It is only a short cut. The kernel is compiled in the background, and until then
 """
 
 import asyncio
-import contextlib
 import itertools
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from aiogpu.backends.interface import Function, Geometry
+from aiogpu.backends.interface import Function, Geometry, Toolchain
 from aiogpu.errors import Error
 from aiogpu.graphs import fusion
 from aiogpu.graphs.blueprint import Operation, launcher_of
@@ -78,13 +77,17 @@ class Series:
 
     async def _compile(self, device: "Device") -> None:
         operations = list(itertools.starmap(_operation, self._kernels.items()))
-        with contextlib.suppress(Unfusable, Error):
-            geometry, repacks = await device.dispatcher.compilers.run(_arrange, operations)
+        try:
+            geometry, repacks = await device.dispatcher.compilers.run(_arrange, operations, device.backend.toolchain)
             wrapping = Wrapping(operations, is_series=True)
             steps = [fusion.placed(wrapping, each, repacks) for each in operations]
             template = f"aiogpu::series<{self._rows}, {self._row_size}"
             self.loaded = await fusion.load(device, wrapping, template, steps, geometry, operations if repacks else ())
             self.geometry = geometry._replace(cooperative=math.prod(geometry.grid) > 1)
+        except Unfusable:
+            pass
+        except Error:  # It may pass, so as many launches again earn another try.
+            self._launches, self._compiling = 0, None
 
 
 def series_of(device: "Device", kernels: Mapping[Launcher, Kernel]) -> Series | None:
@@ -114,14 +117,14 @@ def _operation(launcher: Launcher, kernel: Kernel) -> Operation:
     return Operation(Step(kernel, (), None, kernel.label), values, [], launcher)
 
 
-def _arrange(operations: Sequence[Operation]) -> tuple[Geometry, bool]:
+def _arrange(operations: Sequence[Operation], toolchain: Toolchain) -> tuple[Geometry, bool]:
     """The grid, and whether threads are dealt out afresh. It has as many blocks as any step, which may need them."""
     for operation in operations:
         fusion.check(operation)
     try:
         return fusion.native_geometry(operations), False
     except Unfusable:
-        if not all(map(fusion.can_repack, operations)):
+        if not fusion.can_repack(operations, toolchain):
             raise
     launchers = list(map(launcher_of, operations))
     threads = max(math.prod(each.geometry.block) for each in launchers)

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from aiogpu.backends.interface import Unit
-from aiogpu.errors import CompileError
+from aiogpu.backends.interface import SourceError, Unit
 from aiogpu.graphs.blueprint import Addresses, Operation, Slot
 from aiogpu.kernels.includes import find_includes
 from aiogpu.kernels.kernel import Kernel
@@ -70,7 +69,7 @@ class Wrapping:
         kernels = [operation.kernel for operation in self._kernels.values()]
         texts, options = zip(*map(spell_out, kernels), strict=True)
         if len(set(options)) > 1:
-            raise CompileError("the kernels have different compiler options")
+            raise SourceError("the kernels have different compiler options")
         ours = own_headers("turns.cuh", "fused.cuh", self._header, *["repacked.cuh"] * bool(shapes))
         ours["aiogpu_wrappers.cuh"] = own_file("kernels/wrappers.cuh")
         constants = {
@@ -124,7 +123,7 @@ def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:
         libraries += (name for name in _SYSTEM_INCLUDE.findall(owns[-1]) if name not in headers and name not in files)
         once.update(name for name, file in files.items() if _ONCE.search(file))
     if shared := [name for name, count in once.items() if count > 1]:
-        raise CompileError(f"several sources include {shared[0]}, which has #pragma once; give it an include guard")
+        raise SourceError(f"several sources include {shared[0]}, which has #pragma once; give it an include guard")
     lines = [f"#include <{name}>" for name in dict.fromkeys(libraries)]
     for number, (text, own) in enumerate(zip(texts, owns, strict=True)):
         lines += [f"namespace aiogpu_{number} {{", text, "}"]
@@ -147,5 +146,5 @@ def _merged_headers(kernels: Sequence[Kernel]) -> dict[str, str]:
     for kernel in kernels:
         for name, text in headers_of(kernel).items():
             if merged.setdefault(name, text) != text:
-                raise CompileError(f"the kernels have different headers called {name}")
+                raise SourceError(f"the kernels have different headers called {name}")
     return merged | {name: _guarded(name, merged[name]) for kernel in kernels for name in kernel.headers}

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from aiogpu.backends.interface import Binary, Toolchain, Unit
-from aiogpu.errors import CompileError
+from aiogpu.backends.interface import Binary, SourceError, Toolchain, Unit
 from aiogpu.kernels.includes import has_computed_include, included_files
 
 MEMORY_LIMIT = 64 << 20
@@ -40,7 +39,7 @@ class Cache:
         return binary
 
     def attempt(self, unit: Unit, toolchain: Toolchain) -> Binary | None:
-        """None if the unit does not compile, which is remembered too."""
+        """None if the compiler refuses the unit, which is remembered too. A failure that may pass is raised."""
         return self._obtain(unit, toolchain, may_fail=True)
 
     def _obtain(self, unit: Unit, toolchain: Toolchain, *, may_fail: bool) -> Binary | None:
@@ -88,7 +87,7 @@ class Cache:
 def _compile(unit: Unit, toolchain: Toolchain, *, may_fail: bool) -> Binary | None:
     try:
         return toolchain.compile(unit)
-    except CompileError:
+    except SourceError:
         if may_fail:
             return None
         raise

@@ -68,11 +68,6 @@ def without_noise(text: str) -> str:
     return "".join(_live_parts(_NOISE.sub(" ", text)))
 
 
-def without_comments(text: str) -> str:
-    """Literals stay, since they hold inline PTX."""
-    return _NOISE.sub(lambda noise: " " if noise[0].startswith("/") else noise[0], text)
-
-
 def _live_parts(text: str) -> Iterator[str]:
     """Every branch of an unknown condition stays."""
     levels: list[tuple[bool, bool]] = []  # whether the text around it is dead, and whether a branch was surely taken

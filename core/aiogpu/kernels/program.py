@@ -13,7 +13,7 @@ from aiogpu.kernels.cache import Cache
 from aiogpu.kernels.ctype import CType
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Signature
-from aiogpu.kernels.units import batched_unit, plain_unit
+from aiogpu.kernels.units import batched_unit, plain_unit, positionless_unit
 from aiogpu.kernels.values import Unfit
 
 _cache = Cache()
@@ -107,6 +107,12 @@ def build_wrapper(unit: Unit, constants: Mapping[str, bytes], toolchain: Toolcha
     return Program(Signature("a wrapper", [], []), binary.traits, (image,), constants)
 
 
+def obeys_position_macros(kernel: Kernel, toolchain: Toolchain) -> bool:
+    """Whether macros for `threadIdx` and its kin decide all that it knows of its position, as inline PTX would not."""
+    binary = _cache.attempt(positionless_unit(kernel), toolchain)
+    return binary is not None and not binary.traits.reads_position
+
+
 def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:
     """Kernels that share variables must share a module, so each of them arrives at the same unit."""
     entry = kernel.entry()
@@ -116,8 +122,8 @@ def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:
         raise CompileError(f"{kernel.label} did not compile{_hint(kernel, entry)}:\n{error}") from None
     if alone.variables and _squeeze(entry) in map(_squeeze, shown := _family(kernel)):
         family = _nameable(kernel, shown, toolchain)
-        together = _cache.compile(plain_unit(kernel, family), toolchain)
-        if together.traits.has_mutable_globals:
+        together = _cache.attempt(plain_unit(kernel, family), toolchain)
+        if together and together.traits.has_mutable_globals:
             return family, together
     return [entry], alone
 

@@ -26,6 +26,11 @@ def plain_unit(kernel: Kernel, entries: Sequence[str]) -> Unit:
     return _unit(kernel, "signature.cuh", entries, queries)
 
 
+def positionless_unit(kernel: Kernel) -> Unit:
+    """The kernel, with macros in the place of `threadIdx` and its kin."""
+    return _unit(kernel, "positionless.cuh", [kernel.entry()], ())
+
+
 def batched_unit(kernel: Kernel, signature: Signature) -> Unit:
     """Its one entry takes the address of an array of `Signature.pack_row`s, and runs row `blockIdx.z`."""
     function = f"&{kernel.entry()}"

@@ -7,7 +7,7 @@ from aiogpu.backends.interface import Backend, Module, Variable
 from aiogpu.errors import CompileError
 from aiogpu.kernels.program import Entries, Program
 
-Values = Mapping[str, bytes]  # by symbol
+Values = Mapping[str, bytes]  # by name
 
 
 class _Instance(NamedTuple):
@@ -27,27 +27,27 @@ class SharedModules:
         self._instances: dict[str, _Instance] = {}
 
     def load(self, label: str, program: Program, backend: Backend) -> Entries:
-        instances = {each.symbol: _Instance(each, program.image, label) for each in program.variables}
-        for symbol, new in instances.items():
-            old = self._instances.get(symbol, new)
+        instances = {each.name: _Instance(each, program.image, label) for each in program.variables}
+        for name, new in instances.items():
+            old = self._instances.get(name, new)
             if old.image != new.image and (old.variable.is_written or new.variable.is_written):
                 raise CompileError(
-                    f"{label} and {old.label} use the variable {symbol}, but were compiled apart and cannot share it; "
+                    f"{label} and {old.label} use the variable {name}, but were compiled apart and cannot share it; "
                     "declare both in the source, as in `template __global__ void k<float>(float*);`"
                 )
         entries = program.load(backend, self.modules)
-        for symbol in instances.keys() & self.restored.keys():
-            self.modules[program.image].write(symbol, self.restored[symbol])
-            del self.restored[symbol]
+        for name in instances.keys() & self.restored.keys():
+            self.modules[program.image].write(instances[name].variable.symbol, self.restored[name])
+            del self.restored[name]
         self._instances = instances | self._instances
         return entries
 
     def save(self) -> Values | None:
         """None if a variable holds an address, which would mean nothing in another process."""
         values = dict(self.restored)
-        for symbol, (variable, image, _) in self._instances.items():
+        for name, (variable, image, _) in self._instances.items():
             if variable.is_written:
-                values[symbol] = contents = self.modules[image].read(symbol, variable.size)
+                values[name] = contents = self.modules[image].read(variable.symbol, variable.size)
                 if variable.may_hold_address or self.modules[image].has_address(contents):
                     return None
         return values

@@ -13,7 +13,7 @@ from queue import LifoQueue
 import msgspec
 
 from aiogpu import CompileError, Device
-from aiogpu.backends.interface import Binary, Toolchain, Unit
+from aiogpu.backends.interface import Binary, SourceError, Toolchain, Unit
 from aiogpu.workers import CORES
 from aiogpu_service.processes import command
 from aiogpu_service.worker.config import Config
@@ -44,8 +44,11 @@ class _Process:
             )
         self._has_started = False
 
-    def compile(self, unit: Unit) -> Binary | str:
-        """A string is the compiler's complaint. After an exception, the process is of no further use."""
+    def compile(self, unit: Unit) -> Binary | tuple[str, bool]:
+        """The binary, or the compiler's complaint and whether it is final.
+
+        After an exception, the process is of no further use.
+        """
         config = self._config
         try:
             if not self._has_started and (refusal := self._read(_START_TIME, "to start")):
@@ -56,7 +59,7 @@ class _Process:
         except (EOFError, OSError):
             limit = f"{config.max_compile_memory:,} bytes of memory (AIOGPU_MAX_COMPILE_MEMORY)"
             raise CompileError(f"the compiler died; it may have needed more than {limit}") from None
-        return msgspec.msgpack.decode(answer, type=Binary | str)
+        return msgspec.msgpack.decode(answer, type=Binary | tuple[str, bool])
 
     def _read(self, seconds: float, what: str) -> bytes:
         if not self._connection.poll(seconds):
@@ -100,8 +103,9 @@ class ConfinedToolchain:
             raise
         finally:
             self._idle.put(process)
-        if isinstance(outcome, str):
-            raise CompileError(outcome)
+        if isinstance(outcome, tuple):
+            log, is_final = outcome
+            raise (SourceError if is_final else CompileError)(log)
         return outcome
 
     def close(self) -> None:

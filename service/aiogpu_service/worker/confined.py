@@ -20,7 +20,7 @@ from aiogpu import CompileError
 from aiogpu.backends import cpu
 from aiogpu.backends.cpu.compiler import find_compiler
 from aiogpu.backends.cpu.toolchain import HostToolchain
-from aiogpu.backends.interface import Toolchain, Unit
+from aiogpu.backends.interface import SourceError, Toolchain, Unit
 from aiogpu_service.worker import sandbox
 
 _LONGEST_LOG = 64 << 10
@@ -83,7 +83,7 @@ def _answer(connection: Connection, toolchain: Toolchain, seconds: float) -> Non
         outcome: object = toolchain.compile(unit)
     except Exception as error:
         log = str(error) if isinstance(error, CompileError) else f"the compiler failed: {error!r}"
-        outcome = log[:_LONGEST_LOG].encode(errors="replace").decode()
+        outcome = log[:_LONGEST_LOG].encode(errors="replace").decode(), isinstance(error, SourceError)
     connection.send_bytes(msgspec.msgpack.encode(outcome))
 
 

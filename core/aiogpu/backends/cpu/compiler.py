@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -10,7 +11,11 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from aiogpu.backends.interface import SourceError
 from aiogpu.errors import CompileError
+
+# An error at a place in the source. A full disk is a "fatal error", and a crash an "internal compiler error".
+_DIAGNOSTIC = re.compile(r"^.*:\d+: (?:error: |fatal error: .*(?:file not found|No such file))", re.MULTILINE)
 
 
 class Compiler(NamedTuple):
@@ -46,7 +51,7 @@ def run(folder: Path, *command: str) -> bytes:
     for name in ("CPATH", "CPLUS_INCLUDE_PATH"):  # NVRTC ignores them, and the cache would not see their files change.
         environment.pop(name, None)
     try:
-        # In a session of its own, so that Ctrl-C does not pass for a compile error and get cached.
+        # In a session of its own, so that Ctrl-C does not fail the compile.
         result = subprocess.run(
             command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
         )
@@ -54,5 +59,6 @@ def run(folder: Path, *command: str) -> bytes:
         raise CompileError(f"could not run {command[0]}: {error}") from error
     if result.returncode:
         log = result.stderr.decode(errors="replace").strip()
-        raise CompileError(log or f"{command[0]} ended with status {result.returncode}")
+        kind = SourceError if result.returncode > 0 and _DIAGNOSTIC.search(log) else CompileError
+        raise kind(log or f"{command[0]} ended with status {result.returncode}")
     return result.stdout

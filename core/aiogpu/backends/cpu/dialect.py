@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from aiogpu.errors import CompileError
+from aiogpu.backends.interface import SourceError
 
 _LINE_MARKER = re.compile(r'^# (\d+) "(.*)"([ \d]*)\n', re.MULTILINE)
 _NOT_CODE = re.compile(
@@ -12,6 +12,7 @@ _NOT_CODE = re.compile(
     re.MULTILINE | re.VERBOSE,
 )
 
+_CLANG = re.compile(r"\baiogpu_clang = (\d+)")
 _BOUNDS = re.compile(r"__bounds_begin__(.*?)__bounds_end__", re.DOTALL)
 _KERNEL_HEAD = re.compile(r"(?:__bounds_begin__[^{};]*?)?__global__\b[^{};]*\{")
 _STORAGE = re.compile(r"\b(?:extern|thread_local)\b|\n")
@@ -25,9 +26,6 @@ _UNROLL = re.compile(r"^[ \t]*#pragma unroll\b.*", re.MULTILINE)
 
 _ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[\w\s]*\((?!\s*""\s*[:)])')
 _GRID_Z = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|\b(?:this_grid|grid_group|group_index)\b")
-_GRID_SIZE = re.compile(r"\b(?:gridDim|this_grid|grid_group)\b")
-_ATOMIC = re.compile(r"\batomic[A-Z]")
-_NON_COHERENT = re.compile(r"\b__ldg\b")
 
 # Looked for only in the compiler's errors, because a program may well have a `texture` of its own.
 _UNSUPPORTED = {
@@ -67,28 +65,19 @@ class Source:
     def __init__(self, text: str, our_headers: Path) -> None:
         self._text = text
         self._code = _NOT_CODE.sub(_blank, text)  # at the same offsets
-        self._own = list(self._own_stretches(str(our_headers)))
+        markers = list(_LINE_MARKER.finditer(text))
+        self._system = {marker[2] for marker in markers if {"1", "3"} <= set(marker[3].split())}
+        self._stretches = [  # the file, first line and offsets of each that is not from our headers
+            (marker[2], int(marker[1]), marker.end(), end)
+            for marker, end in zip(markers, [*(each.start() for each in markers[1:]), len(text)], strict=True)
+            if not marker[2].startswith(str(our_headers))
+        ]
+        self.clang_version = int(found[1]) if (found := _CLANG.search(text)) else 0  # 0 for another compiler
 
     @property
     def reads_grid_z(self) -> bool:
-        return self._find(_GRID_Z) is not None
-
-    @property
-    def reads_grid_size(self) -> bool:
-        return self._find(_GRID_SIZE) is not None
-
-    @property
-    def uses_atomics(self) -> bool:
-        return self._find(_ATOMIC) is not None
-
-    @property
-    def loads_non_coherently(self) -> bool:
-        """It would be harmless here, but a graph should get the engine that it gets on a GPU."""
-        return self._find(_NON_COHERENT) is not None
-
-    @property
-    def polls(self) -> bool:
-        return self._find(re.compile(r"\b(?:volatile\s+[a-z]|__threadfence_system|atomic\w+_system)\b")) is not None
+        """Unless every mention of the grid outside our headers is plainly of its x or y."""
+        return any(_GRID_Z.search(self._code, start, end) for _, _, start, end in self._stretches)
 
     def defines_kernel(self, entry: str) -> bool:
         name = entry.partition("<")[0].rpartition("::")[2].strip()
@@ -101,7 +90,7 @@ class Source:
             refused["a warp reduction with no `__syncwarp()` between its steps"] = _LOCKSTEP
         for feature, pattern in refused.items():
             if place := self._find(pattern):
-                raise CompileError(f"{place}: {_refusal(feature)}")
+                raise SourceError(f"{place}: {_refusal(feature)}")
         pieces: list[str] = []
         copied = 0
         for start, end, replacement in sorted(self._edits(labels_locals)):
@@ -132,18 +121,10 @@ class Source:
                 scopes.append(brace[0] == "{")
         return any(scopes)
 
-    def _own_stretches(self, our_headers: str) -> Iterator[tuple[str, int, int, int]]:
-        """The file, first line and offsets of each stretch that is neither from our headers nor from the system's."""
-        markers = list(_LINE_MARKER.finditer(self._text))
-        system = {marker[2] for marker in markers if {"1", "3"} <= set(marker[3].split())}
-        for marker, end in zip(markers, [*(each.start() for each in markers[1:]), len(self._text)], strict=True):
-            if marker[2] not in system and not marker[2].startswith(our_headers):
-                yield marker[2], int(marker[1]), marker.end(), end
-
     def _find(self, pattern: re.Pattern[str]) -> str | None:
         """The file and line of the first match in the user's own code."""
-        for file, line, start, end in self._own:
-            if match := pattern.search(self._code, start, end):
+        for file, line, start, end in self._stretches:
+            if file not in self._system and (match := pattern.search(self._code, start, end)):
                 line += self._code.count("\n", start, match.start())
                 return f"{file}:{line}"
         return None

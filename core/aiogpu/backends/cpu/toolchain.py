@@ -9,11 +9,12 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from aiogpu.backends import elf
-from aiogpu.backends.cpu import dialect
+from aiogpu.backends import elf, traits
+from aiogpu.backends.cpu import calls, dialect, gimple, llvm
 from aiogpu.backends.cpu.compiler import find_compiler, run
 from aiogpu.backends.cpu.options import host_flags
-from aiogpu.backends.interface import Binary, Traits, Unit, Variable
+from aiogpu.backends.interface import Binary, SourceError, Traits, Unit, Variable
+from aiogpu.backends.ir import Code, Op
 from aiogpu.errors import CompileError
 from aiogpu.kernels.includes import included_files
 
@@ -31,6 +32,14 @@ _FLAGS = (
     "-Wno-narrowing",  # NVRTC only warns of `float2 point = {i, j}`.
     # Fibers jump between stack frames, and a stack overflow must hit the guard page.
     *("-U_FORTIFY_SOURCE", "-UNDEBUG", "-fcf-protection=none", "-fstack-clash-protection"),
+)
+# A barrier that the optimiser has copied into two branches would look as if threads could miss it. A variable with
+# internal linkage must stay though it is only read or only written, since other kernels may use it.
+_CLANG_FLAGS = ("-S", "-emit-llvm", "-Xclang", "-fconvergent-functions")
+_CLANG_17_FLAGS = ("-fkeep-persistent-storage-variables",)
+_GCC_FLAGS = (
+    *("-fdump-tree-optimized-asmname=unit.gimple", "-fno-thread-jumps", "-fno-ipa-reference-addressable"),
+    "-fno-ipa-icf",  # The dump shows no aliases.
 )
 _LINK_FLAGS = ("-shared", "-g0", "-O2", "-Wl,--gc-sections", "-lm", "-pthread")
 
@@ -53,10 +62,15 @@ _OWN_INTEGER = re.compile(
 
 
 class HostToolchain:
+    """The compiler of the CPU device."""
+
     @functools.cached_property
     def identity(self) -> str:
         compiler = find_compiler()
-        ours = [file.read_bytes() for file in sorted((*_HERE.glob("*.py"), *_INCLUDE.rglob("*.h"), _C_MACROS))]
+        ours = [
+            file.read_bytes()
+            for file in sorted((*_HERE.glob("*.py"), *_HERE.parent.glob("*.py"), *_INCLUDE.rglob("*.h"), _C_MACROS))
+        ]
         installed = compiler, os.stat(compiler.compile[0]).st_mtime_ns, platform.libc_ver()
         return f"host {platform.machine()} {hashlib.sha256(ascii((installed, ours)).encode()).hexdigest()}"
 
@@ -64,36 +78,44 @@ class HostToolchain:
         files = included_files([unit.source, *unit.headers.values()], unit.options)
         try:
             with tempfile.TemporaryDirectory(prefix="aiogpu-") as folder:
-                source, code, image = _build(unit, list(files.values()), Path(folder))
+                source, module, object_file, image = _build(unit, list(files.values()), Path(folder))
         except CompileError as error:
-            raise CompileError(dialect.explain(str(error))) from None
+            raise type(error)(dialect.explain(str(error))) from None
         except OSError as error:
             raise CompileError(f"the CPU device could not write its temporary files: {error}") from error
         for entry in unit.entries:
             if not source.defines_kernel(entry):
-                raise CompileError(f"{entry} is not a __global__ function with a body")
-        linked = elf.objects(image)
-        variables = [Variable(name, linked[name].size, True) for name in elf.writable_objects(code) if name in linked]
+                raise SourceError(f"{entry} is not a __global__ function with a body")
+        symbols, linked, written = _symbols(unit), elf.objects(image), traits.written_objects(module)
+        code = module.reachable_from([symbols[entry] for entry in unit.entries])
+        variables = tuple(
+            # One that the IR never names may have another name there.
+            Variable(name, name, linked[name].size, name in written or name not in module.names)
+            for name in elf.writable_objects(object_file)
+            if name in linked
+        )
         return Binary(
             image=image,
-            symbols=_symbols(unit),
-            answers=tuple(elf.words(code, f"aiogpu_answer_{index}")[1:] for index in range(len(unit.queries))),
+            symbols=symbols,
+            answers=tuple(elf.words(object_file, f"aiogpu_answer_{n}")[1:] for n in range(len(unit.queries))),
             traits=Traits(
                 reads_grid_z=source.reads_grid_z,
-                has_mutable_globals=bool(variables),
-                synchronizes=b"aiogpu_sync_" in code,
-                prints=b"printf\0" in code,
-                reads_grid_size=source.reads_grid_size,
-                uses_atomics=source.uses_atomics,
-                loads_non_coherently=source.loads_non_coherently,
-                polls=source.polls,
+                has_mutable_globals=any(each.is_written for each in variables),
+                synchronizes=traits.synchronizes(code),
+                prints=any(name.endswith("printf") for name in code.names),
+                reads_grid_size=calls.GRID_EXTENT in code.names,
+                uses_atomics=traits.uses_atomics(code),
+                loads_non_coherently=traits.loads_non_coherently(code),
+                polls=traits.polls(code),
+                may_skip_barrier=traits.may_skip_barrier(code),
+                reads_position=not calls.POSITION.isdisjoint(code.names),
             ),
-            variables=tuple(variables),
+            variables=variables,
         )
 
 
-def _build(unit: Unit, included: Sequence[str], folder: Path) -> tuple[dialect.Source, bytes, bytes]:
-    """The preprocessed source, the object file and the library."""
+def _build(unit: Unit, included: Sequence[str], folder: Path) -> tuple[dialect.Source, Code, bytes, bytes]:
+    """The preprocessed source, the compiler's IR, the object file and the library."""
     compiler = find_compiler()
     preamble = [f'#include "{_C_MACROS}"', "#include <aiogpu/prelude.h>", "#include <assert.h>"]
     # Sources written for NVRTC often define the integers, and differently.
@@ -107,9 +129,31 @@ def _build(unit: Unit, included: Sequence[str], folder: Path) -> tuple[dialect.S
     cxx = (*compiler.compile, *_FLAGS, "-Iheaders", f"-I{_INCLUDE}", "-Ibuilt-in", *host_flags(unit.options))
     source = dialect.Source(run(folder, *cxx, "-E", "source/unit.cpp").decode(errors="surrogateescape"), _INCLUDE)
     _write(folder, {"unit.ii": source.to_host(compiler.labels_locals)})
-    run(folder, *cxx, "-c", "unit.ii", "-o", "unit.o")
+    if source.clang_version:
+        run(folder, *cxx, *_CLANG_FLAGS, *_CLANG_17_FLAGS * (source.clang_version >= 17), "unit.ii", "-o", "unit.ll")
+        run(folder, *compiler.compile, *_FLAGS, "-Xclang", "-disable-llvm-passes", "-c", "unit.ll", "-o", "unit.o")
+    else:
+        run(folder, *cxx, *_GCC_FLAGS, "-c", "unit.ii", "-o", "unit.o")
     run(folder, *compiler.link, "unit.o", "-o", "unit.so", *_LINK_FLAGS)
-    return source, (folder / "unit.o").read_bytes(), (folder / "unit.so").read_bytes()
+    object_file = (folder / "unit.o").read_bytes()
+    return source, _read_ir(folder, object_file, unit), object_file, (folder / "unit.so").read_bytes()
+
+
+def _read_ir(folder: Path, object_file: bytes, unit: Unit) -> Code:
+    if (file := folder / "unit.ll").exists():
+        code = llvm.parse(file.read_text(errors="replace"))
+    else:  # With no function to compile, g++ writes no dump.
+        (file := folder / "unit.gimple").touch()
+        code = gimple.parse(file.read_text(errors="replace"), elf.objects(object_file))
+    if any(_symbols(unit)[entry] not in code.functions for entry in unit.entries):
+        raise CompileError("the CPU device cannot read the compiler's IR: set CXX to g++ or clang++, or unset it")
+    code.objects.add(calls.DYNAMIC_SHARED)
+    code.per_thread.add(calls.THREAD_INDEX)
+    callees = {each.address[0] for each in code.instructions() if each.op is Op.CALL}
+    has_aliases = any(" " not in name for name in callees - code.functions.keys())
+    if has_aliases or elf.has_pointers_in_data(object_file):  # Neither says to what it refers.
+        code.in_data = {*code.functions, *elf.objects(object_file)}
+    return code
 
 
 def _symbols(unit: Unit) -> dict[str, str]:

@@ -13,7 +13,7 @@ from cuda.bindings import nvrtc
 
 from aiogpu.backends import elf
 from aiogpu.backends.cuda import headers, ptx
-from aiogpu.backends.interface import Binary, Unit
+from aiogpu.backends.interface import Binary, SourceError, Unit
 from aiogpu.errors import CompileError
 from aiogpu.kernels.includes import find_includes
 
@@ -25,9 +25,16 @@ _TARGET = re.compile(r"(?:-arch|--gpu-architecture|-code|--gpu-code|-gencode|--g
 _RELOCATABLE = re.compile(r"(?:-rdc|--relocatable-device-code)(?:[= ](.*))?")
 _SEPARATE_COMPILATION = ("-dc", "--device-c", "-dlto", "--dlink-time-opt")
 _NO_CODE = ("-optix-ir", "--optix-ir", "-fdevice-syntax-only", "--fdevice-syntax-only")
+_REFUSALS = (nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION, nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION)
+# NVRTC gives these the same status as a mistake in the source.
+_SHORTAGE = re.compile(
+    r"(?i)(?:error|fatal)\b.*(?:out of memory|memory allocation|cannot open|could not open|no space)"
+)
 
 
 class Nvrtc:
+    """The compiler for one architecture."""
+
     def __init__(self, arch: str) -> None:
         self.arch = arch
 
@@ -39,7 +46,8 @@ class Nvrtc:
             raise CompileError("NVRTC is missing: install aiogpu[cu13] or aiogpu[cu12], to match the driver") from error
         # NVRTC reports no patch level, and headers change apart from it.
         installed = [(path, os.stat(path).st_mtime_ns) for path in (library, *headers.cuda_directories()) if path]
-        ours = [Path(__file__).with_name(name).read_bytes() for name in ("nvrtc.py", "headers.py", "ptx.py")]
+        here = Path(__file__).parent
+        ours = [file.read_bytes() for file in sorted((*here.glob("*.py"), *here.parent.glob("*.py")))]
         digest = hashlib.sha256(ascii((installed, ours, sorted(headers.stand_ins().items()))).encode()).hexdigest()
         major, minor = _call(nvrtc.nvrtcVersion)
         return f"nvrtc {major}.{minor} {self.arch} {digest}"
@@ -59,17 +67,15 @@ class Nvrtc:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
-                raise CompileError(log.replace(f' in the compilation of "{_UNIT_NAME}"', "") or status.name)
+                kind = SourceError if status in _REFUSALS and not _SHORTAGE.search(log) else CompileError
+                raise kind(log.replace(f' in the compilation of "{_UNIT_NAME}"', "") or status.name)
             symbols = {name: _lowered(program, expression) for name, expression in named.items()}
             assembly = _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
             image = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-            return Binary(
-                image=image,
-                symbols=symbols,
-                answers=tuple(tuple(map(int, _INTEGER.findall(_lowered(program, query)))) for query in queries),
-                traits=ptx.read_traits(assembly, [symbols[entry] for entry in unit.entries]),
-                variables=ptx.read_variables(assembly, {name: each.size for name, each in elf.objects(image).items()}),
-            )
+            sizes = {name: each.size for name, each in elf.objects(image).items()}
+            traits, variables = ptx.analyze(assembly, [symbols[entry] for entry in unit.entries], sizes)
+            answers = tuple(tuple(map(int, _INTEGER.findall(_lowered(program, query)))) for query in queries)
+            return Binary(image, symbols, answers, traits, variables)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
@@ -85,7 +91,7 @@ class Nvrtc:
                 if not relocatable[1]:
                     next(options, None)
             elif option in _NO_CODE:
-                raise CompileError(f"with {option}, the compiler makes no code to run")
+                raise SourceError(f"with {option}, the compiler makes no code to run")
             elif option not in _SEPARATE_COMPILATION:
                 yield option
         yield f"--gpu-architecture={arch}"

@@ -7,7 +7,7 @@ namespace turns {
 using u64 = unsigned long long;
 using Words = volatile u64*;
 
-enum Word { HOST_READY = 0, DEVICE_READY = 1, DONE = 16, TEAR_DOWN = 32, LEAVE, LEASE, LEFT, TIMES = 64, TIMES_KEPT = 4096 };
+enum Word { HOST_READY = 0, DEVICE_READY = 1, DONE = 16, TEAR_DOWN = 32, LEAVE, LEASE, LEFT, BEGUN = 37, TIMES = 64, TIMES_KEPT = 4096 };
 enum Verdict { RUN = 1, GO = 2 };  // With both, it runs what has been raised and then leaves.
 
 // Every read crosses the bus and takes over a microsecond, so only the two counters are read all the time.
@@ -52,6 +52,7 @@ struct Turns {
     bool leaving;
 
     __device__ void start(Words words) {
+        release(words + BEGUN, words[LEFT] + 1);
         done = words[DONE];
         launched_at = now();
         next_check = 0;

@@ -3,8 +3,8 @@
 
 namespace aiogpu::cpu {
 
-// Replaces the value by `change(value)`, and returns the old one.
-template <class Value, class Change> Value update(Value* address, Change change) {
+// Replaces the value by `change(value)`, and returns the old one. The toolchain knows an atomic by this call.
+template <class Value, class Change> __attribute__((noinline, noclone)) Value update(Value* address, Change change) {
     Value old = *address, changed;
     do changed = change(old);
     while (!__atomic_compare_exchange(address, &old, &changed, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST));
@@ -13,12 +13,14 @@ template <class Value, class Change> Value update(Value* address, Change change)
 
 }  // namespace aiogpu::cpu
 
-#define AIOGPU_SCOPED(name, result, ...)                                            \
-    template <class Value> Value name(Value* address, __VA_ARGS__) {                \
-        return aiogpu::cpu::update(address, [&](Value old) -> Value { return result; }); \
+#define AIOGPU_SCOPED(name, mark, result, ...)                                           \
+    template <class Value> Value name(Value* address, __VA_ARGS__) {                     \
+        __asm__ volatile(mark);                                                          \
+        return aiogpu::cpu::update(address, [=](Value old) -> Value { return result; }); \
     }
-#define AIOGPU_EVERY_SCOPE(name, ...) \
-    AIOGPU_SCOPED(name, __VA_ARGS__) AIOGPU_SCOPED(name##_block, __VA_ARGS__) AIOGPU_SCOPED(name##_system, __VA_ARGS__)
+#define AIOGPU_EVERY_SCOPE(name, ...)                                                 \
+    AIOGPU_SCOPED(name, "", __VA_ARGS__) AIOGPU_SCOPED(name##_block, "", __VA_ARGS__) \
+    AIOGPU_SCOPED(name##_system, AIOGPU_SYSTEM_SCOPE, __VA_ARGS__)
 #define AIOGPU_ATOMIC(name, result) AIOGPU_EVERY_SCOPE(name, result, aiogpu::cpu::exactly<Value> value)
 
 AIOGPU_ATOMIC(atomicAdd, old + value)

@@ -118,20 +118,25 @@ inline float __powf(float x, float y) noexcept { return powf(x, y); }
 inline void __sincosf(float x, float* sine, float* cosine) noexcept { sincosf(x, sine, cosine); }
 }
 
+// These show the toolchain, in the compiler's IR, what the code would do on a GPU.
+#define AIOGPU_SYSTEM_SCOPE "/* aiogpu system scope */"
+#define AIOGPU_NON_COHERENT "/* aiogpu non-coherent */"
+
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_block() { __threadfence(); }
-inline void __threadfence_system() { __threadfence(); }
+inline void __threadfence_system() { __asm__ volatile(AIOGPU_SYSTEM_SCOPE); __threadfence(); }
 
 // The compiler may not merge these accesses, because kernels spin on them.
-#define AIOGPU_LOAD(name) \
-    template <class Value> Value name(const Value* address) { __asm__ volatile("" ::: "memory"); return *address; }
-#define AIOGPU_STORE(name)                                                                    \
+#define AIOGPU_LOAD(name, mark) \
+    template <class Value> Value name(const Value* address) { __asm__ volatile(mark ::: "memory"); return *address; }
+#define AIOGPU_STORE(name, mark)                                                              \
     template <class Value> void name(Value* address, aiogpu::cpu::exactly<Value> value) {     \
         *address = value;                                                                     \
-        __asm__ volatile("" ::: "memory");                                                    \
+        __asm__ volatile(mark ::: "memory");                                                  \
     }
-AIOGPU_LOAD(__ldg) AIOGPU_LOAD(__ldca) AIOGPU_LOAD(__ldcg) AIOGPU_LOAD(__ldcs) AIOGPU_LOAD(__ldlu) AIOGPU_LOAD(__ldcv)
-AIOGPU_STORE(__stwb) AIOGPU_STORE(__stcg) AIOGPU_STORE(__stcs) AIOGPU_STORE(__stwt)
+AIOGPU_LOAD(__ldca, "") AIOGPU_LOAD(__ldcg, "") AIOGPU_LOAD(__ldcs, "") AIOGPU_LOAD(__ldlu, "")
+AIOGPU_LOAD(__ldg, AIOGPU_NON_COHERENT) AIOGPU_LOAD(__ldcv, AIOGPU_SYSTEM_SCOPE)
+AIOGPU_STORE(__stwb, "") AIOGPU_STORE(__stcg, "") AIOGPU_STORE(__stcs, "") AIOGPU_STORE(__stwt, AIOGPU_SYSTEM_SCOPE)
 #undef AIOGPU_LOAD
 #undef AIOGPU_STORE
 

@@ -10,6 +10,10 @@
 #define __CUDACC_VER_MINOR__ 0
 #define __CUDA_ARCH__ 900
 
+#ifdef __clang__
+constexpr int aiogpu_clang = __clang_major__;  // The toolchain looks for this, to know which IR to ask for.
+#endif
+
 // dialect.py rewrites these two.
 #define __global__ __global__
 #define __launch_bounds__(...) __bounds_begin__ __VA_ARGS__ __bounds_end__

@@ -31,7 +31,7 @@ void* aiogpu_dynamic_shared_address();
 // Where to put the launch bound, while a kernel is being asked for it instead of run.
 extern __thread unsigned* aiogpu_bound_query;
 
-// Threads that have ended count as present. The toolchain knows code that synchronises by the prefix of these names.
+// Threads that have ended count as present. The toolchain knows code that synchronises by these names.
 aiogpu::cpu::Tally aiogpu_sync_block(bool vote);
 const aiogpu::cpu::Meeting& aiogpu_sync_warp(unsigned lanes, aiogpu::cpu::u64 value);
 unsigned aiogpu_sync_converged();

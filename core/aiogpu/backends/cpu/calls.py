@@ -1,0 +1,36 @@
+"""What the calls in a host compiler's IR mean: those of our runtime, of our headers and of libraries."""
+
+from collections.abc import Collection
+
+from aiogpu.backends.ir import Instruction, Names, Op
+
+THREAD_INDEX, GRID_EXTENT = "aiogpu_thread_index", "aiogpu_grid_extent"
+POSITION = frozenset({THREAD_INDEX, GRID_EXTENT, "aiogpu_block_index", "aiogpu_block_extent"})
+DYNAMIC_SHARED = "aiogpu_dynamic_shared"
+
+_ATOMIC = "_ZN6aiogpu3cpu6update"  # the template of atomics.h
+_RUNTIME = {
+    **dict.fromkeys(("aiogpu_sync_block", "aiogpu_sync_grid"), Op.BARRIER),
+    **dict.fromkeys(("aiogpu_sync_warp", "aiogpu_sync_converged"), Op.WARP),
+    **dict.fromkeys(("aiogpu_fail", "aiogpu_fail_assertion", "__builtin_trap", "__builtin_unreachable"), Op.TRAP),
+}
+
+
+def call(callee: str, targets: Names, arguments: Names, functions: Collection[str]) -> Instruction:
+    """A direct one. `functions` are those whose bodies the IR has."""
+    if callee.startswith(_ATOMIC):
+        return Instruction(Op.ATOMIC, targets, arguments[1:], arguments[:1])
+    if callee == "aiogpu_dynamic_shared_address":
+        return Instruction(Op.COMPUTE, targets, (DYNAMIC_SHARED,))
+    if callee in functions or callee.startswith("_Z"):  # With no body, it is an alias of one that has.
+        return Instruction(Op.CALL, targets, arguments, (callee,))
+    return Instruction(_RUNTIME.get(callee, Op.UNKNOWN), targets, (callee, *arguments))
+
+
+def assembly(text: str, targets: Names, sources: Names) -> Instruction:
+    """Only empty statements compile here, and the comments with which intrinsics.h marks what a GPU would do."""
+    if "aiogpu system scope" in text:
+        return Instruction(Op.SYSTEM_FENCE)
+    if "aiogpu non-coherent" in text:
+        return Instruction(Op.LOAD, is_non_coherent=True)
+    return Instruction(Op.UNKNOWN, targets, sources)

@@ -1,0 +1,179 @@
+"""What is read from each compiler's output: barriers that threads may miss, polling, and variables."""
+
+import shutil
+
+import pytest
+from kernel_toolchains import host, nvrtc
+
+from aiogpu import CompileError, Kernel
+from aiogpu.backends.cpu import HostToolchain
+from aiogpu.kernels.program import build, obeys_position_macros
+from aiogpu.kernels.units import own_file
+
+APART = "__device__ __noinline__ __attribute__((noinline))"
+GROUPS = "#include <cooperative_groups.h>\nnamespace cg = cooperative_groups;"
+STEP = "s[t] = y[t]; __syncthreads(); y[t] += s[63 - t];"
+
+
+@pytest.fixture(scope="module", params=["nvrtc", "host", "g++"])
+def toolchain(request):
+    if request.param != "g++":
+        yield nvrtc() if request.param == "nvrtc" else host()
+        return
+    if not shutil.which("g++"):
+        pytest.skip("g++ is not installed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", "g++")
+        yield HostToolchain()
+
+
+def kernel_of(case):
+    prefix, _, body = case.rpartition("@")
+    head = "__global__ void k(int* y, const int* x, int n) { __shared__ int s[64]; int t = threadIdx.x;"
+    return Kernel(f"{prefix}\n{head} {body} }}", "k")
+
+
+def traits_of(case, toolchain):
+    """A case is a body, with whatever goes ahead of the kernel before an `@`."""
+    return build(kernel_of(case), toolchain, batched=False).traits
+
+
+UNIFORM = {
+    "after a branch": f"if (t < n) y[t] = 0; {STEP} if (t < n) y[t]++;",
+    "between two tests": "s[t] = t < n ? x[t] : 7; __syncthreads(); if (t < n) y[t] = s[63 - t];",
+    "a tree": """s[t] = y[t]; __syncthreads();
+        for (int h = blockDim.x / 2; h; h /= 2) { if (t < h) s[t] += s[t + h]; __syncthreads(); }
+        if (!t) *y = *s;""",
+    "tiles": f"for (int i = blockIdx.x; i < min(n, *x); i += gridDim.x) {{ {STEP} __syncthreads(); }}",
+    "a whole block returns": f"if (blockIdx.x >= n) return; {STEP}",
+    "a return after it": f"{STEP} if (t >= n) return; y[t] = sinf(y[t]);",
+    "after an uneven loop": f"for (int i = t; i < n; i += 64) y[t] += x[i]; {STEP}",
+    "the last block": f"if (!t) *s = atomicAdd(y, 1); __syncthreads(); if (*s == n) {{ {STEP} }}",
+    "until all agree": "while (__syncthreads_or(--y[t] > 0)) {}",
+    "after an assertion": f"assert(t < n); {STEP}",
+    "shuffles": "int v = y[t]; for (int d = 16; d; d /= 2) v += __shfl_down_sync(~0u, v, d); if (!t) *y = v;",
+    "in a call": f"{APART} void f(int* y, int n) {{ while (n--) {{ ++*y; __syncthreads(); }} }} @ f(y + t, n);",
+    "beside another kernel": f"__global__ void other() {{ if (threadIdx.x) __syncthreads(); }} @ {STEP}",
+    "a flow's reduction": own_file("flow/cuda/loops.cuh").replace("#pragma once", "")
+    + """@ using namespace aiogpu::loops;
+        int sum = 0;
+        sweep<4>(0, n, [&](Index i) { sum += x[i]; });
+        reduce<sum_>(sum, 0, true, y, (unsigned long long*)(y + 2));""",
+    "a group": f"{GROUPS} @ s[t] = y[t]; cg::this_thread_block().sync(); y[t] = s[0];",
+}
+DIVERGENT = {
+    "a return with a value": f"__device__ void f(int* y) {{ *y = 1; }} @ if (t < 32) return f(y); {STEP}",
+    "an uneven loop": f"int i(t); for (; i < n; i += 32) {{ {STEP} }}",
+    "a count from a branch": f"int m = n; if (t & 1) m = y[0] = x[1]; while (m--) {{ {STEP} }}",
+    "a count from an uneven loop": f"int m = 0; while (x[m] != t) m++; while (m--) {{ {STEP} }}",
+    "each thread's data": f"if (x[t]) {{ {STEP} }}",
+    "a switch": f"switch (t) {{ case 0: y[1] = 1; case 1: y[2] = n; case 2: *y = 5; case 4: break; default: {STEP} }}",
+    "through the stack": f"int a[8] = {{}}; a[n & 7] = t; if (a[*x & 7]) {{ {STEP} }}",
+    "through a reference": f"{APART} void f(int& m) {{ m = threadIdx.x; }} @ f(n); if (n) {{ {STEP} }}",
+    "an atomic": f"if (atomicAdd(y, 1) < n) {{ {STEP} }}",
+    "a volatile word": f"while (*(volatile int*)x) {{ {STEP} }}",
+    "a clock": f"if (clock64() & 1) {{ {STEP} }}",
+    "a warp's vote": f"if (__any_sync(~0u, t < n)) {{ {STEP} }}",
+    "a shuffle": "if (t < n) y[t] = __shfl_xor_sync(~0u, t, 1);",
+    "a call": f"{APART} void f() {{ __syncthreads(); }} @ if (t < n) f(); y[t] = 1;",
+    "an argument": f"{APART} void f(int m) {{ if (m) __syncthreads(); }} @ f(n); f(t);",
+    "a result": f"{APART} int f(int* y) {{ if (threadIdx.x) return 1; *y = 0; return 0; }} @ if (f(y)) {{ {STEP} }}",
+    "a function pointer": """__device__ void f() { __syncthreads(); } __device__ void g() {}
+        __device__ void (*const table[])() = {f, g}; @ table[x[t]]();""",
+    "a constructor": f"struct S {{ {APART} S() {{ __syncthreads(); }} }}; @ if (t < n) S();",
+}
+
+
+@pytest.mark.parametrize("case", UNIFORM | DIVERGENT)
+def test_barriers_that_threads_may_miss(toolchain, case):
+    traits = traits_of((UNIFORM | DIVERGENT)[case], toolchain)
+    assert (traits.synchronizes, traits.may_skip_barrier) == (True, case in DIVERGENT)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        'asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 5; @p bar.sync 0; }" :: "r"(t));',
+        'if (t < n) asm volatile("exit;"); *y = 1;',
+        'asm("mov.u32 %0, %%warpid;" : "=r"(n)); if (n) __syncthreads();',
+    ],
+)
+def test_inline_ptx_that_may_miss_a_barrier(body):
+    source = f"__global__ void k(int* y, int n) {{ int t = threadIdx.x; {body} }}"
+    assert build(Kernel(source), nvrtc(), batched=False).traits.may_skip_barrier
+
+
+POLLING = {
+    "a volatile load": "while (!*(volatile int*)x) {}",
+    "a volatile store": "using Word = volatile int; @ *(Word*)y = 1;",
+    "a fence": "*y = 1; __threadfence_system();",
+    "an atomic of the system": "atomicAdd_system(y, 1);",
+    "a loop on an atomic": "for (;;) if (atomicOr(y, 0)) break;",
+    "a header of ours": "#include <aiogpu/resident.cuh>\n @ *y = aiogpu::is_torn_down((aiogpu::Signal)x);",
+    "shared memory or an argument": f"{APART} int f(volatile int* p) {{ return *p; }} @ s[t] = n; *y = f(s) + f(y);",
+}
+NOT_POLLING = {
+    "names and comments": "int linear_system = 1; /* volatile */ *y = linear_system;",
+    "another kernel": "__global__ void other(volatile int* y) { *y = 1; } @ *y = 1;",
+    "shared memory": "volatile int* v = s; v[x[t]] = n; __syncthreads(); *y = v[n];",
+    "the stack and a variable": "__device__ volatile int v; @ volatile int a = n; *y = a + v + __fmul_rn(t, n);",
+    "a grid's barrier": f"{GROUPS} @ cg::this_grid().sync();",
+    "a histogram": "for (int i = t; i < n; i += 64) y[atomicAdd(y + x[i], 1)] = i;",
+    "compare-and-swap": "for (int old = *y, was = ~old; old != was;) was = old, old = atomicCAS(y, was, was * n);",
+}
+
+
+@pytest.mark.parametrize("case", POLLING | NOT_POLLING)
+def test_polling(toolchain, case):
+    assert traits_of((POLLING | NOT_POLLING)[case], toolchain).polls == (case in POLLING)
+
+
+WRITTEN = {
+    "in a call": f"__device__ int v[4]; {APART} void f(int* p) {{ ++*p; }} @ f(v + t); f(y);",
+    "through a result": f"__device__ int v; {APART} int* f(int* y) {{ return *y ? &v : y; }} @ *f(y) = 1;",
+    "through a pointer's initial value": "__device__ int v; __device__ int* p = &v; @ *p = 1;",
+    "through a stored pointer": "__device__ int v; @ *(int**)y = &v;",
+    "by another kernel": "__device__ int v; __global__ void other() { v++; } @ *y = v;",
+    "by a static kernel": "static __device__ int v; static __global__ void other(int* y) { v = *y; } @ *y = v;",
+    "by a copy": "__device__ int v[99]; @ memcpy(v, x, n); *y = v[t];",
+    "in a struct": "__device__ struct { int a, b[4]; } v; @ v.b[t] = 1;",
+    "atomically": "__device__ int v; @ atomicAdd(&v, 1);",
+}
+NOT_WRITTEN = {
+    "a table": "__device__ int v[4] = {1, 2, 3}; @ for (int* p = v; p < v + n; p++) *y += *p;",
+    "in a callee": f"__device__ int v[4]; {APART} int f(const int* p) {{ return *p; }} @ *y = f(v + t) + f(x);",
+    "another kernel's own": "__global__ void other(int* y) { static int v; *y = v++; } @ *y = 1;",
+    "constants and literals": '__constant__ int c[4]; @ printf("%f", sinf(c[t]));',
+}
+
+
+@pytest.mark.parametrize("case", WRITTEN | NOT_WRITTEN)
+def test_variables(toolchain, case):
+    assert traits_of((WRITTEN | NOT_WRITTEN)[case], toolchain).has_mutable_globals == (case in WRITTEN)
+
+
+@pytest.mark.parametrize(
+    ("case", "obeys"),
+    [
+        ("y[t] = blockIdx.y + blockDim.x * gridDim.z;", True),
+        (f"{GROUPS} @ *y = cg::this_thread_block().thread_rank();", True),
+        ("#undef threadIdx\n @ *y = t;", False),
+    ],
+)
+def test_whether_macros_decide_a_threads_position(toolchain, case, obeys):
+    assert obeys_position_macros(kernel_of(case), toolchain) == obeys
+
+
+def test_a_variable_has_one_name_in_every_process():
+    source = "namespace { __device__ int a; } template <int> static __global__ void k() { a++; }"
+    (variable,) = build(Kernel(source, "k<0>"), nvrtc(), batched=False).variables
+    assert variable.name == "_ZN1aE"
+
+
+def test_a_librarys_inline_ptx_knows_a_threads_position():
+    assert not obeys_position_macros(kernel_of("#include <cuda/ptx>\n @ *y = cuda::ptx::get_sreg_laneid();"), nvrtc())
+
+
+def test_a_parameter_that_only_looks_const_is_refused(toolchain):
+    with pytest.raises(CompileError, match=r"seems only to read parameter 0.* int\*"):
+        build(Kernel("#define const\n__global__ void k(const int* y) { *y = 1; }"), toolchain, batched=False)

@@ -36,7 +36,9 @@ RUN --mount=type=secret,id=ca,mode=0444 \
 # Without this file, a Ray head queries the clouds' metadata addresses, even with its usage statistics off.
 RUN echo '{}' > /home/aiogpu/ray_bootstrap_config.yaml
 
-ENV PATH=/opt/aiogpu/bin:$PATH \
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=/opt/aiogpu/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1 \
     AIOGPU_HOST=0.0.0.0 \
     AIOGPU_PORT=8000 \

@@ -55,6 +55,13 @@ def test_an_unknown_extra_stops_the_build(extra):
     assert "cu13" in result.stderr
 
 
+def test_the_image_finds_a_driver_where_gke_mounts_it():
+    (value,) = re.findall(r" LD_LIBRARY_PATH=(\S+)", DOCKERFILE)
+    for inherited, expected in (({}, ""), ({"LD_LIBRARY_PATH": "/base"}, "/base:")):
+        path = subprocess.check_output(["/bin/sh", "-c", f"echo {value}"], env=inherited, text=True)
+        assert path == f"{expected}/usr/local/nvidia/lib64\n"
+
+
 def test_compose_waits_for_the_drain():
     (seconds,) = re.findall(r"stop_grace_period: (\d+)s", (ROOT / "compose.yaml").read_text())
     assert int(seconds) >= Settings.model_fields["drain_time"].default + 5

@@ -37,6 +37,7 @@ from aiogpu_service.worker.config import Config
 _CHORE_INTERVAL = 1.0
 _SLOW_CHORES = 10  # intervals
 _IDLE_TIME = 75  # of a connection; longer than proxies keep theirs
+_DRAIN_INTERVAL = 0.02
 _FAREWELL_TIME = 2  # for the last replies to leave
 
 _log = logging.getLogger("aiogpu")
@@ -82,7 +83,8 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
         loop.add_signal_handler(number, main.cancel)
     address, port = listener.getsockname()[:2]
     config = Config.of(settings, is_exposed=not ipaddress.ip_address(address).is_loopback)
-    flusher, arena = Flusher(), Arena.create(settings.max_pending_bytes + settings.max_data_bytes, writable=True)
+    # An attachment has its addresses from the start, but counts against the budget only as it arrives.
+    flusher, arena = Flusher(), Arena.create(4 * settings.max_pending_bytes + settings.max_data_bytes, writable=True)
     async with _workers(settings, config, flusher, arena) as supervisor:
         desk, sessions = Desk(settings, supervisor, arena), set[Session]()
         supervisor.watchers.append(functools.partial(_greet_again, sessions))
@@ -96,7 +98,7 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
         try:
             await _do_chores(rest, sessions, serving)
         finally:
-            await _drain(desk)
+            await _drain(rest)
             supervisor.close(ClosedError("the server shut down before this call had ended"))
             flusher.flush()
             for session in list(sessions):
@@ -175,9 +177,19 @@ async def _do_chores(rest: Rest, sessions: set[Session], serving: asyncio.Task[N
                 session.probe()
 
 
-async def _drain(desk: Desk) -> None:
+async def _drain(rest: Rest) -> None:
+    """Waits until clients have all that they were promised, or the time is up."""
+    desk, was_busy = rest.desk, True
     desk.is_closing, deadline = True, monotonic() + desk.settings.drain_time
     _log.info("shutting down, with %d calls pending", desk.supervisor.pending)
     with contextlib.suppress(asyncio.CancelledError):
-        while desk.supervisor.pending and monotonic() < deadline:
-            await asyncio.sleep(0.02)
+        # It looks twice, since a reply is written a turn of the loop after its call has ended.
+        while ((is_busy := _is_busy(rest)) or was_busy) and monotonic() < deadline:
+            was_busy = is_busy
+            await asyncio.sleep(_DRAIN_INTERVAL)
+
+
+def _is_busy(rest: Rest) -> bool:
+    desk = rest.desk
+    has_unfetched = rest.results.has_unfetched or desk.has_unfetched_iterations
+    return bool(desk.supervisor.pending) or has_unfetched or desk.transfers.has_unread_replies

@@ -39,6 +39,7 @@ class Settings(BaseSettings):
     spin: float = Field(0.001 if CORES >= 8 else 0, ge=0, le=1)
     start_time: PositiveFloat = 300
     drain_time: float = Field(10, ge=0)
+    stall_time: PositiveFloat = 60
 
     max_body: Bytes = 1 << 30
     max_json: Annotated[Bytes, Field(ge=1 << 20)] = 16 << 20

@@ -7,13 +7,11 @@ import json
 import msgspec
 import numpy as np
 import pytest
-from service_kit import doubling, doubling_graph, refused
+from service_kit import doubling, doubling_graph, refused, socket_to
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
-from websockets.sync.client import connect
 
 import aiogpu_client
 from aiogpu import ArgumentError, Graph, Scheduler
-from aiogpu.protocol import SUBPROTOCOL
 from serving import DEADLINE, TOKEN, Server, eventually
 from support import DEVICE, inc, twice
 
@@ -37,14 +35,6 @@ def server():
 @pytest.fixture(scope="module")
 def kernel(server):
     return server.kernel(twice)
-
-
-@contextlib.contextmanager
-def socket_to(server):
-    url, headers = f"ws://127.0.0.1:{server.port}/v1/ws", {"Authorization": f"Bearer {TOKEN}"}
-    with connect(url, additional_headers=headers, subprotocols=[SUBPROTOCOL], proxy=None) as socket:
-        socket.recv(DEADLINE)
-        yield socket
 
 
 def call(socket, *message):

@@ -143,7 +143,12 @@ async def test_what_is_dropped_while_the_queue_is_full_is_freed(server, tmp_path
         kept, held = server.create("data", {"shape": 7 * MIB, "dtype": "uint8"}), client.zeros(1)
         await held.get()
         jobs = [client.submit("gate", str(gate), held), *(client.submit("nap", 0, held) for _ in range(QUEUE - 1))]
-        await asyncio.to_thread(eventually, lambda: gate.exists() and server.get(f"/v1/data/{kept}").status == 429)
+        await asyncio.to_thread(eventually, lambda: gate.exists() and server.get("/v1/status").body["running"] == QUEUE)
+        with pytest.raises(OverloadedError):
+            await client.stats()
+        assert (
+            server.post("/v1/jobs", {"function": "echo", "device": "host"}).status == 200
+        )  # It is full for one client.
         data.free()
         await asyncio.sleep(0.1)
         gate.unlink()

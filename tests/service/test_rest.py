@@ -1,6 +1,7 @@
 """The routes, as curl would use them."""
 
 import io
+import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,8 @@ from aiogpu_service.front.routes import ROUTES
 from serving import TOKEN, eventually
 from support import inc, saxpy, twice
 
-MSGPACK = {"Content-Type": "application/msgpack"}
+MSGPACK_TYPE = "application/msgpack"
+MSGPACK = {"Content-Type": MSGPACK_TYPE}
 COPY = "template <class T> __global__ void copy(const T* x, T s, T* y) { y[0] = x[0]; y[1] = x[1]; y[2] = s; }"
 
 
@@ -199,6 +201,72 @@ def test_a_job_whose_client_leaves_during_its_compile_is_cancelled(server):
     assert values_of(server, data) == [1]
 
 
+def test_floats_that_are_not_finite_are_taken_as_python_writes_them(server, ids):
+    values, spelt = [math.nan, math.inf, -math.inf], ["NaN", "Infinity", "-Infinity"]
+    data = server.create("data", {"values": values, "dtype": "float32"})
+    assert values_of(server, data) == spelt
+    job = doubling({"source": twice.source + "// NaN"}, values)
+    assert server.post("/v1/jobs", job).body["outputs"] == [spelt]
+    assert server.post("/v1/jobs/batch", {"jobs": [job]}).body["jobs"][0]["outputs"] == [spelt]
+    path = f"/v1/graphs/{server.create('graphs', doubling_graph(ids['twice']))}"
+    assert server.post(f"{path}/step", {"inputs": {"x": values}}).body["outputs"] == {"y": spelt}
+    server.delete(path)
+    raw = {"bytes": "AQI=", "dtype": "uint8", "access": "read"}
+    reply = server.post("/v1/jobs", {"function": "echo", "args": [math.inf, raw]}, headers={"Accept": MSGPACK_TYPE})
+    assert msgspec.msgpack.decode(reply.body)["result"] == [
+        math.inf,
+        {"dtype": "uint8", "shape": [2], "bytes": b"\1\2"},
+    ]
+    for value in values:
+        refused(server.post("/v1/jobs", job | {"timeout": value}), 422, "ArgumentError", "timeout")
+    for body in (b'{"values": [NaN', b'{"values": NaN, "dtype": "\\ud800"}'):
+        refused(server.post("/v1/data", body), 400, "ProtocolError")
+
+
+@pytest.mark.parametrize(
+    ("accept", "for_json", "for_msgpack"),
+    [
+        (None, "json", "msgpack"),
+        ("*/*", "json", "msgpack"),
+        ("text/html", "json", "msgpack"),
+        ("application/json, text/plain, */*", "json", "json"),
+        ("application/json, application/x-msgpack", "msgpack", "msgpack"),
+        ("application/msgpack;q=0", "json", "json"),
+        ("application/json ; Q=0.000", "msgpack", "msgpack"),
+        ("application/msgpack;q=0.5, application/json", "json", "json"),
+        ("application/x-npy;q=0, */*", "json", "msgpack"),
+        ("application/x-npy;q=0.2, application/*;q=0.1", "x-npy", "x-npy"),
+        ("*/*;q=0.9, application/json;q=0.1", "msgpack", "msgpack"),
+        ('application/json;note="a,b;q=0", application/msgpack;q=0.5', "json", "json"),
+    ],
+)
+def test_accept_is_read_with_its_weights(server, accept, for_json, for_msgpack):
+    path = f"/v1/data/{server.create('data', {'values': [1]})}"
+    replies = [server.get(path, headers={"Accept": accept, **sent}) for sent in ({}, MSGPACK)]
+    assert [each.headers["content-type"].removeprefix("application/") for each in replies] == [for_json, for_msgpack]
+
+
+def test_accept_may_have_several_lines(server):
+    with server.connection() as connection:
+        connection.putrequest("GET", "/healthz")
+        for line in (MSGPACK_TYPE, "application/json;q=0.5"):
+            connection.putheader("Accept", line)
+        connection.endheaders()
+        assert connection.getresponse().headers["content-type"] == MSGPACK_TYPE
+
+
+@pytest.mark.parametrize(
+    ("accept", "kind"),
+    [
+        ("application/openmetrics-text;q=0", "text/plain"),
+        ("application/openmetrics-text;q=0.1, text/plain", "text/plain"),
+        ("text/plain;version=1.0.0;q=0.1, application/openmetrics-text;version=1.0.0", "application/openmetrics-text"),
+    ],
+)
+def test_the_metrics_follow_the_weights_too(server, accept, kind):
+    assert server.get("/metrics", headers={"Accept": accept}).headers["content-type"].startswith(kind)
+
+
 def test_a_bom_and_other_letter_case(server):
     assert values_of(server, server.create("data", b'\xef\xbb\xbf{"values": [1]}\r\n')) == [1]
     headers = {"Content-Type": "Application/MsgPack", "Accept": "Application/JSON"}
@@ -314,8 +382,8 @@ def test_the_docs_load_nothing_from_the_network(server):
     anonymous = {"Authorization": None}
     links = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", server.get("/docs", headers=anonymous).body.decode())
     assert len(links) >= 4
-    assert {server.get(link, headers=anonymous).status for link in links if link.startswith("/")} == {200}
-    assert all(link.startswith("/") for link in links)
+    assert all(link.startswith("./") for link in links)
+    assert {server.get(link[1:], headers=anonymous).status for link in links} == {200}
 
 
 def test_null_stands_for_a_default_and_a_bare_list_for_a_batch(server):

@@ -147,9 +147,8 @@ def test_a_connection_with_no_whole_request_is_closed_but_a_long_job_is_awaited(
 
 
 def test_a_body_that_never_begins_is_refused():
-    prelude = "import aiogpu_service.front.exchange as e; e._READ_TIME = 0.1"
     heads = ("jobs", "Content-Length: 100000"), ("jobs", "Transfer-Encoding: chunked"), ("kernels", "Content-Length: 9")
-    with Server(prelude=prelude) as server:
+    with Server(stall_time=0.1) as server:
         for path, length in heads:
             with contextlib.closing(Peer(server)) as peer:
                 peer.send(f"POST /v1/{path} HTTP/1.1\r\nAuthorization: Bearer {TOKEN}\r\n{length}\r\n\r\n".encode())

@@ -66,7 +66,8 @@ def test_an_array_unpacks_or_raises_our_error(fields):
 
 
 class Recorder(WebSocket):
-    def __init__(self):
+    def __init__(self, peer_masks=False):
+        self.peer_masks = peer_masks
         super().__init__(is_client=False, limit=2 << 20)
         self.messages, self.written = [], []
 
@@ -81,6 +82,8 @@ class Recorder(WebSocket):
     def close(self, code=1000, reason=""):
         self.is_closed = True
 
+    fail = close
+
 
 def framed(payload, cut, mask):
     frames = [Frame(Opcode.BINARY, payload[:cut], False), Frame(Opcode.PING, b"?"), Frame(Opcode.CONT, payload[cut:])]
@@ -90,22 +93,23 @@ def framed(payload, cut, mask):
 @settings(fuzz, max_examples=100)
 @given(
     st.lists(
-        st.tuples(st.sampled_from([0, 1, 125, 126, 65535, 65536, 1_500_001]), st.integers(0, 200), st.booleans()),
+        st.tuples(st.sampled_from([0, 1, 125, 126, 65535, 65536, 1_500_001]), st.integers(0, 200)),
         max_size=4,
     ),
     st.lists(st.integers(1, 20), max_size=20),
+    st.booleans(),
 )
-def test_messages_arrive_whole_however_they_are_cut(messages, reads):
-    payloads = [np.random.default_rng(size).bytes(size) for size, _, _ in messages]
+def test_messages_arrive_whole_however_they_are_cut(messages, reads, mask):
+    payloads = [np.random.default_rng(size).bytes(size) for size, _ in messages]
     stream, socket = (
-        b"".join(framed(payload, *how) for payload, (_, *how) in zip(payloads, messages, strict=True)),
-        Recorder(),
+        b"".join(framed(payload, cut, mask) for payload, (_, cut) in zip(payloads, messages, strict=True)),
+        Recorder(mask),
     )
     for count in (*reads, len(stream)):
         socket.feed(stream[:count])
         stream = stream[count:]
     assert socket.messages == payloads
-    assert socket.written == [(Opcode.PONG, b"?")] * sum(cut > 0 for _, cut, _ in messages)
+    assert socket.written == [(Opcode.PONG, b"?")] * sum(cut > 0 for _, cut in messages)
 
 
 @fuzz

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.protocol.errors import ProtocolError
+from aiogpu.protocol.errors import ProtocolError, TooLargeError
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
-GOING_AWAY, BAD_FRAME = 1001, 1002
+NORMAL, GOING_AWAY, BAD_FRAME, BAD_TEXT, POLICY_VIOLATION, TOO_BIG = 1000, 1001, 1002, 1007, 1008, 1009
 
 _FINAL = _MASKED = 0x80
 _WHOLE_BINARY = _FINAL | BINARY
@@ -22,17 +22,23 @@ _NO_MASK = bytes(4)
 _BUFFER = 1 << 20
 _SMALL = _BUFFER // 2  # A frame up to this size is read in the buffer.
 _MOST_FRAGMENTS = 1 << 16
+_CLOSE_CODES = range(1000, 1004), range(1007, 1015), range(3000, 5000)  # that a peer may send
+_LINGER_PERIOD, _LINGER_PERIODS = 0.25, 20
 _short, _medium, _long = (struct.Struct(f"!BB{length}").pack for length in ("", "H", "Q"))
 
 
 class WebSocket(asyncio.BufferedProtocol):
+    """One end of a connection. A subclass says what to do with its messages."""
+
     transport: asyncio.Transport
+    peer_masks = False  # A client must mask its frames, and a server must not.
 
     def __init__(self, *, is_client: bool, limit: int) -> None:
         self.is_closed = False
         self._limit = limit
         # Masks keep a web page's script from forging traffic for a proxy. Our client runs none, so its key is zero.
         self._mask_bit, self._key = (_MASKED, _NO_MASK) if is_client else (0, b"")
+        self._peer_mask_bit = _MASKED if self.peer_masks else 0
         self._buffer = np.empty(_BUFFER, np.uint8).data  # Only the pages in use take memory.
         self._end = 0
         self._opcode = 0  # of the message that is being gathered
@@ -42,6 +48,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._expected: int | None = None
         self._payload: memoryview | None = None  # of a frame that is read outside the buffer, unless it is skipped
         self._missing = 0
+        self._dropped_bytes = 0  # that came after the close
         self._frame = (False, _NO_MASK)  # whether it is final, and its mask
 
     def on_binary(self, message: memoryview) -> None:
@@ -55,6 +62,11 @@ class WebSocket(asyncio.BufferedProtocol):
         """The next message is binary and has this size. It goes into `sink`, or nowhere, and is not announced."""
         self._expected, self._sink = nbytes, None if sink is None else sink.data
 
+    def skip_expected(self) -> None:
+        """The rest of the message that `expect` announced goes nowhere."""
+        if self._expected is not None:
+            self._sink = self._payload = None
+
     def header(self, opcode: int, size: int) -> bytes:
         if size < 126:
             return _short(_FINAL | opcode, self._mask_bit | size) + self._key
@@ -66,10 +78,27 @@ class WebSocket(asyncio.BufferedProtocol):
         if not self.is_closed and not self.transport.is_closing():
             self.transport.write(self.header(opcode, len(payload)) + payload)
 
-    def close(self, code: int = 1000, reason: str = "") -> None:
+    def close(self, code: int = NORMAL, reason: str = "") -> None:
+        self._send_close(code, reason)
+        self.transport.close()
+
+    def fail(self, code: int, reason: str) -> None:
+        """Closes, but first reads and drops what the peer still sends. A reset could keep the reason from it."""
+        self._send_close(code, reason)
+        self._parts, self._sink, self._payload = [], None, None
+        self._end = self._missing = self._gathered = self._opcode = 0
+        self._close_when_quiet(None, _LINGER_PERIODS)
+
+    def _close_when_quiet(self, dropped: int | None, periods: int) -> None:
+        if dropped == self._dropped_bytes or not periods:
+            self.transport.close()
+        else:
+            loop = asyncio.get_running_loop()
+            loop.call_later(_LINGER_PERIOD, self._close_when_quiet, self._dropped_bytes, periods - 1)
+
+    def _send_close(self, code: int, reason: str) -> None:
         self.write(CLOSE, code.to_bytes(2) + reason.encode("ascii", "replace")[:123])
         self.is_closed = True
-        self.transport.close()
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
@@ -99,6 +128,9 @@ class WebSocket(asyncio.BufferedProtocol):
         return self._buffer[: self._missing] if self._payload is None else self._payload[-self._missing :]
 
     def buffer_updated(self, nbytes: int) -> None:
+        if self.is_closed:
+            self._dropped_bytes += nbytes
+            return
         try:
             if not self._missing:
                 self._parse(self._end + nbytes)
@@ -107,18 +139,25 @@ class WebSocket(asyncio.BufferedProtocol):
                 if not self._missing:
                     self._end_frame()
         except ProtocolError as error:
-            self._end = self._missing = 0
-            self.close(BAD_FRAME, str(error))
+            self.fail(BAD_FRAME, str(error))
+        except TooLargeError as error:
+            self.fail(TOO_BIG, str(error))
+        except UnicodeDecodeError:
+            self.fail(BAD_TEXT, "text must be UTF-8")
 
     def _parse(self, end: int) -> None:
         buffer, start = self._buffer, 0
         while end - start >= 2 and not self.is_closed:
             first, second, at = buffer[start], buffer[start + 1], start + 2
+            if second & _MASKED != self._peer_mask_bit:
+                raise ProtocolError("a client must mask its frames, and a server must not")
             size = second & 127
-            if size == 126:
-                size, at = buffer[at] << 8 | buffer[at + 1] if at + 2 <= end else 0, at + 2
-            elif size == 127:
-                size, at = int.from_bytes(buffer[at : at + 8]), at + 8
+            if size >= 126:
+                least, at = (126, at + 2) if size == 126 else (65536, at + 8)
+                if at > end:
+                    break
+                if not least <= (size := int.from_bytes(buffer[start + 2 : at])) < 2**63:
+                    raise ProtocolError("a frame's length must be under 2^63, and take as few bytes as it can")
             mask = _NO_MASK
             if second & _MASKED:
                 mask, at = buffer[at : at + 4].tobytes(), at + 4
@@ -149,9 +188,12 @@ class WebSocket(asyncio.BufferedProtocol):
             raise ProtocolError(f"a WebSocket frame cannot begin with {first:#x} here")
         self._opcode, self._frame = self._opcode or opcode, (is_final, mask)
         start, self._gathered = self._gathered, self._gathered + size
-        most = self._limit if self._expected is None else self._expected
-        if self._gathered > most or len(self._parts) > _MOST_FRAGMENTS:
-            raise ProtocolError(f"a message is over its limit of {most:,} bytes")
+        if self._expected is not None and (self._opcode != BINARY or self._gathered > self._expected):
+            raise ProtocolError(f"expected an attachment of {self._expected:,} bytes")
+        if self._expected is None and self._gathered > self._limit:
+            raise TooLargeError(f"a message is over its limit of {self._limit:,} bytes")
+        if len(self._parts) >= _MOST_FRAGMENTS:
+            raise TooLargeError(f"a message is over its limit of {_MOST_FRAGMENTS:,} fragments")
         if self._expected is None:
             self._payload = np.empty(size, np.uint8).data
             self._parts.append(self._payload)
@@ -171,10 +213,10 @@ class WebSocket(asyncio.BufferedProtocol):
         opcode, parts, size, expected = self._opcode, self._parts, self._gathered, self._expected
         self._opcode, self._parts, self._gathered, self._expected, self._sink = 0, [], 0, None, None
         if expected is not None:
-            if (opcode, size) != (BINARY, expected):
+            if size != expected:
                 raise ProtocolError(f"expected an attachment of {expected:,} bytes")
         elif opcode == TEXT:
-            self.on_text(b"".join(parts))
+            self.on_text(b"".join(parts).decode().encode())  # It must be valid UTF-8.
         else:
             self.on_binary(parts[0] if len(parts) == 1 else memoryview(b"".join(parts)))
 
@@ -182,8 +224,11 @@ class WebSocket(asyncio.BufferedProtocol):
         if opcode == PING:
             self.write(PONG, payload)
         elif opcode == CLOSE:
-            self.on_close(payload[2:].decode(errors="replace"))
-            self.close()
+            code = int.from_bytes(payload[:2]) if payload else NORMAL
+            if not any(code in codes for codes in _CLOSE_CODES):
+                raise ProtocolError(f"{code} is no code to close a WebSocket with")
+            self.on_close(payload[2:].decode())
+            self.close(code)
 
     def on_close(self, reason: str) -> None:
         """The peer is closing the connection."""

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI, Request
 from fastapi import Response as FastResponse
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope
@@ -34,7 +35,7 @@ _PROBLEMS = {
     422: "An argument is wrong, or the kernel did not compile, faulted or timed out, or the function raised.",
     424: "The job needed the output of one that failed.",
     429: "The server is full for now. Try again after `Retry-After`.",
-    503: "The server is shutting down.",
+    503: "The server is shutting down or has no worker, or the function's setup failed.",
 }
 _PARAMETERS: dict[str, dict[str, Any]] = {
     "id": {"in": "path", "required": True, "schema": {"type": "string"}},
@@ -61,11 +62,13 @@ def build_api(answer: Answer) -> FastAPI:
         version=str(VERSION),
         description="Every body may also be msgpack, in which an array has raw `bytes`.",
         static_url=STATIC,
+        servers=[{"url": "."}],
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        swagger_ui_parameters={"validatorUrl": None},
         exception_handlers={HTTPException: _no_route},
     )
+    api.add_route("/docs", _docs, include_in_schema=False)
     kinds = list({kind: None for route in ROUTES for kind in (route.body, *route.replies.values(), Problem) if kind})
     references, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     schemas = dict(zip(kinds, references, strict=True))
@@ -91,6 +94,18 @@ def build_api(answer: Answer) -> FastAPI:
 
     api.openapi = document  # type: ignore[method-assign]
     return api
+
+
+async def _docs(_: Request) -> FastResponse:
+    """Swagger UI. Its links are relative, so that they also hold behind a proxy's path prefix."""
+    return get_swagger_ui_html(
+        openapi_url="./openapi.json",
+        title="aiogpu",
+        swagger_js_url=f".{STATIC}/swagger-ui-bundle.js",
+        swagger_css_url=f".{STATIC}/swagger-ui.css",
+        swagger_favicon_url=f".{STATIC}/favicon.png",
+        swagger_ui_parameters={"validatorUrl": None},
+    )
 
 
 def _endpoint(route: Route, answer: Answer) -> Callable[[Request], Awaitable[FastResponse]]:

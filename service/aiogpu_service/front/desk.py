@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from aiogpu_service.front.placement import NO_WORKER
 from aiogpu_service.front.records import Call, Caller, DataRecord, GraphRecord, KernelRecord, Record, Variables
 from aiogpu_service.front.sources import check_source
 from aiogpu_service.front.supervisor import Supervisor
+from aiogpu_service.front.transfers import Transfers
 from aiogpu_service.settings import Settings
 
 R = TypeVar("R", bound=Record)
@@ -37,11 +38,13 @@ class Desk:
         self.kernels: dict[Any, KernelRecord] = {}
         self.data: dict[str, DataRecord] = {}
         self.graphs: dict[str, GraphRecord] = {}
-        self.arriving = 0  # bytes of bodies that are being read
+        self.transfers = Transfers(settings.stall_time)
+        self.websocket_calls: dict[Caller, Sized] = {}  # the unanswered calls of each WebSocket
         self.is_closing = False
         self.meter = Meter()
         self._job_ended = self.meter.job_ended if settings.metrics else None
         self._data_bytes = self._compiles = 0
+        self._unfetched: set[str] = set()  # residents whose last `data_ready` has had no `result`
         self._variables: dict[str, Variables] = {}  # by module
         self._checks: dict[type, Callable[[Call, Any], None]] = {
             wire.Compile: self._check_compile,
@@ -60,44 +63,65 @@ class Desk:
     def is_ready(self) -> bool:
         return self.supervisor.has_worker and not self.is_closing
 
+    @property
+    def has_unfetched_iterations(self) -> bool:
+        residents = (self.graphs[identifier] for identifier in self._unfetched)
+        return any(not each.is_lost and each.expiry > monotonic() for each in residents)
+
     def accept(self, caller: Caller, request: Any, attachments: Sequence[Attachment], size: int) -> Call:
         """The caller may hear the reply before this returns."""
+        if self.is_closing and not _starts_no_work(request):
+            self.check_open()
         call = Call(caller, request, attachments, size)
         if type(request) is wire.Submit:
             self._check_job(call, request.job)
-            self.check_room(1, call.cost)
+            self._check_room(caller, 1, call.cost)
             call.finish = self._job_ended
         else:
             if type(request) is not wire.Delete or not self._has(request.id):  # That makes room, and is not retried.
-                self.check_room(1, size)
+                self._check_room(caller, 1, size)
             self._checks[type(request)](call, request)
         self.supervisor.submit(call)
         return call
 
     def accept_jobs(self, callers: Sequence[Caller], jobs: Sequence[Job], size: int) -> list[Call]:
         """All of them, or none."""
+        self.check_open()
         calls = [Call(who, wire.Submit(0, job), (), size // len(jobs)) for who, job in zip(callers, jobs, strict=True)]
         for call, job in zip(calls, jobs, strict=True):
             self._check_job(call, job)
-        self.check_room(len(calls), sum(call.cost for call in calls))
+        self._check_room(callers[0], len(calls), sum(call.cost for call in calls))
         for call in calls:
             call.finish = self._job_ended
             self.supervisor.submit(call)
         return calls
 
-    def check_room(self, calls: int, nbytes: int) -> None:
-        supervisor, settings = self.supervisor, self.settings
+    def check_open(self) -> None:
         if self.is_closing:
             raise ClosedError("the server is shutting down")
+        if not self.supervisor.posts:
+            raise ClosedError(NO_WORKER)
+
+    def _check_room(self, caller: Caller, calls: int, nbytes: int) -> None:
+        """The calls of the busiest other WebSocket do not count, so that one client cannot fill the queue for all."""
+        supervisor, limit = self.supervisor, self.settings.max_pending
         if not supervisor.posts:
             raise ClosedError(NO_WORKER)
-        if supervisor.pending + calls > settings.max_pending:
-            if calls > settings.max_pending:
-                raise TooLargeError(f"a batch of {calls:,} jobs is over the server's limit of {settings.max_pending:,}")
-            raise OverloadedError(f"{supervisor.pending:,} calls are pending; the limit is {settings.max_pending:,}")
-        if supervisor.pending_bytes + self.arriving + nbytes > settings.max_pending_bytes:
-            _at_most(nbytes, settings.max_pending_bytes, "a request with its results")
-            raise OverloadedError(f"pending calls hold too much: the limit is {settings.max_pending_bytes:,} bytes")
+        if supervisor.pending + calls > limit:
+            if calls > limit:
+                raise TooLargeError(f"a batch of {calls:,} jobs is over the server's limit of {limit:,}")
+            busiest = max((len(each) for who, each in self.websocket_calls.items() if who is not caller), default=0)
+            if supervisor.pending - busiest + calls > limit:
+                raise OverloadedError(f"{supervisor.pending:,} calls are pending; the limit is {limit:,}")
+        self.make_room(nbytes)
+
+    def make_room(self, nbytes: int) -> None:
+        """Raises unless the budget has that many more bytes, if need be at the cost of clients that have stalled."""
+        limit = self.settings.max_pending_bytes
+        if (excess := self.supervisor.pending_bytes + self.transfers.nbytes + nbytes - limit) > 0:
+            _at_most(nbytes, limit, "a request with its results")
+            if not self.transfers.reclaim(excess):
+                raise OverloadedError(f"pending calls and their replies hold too much: the limit is {limit:,} bytes")
 
     def find(self, records: dict[Any, R], identifier: Any, noun: str) -> R:
         if (record := records.get(identifier)) is None:
@@ -224,7 +248,7 @@ class Desk:
 
     def _expect(self, call: Call, nbytes: int, what: str) -> None:
         _at_most(nbytes, self.settings.max_output, what)
-        self.check_room(1, call.cost + nbytes)
+        self.make_room(call.cost + nbytes)
         call.cost += nbytes
 
     def _check_launch(self, call: Call, request: wire.Launch) -> None:
@@ -294,6 +318,10 @@ class Desk:
         for value in request.values.values():
             if type(value) is Array:
                 self._share(call, value)
+        if request.action == "data_ready":
+            self._unfetched.add(record.id)
+        elif self._unfetched and request.action in ("result", "step"):
+            self._unfetched.discard(record.id)
 
     def _check_delete(self, call: Call, request: wire.Delete) -> None:
         """A resident is torn down before the reply. The rest go when the last call that needs them has ended."""
@@ -311,7 +339,15 @@ class Desk:
             self._data_bytes -= data.layout.nbytes
         if (graph := self.graphs.pop(identifier, None)) is not None:
             self._data_bytes -= graph.stored_bytes
+            self._unfetched.discard(identifier)
         return bool(data or graph or self.kernels.pop(identifier, None))
+
+
+def _starts_no_work(request: Any) -> bool:
+    """Whether it only fetches or deletes, which a server that is draining still allows."""
+    if type(request) is wire.Drive:
+        return request.action in ("result_ready", "result", "status", "get")
+    return type(request) in (wire.Fetch, wire.Delete)
 
 
 def _size(ports: Mapping[str, Port]) -> int:

@@ -2,23 +2,23 @@
 
 import asyncio
 import functools
-from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
-from starlette.types import Message, Receive, Scope
+from starlette.types import Receive, Scope
 
 from aiogpu import ArgumentError, Error
 from aiogpu.kernels.values import show
 from aiogpu.protocol.arrays import Attachment, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
-from aiogpu.protocol.messages import Failed
+from aiogpu.protocol.messages import Barrier, Drive, Failed, Fetch, Stats, Submit
 from aiogpu.protocol.structure import check_json, check_msgpack
 from aiogpu_service import npy
+from aiogpu_service.front import negotiation
 from aiogpu_service.front.records import Call
 from aiogpu_service.front.replies import (
     EXTRA_HEADERS,
@@ -27,10 +27,12 @@ from aiogpu_service.front.replies import (
     RelayedError,
     Response,
     as_json,
+    decode_json,
     size_in_json,
     with_bytes,
 )
 from aiogpu_service.front.results import Alarm, Ticket
+from aiogpu_service.front.transfers import Upload
 
 if TYPE_CHECKING:
     from aiogpu_service.front.rest import Rest
@@ -40,33 +42,75 @@ T = TypeVar("T")
 LONGEST_WAIT = 3600
 LONGEST_TRACE = 60
 
-_READ_TIME = 60  # for each piece of a body
+# What may be cancelled if its client leaves. The rest change what the server holds, and are seen through.
+_CANCELLABLE = frozenset({Submit, Drive, Fetch, Barrier, Stats})
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
 
 
 @functools.cache
 def _decoder(kind: type, is_msgpack: bool) -> Callable[[Any], Any]:
-    return msgspec.msgpack.Decoder(kind).decode if is_msgpack else msgspec.json.Decoder(kind).decode
+    if is_msgpack:
+        return msgspec.msgpack.Decoder(kind).decode
+    return functools.partial(decode_json, msgspec.json.Decoder(kind))
+
+
+class Connection:
+    """What a request knows of its HTTP connection: whether that has closed, and which calls end with it."""
+
+    def __init__(self) -> None:
+        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.calls: set[Call] = set()
 
 
 class Exchange:
-    __slots__ = ("_listed", "_receive", "_scope", "body", "desk", "has_left", "headers", "id", "is_msgpack", "rest")
+    """One request, as its route's handler sees it."""
+
+    __slots__ = (
+        "_is_keyed",
+        "_listed",
+        "_receive",
+        "_scope",
+        "body",
+        "desk",
+        "has_left",
+        "headers",
+        "id",
+        "is_msgpack",
+        "rest",
+        "wants_msgpack",
+    )
 
     def __init__(self, rest: "Rest", scope: Scope, receive: Receive, headers: dict[bytes, bytes], id: str) -> None:
         self.rest = rest
         self.desk = rest.desk
         self.headers = headers
         self.id = id  # in the path
-        self.body = b""
-        self.is_msgpack = b"msgpack" in headers.get(b"content-type", b"").lower()
-        self.has_left = False
+        self.body: bytes = b""
+        self.has_left = False  # whether the client left during a wait
+        self._is_keyed = False  # whether its calls are for a retry too
         self._listed = 0  # bytes of arrays that have been made into lists
         self._scope = scope
         self._receive = receive
+        self.is_msgpack = b"msgpack" in headers.get(b"content-type", b"").lower()
+        self.wants_msgpack = self.is_msgpack
+        if b"accept" in headers:
+            self.wants_msgpack = self.choose() == negotiation.MSGPACK
 
     @property
-    def accepted(self) -> bytes:
-        return self.headers.get(b"accept", b"").lower()
+    def accept(self) -> bytes:
+        """The header `Accept`, which may come as several lines."""
+        if len(lines := self._scope["headers"]) == len(self.headers):
+            return self.headers.get(b"accept", b"")
+        return b",".join(value for name, value in lines if name == b"accept")
+
+    def choose(self, *others: str) -> str:
+        """The media type for the reply: JSON, msgpack or one of `others`. By default it is that of the request."""
+        default = negotiation.MSGPACK if self.is_msgpack else negotiation.JSON
+        return negotiation.choose(self.accept, (negotiation.JSON, negotiation.MSGPACK, *others), default)
+
+    @property
+    def _connection(self) -> Connection:
+        return self._scope["state"]["connection"]  # type: ignore[no-any-return]
 
     @property
     def has_key(self) -> bool:
@@ -74,51 +118,52 @@ class Exchange:
         return b"idempotency-key" in self.headers
 
     @property
-    def wants_msgpack(self) -> bool:
-        accept = self.accepted
-        return b"msgpack" in accept or (self.is_msgpack and b"json" not in accept)
-
-    @property
     def address(self) -> str:
         return client[0] if (client := self._scope.get("client")) else ""
 
     async def read(self, *, is_binary: bool = False) -> bytes:
-        declared = int(self.headers.get(b"content-length", 0))
+        declared, is_binary = int(self.headers.get(b"content-length", 0)), is_binary or self.is_msgpack
         self._check_size(declared, is_binary=True)
-        message = await (self._receive() if "is_whole" in self._scope else self._await_piece())
-        body: bytes = message.get("body", b"")
-        is_binary = is_binary or self.is_msgpack or npy.MAGIC.startswith(body[: len(npy.MAGIC)])
-        if message.get("more_body"):
-            body, message = await self._read_on([body], declared, is_binary)
-        if message["type"] != "http.request":
-            raise ProtocolError("the body was cut short")
-        self._check_size(len(body), is_binary)
-        self.body = body
-        return body
-
-    async def _read_on(self, pieces: list[bytes], declared: int, is_binary: bool) -> tuple[bytes, Message]:
-        """Returns the body, and the last message."""
-        desk, size, held = self.desk, len(pieces[0]), 0
-        try:
+        if "is_whole" in self._scope:  # It is far below the least limit on JSON.
             while True:
-                if (wanted := max(declared, size)) > held:
-                    self._check_size(wanted, is_binary)
-                    desk.check_room(0, wanted - held)
-                    desk.arriving, held = desk.arriving + wanted - held, wanted
-                message = await self._await_piece()
-                pieces.append(message.get("body", b""))
-                size += len(pieces[-1])
-                if not message.get("more_body"):
-                    return b"".join(pieces), message
-        finally:
-            desk.arriving -= held
+                message = await self._receive()
+                self.body += message["body"]
+                if not message["more_body"]:
+                    break
+        else:
+            self.body = await self._upload(declared, is_binary)
+        return self.body
 
-    async def _await_piece(self) -> Message:
+    async def _upload(self, declared: int, is_binary: bool) -> bytes:
+        """Reads a body that may take long to come."""
+        stalls: list[ProtocolError] = []
+
+        def refuse(error: ProtocolError) -> None:
+            stalls.append(error)
+            timeout.reschedule(0)
+
+        upload = Upload(self.desk.transfers, refuse)
         try:
-            async with asyncio.timeout(_READ_TIME):
-                return await self._receive()
+            async with asyncio.timeout(None) as timeout:
+                return await self._gather(upload, declared, is_binary)
         except TimeoutError:
-            raise ProtocolError(f"no more of the body came for {_READ_TIME} s") from None
+            raise stalls[0] from None
+        finally:
+            upload.end()
+
+    async def _gather(self, upload: Upload, declared: int, is_binary: bool) -> bytes:
+        pieces, size, start = list[bytes](), 0, b""
+        upload.hold(0)
+        while (message := await self._receive())["type"] == "http.request":
+            pieces.append(piece := message.get("body", b""))
+            size, start = size + len(piece), (start + piece[: len(npy.MAGIC)])[: len(npy.MAGIC)]
+            self._check_size(max(declared, size), is_binary or npy.MAGIC.startswith(start))
+            if not message.get("more_body"):
+                return b"".join(pieces)
+            upload.end()
+            self.desk.make_room(max(declared, size) if len(pieces) == 1 else size)
+            upload.hold(size)
+        raise ProtocolError("the body was cut short")
 
     def _check_size(self, size: int, is_binary: bool) -> None:
         settings = self.desk.settings
@@ -129,7 +174,7 @@ class Exchange:
 
     def parse(self, kind: type[T]) -> T:
         """Whatever is not called msgpack is JSON, since curl calls it a form."""
-        body = (self.body or b"\x80") if self.is_msgpack else (self.body.removeprefix(BOM_UTF8) or b"{}")
+        body = self.body or (b"\x80" if self.is_msgpack else b"{}")
         (check_msgpack if self.is_msgpack else check_json)(body, self.desk.settings.max_json)
         try:
             return _decoder(kind, self.is_msgpack)(body)  # type: ignore[no-any-return, arg-type]
@@ -155,26 +200,28 @@ class Exchange:
 
     def once(self, action: Callable[[], Awaitable[T]], tickets: Sequence[Ticket] = ()) -> Awaitable[T]:
         key = self.headers.get(b"idempotency-key")
+        self._is_keyed = key is not None
         return action() if key is None else self.rest.keys.once(key, self._scope["path"], self.body, action, tickets)
 
-    async def ask(self, request: Any, attachments: Sequence[Attachment] = (), *, is_a_wait: bool = False) -> Ticket:
-        """Returns once it has succeeded. A wait is given up if the client leaves."""
-        ticket = Ticket(self.address)
+    async def ask(self, request: Any, attachments: Sequence[Attachment] = ()) -> Ticket:
+        """Returns once the call has succeeded. If the client leaves, a call that has not started is cancelled."""
+        ticket, connection = Ticket(self.address), self._connection
         ticket.follow(call := self.desk.accept(ticket, request, attachments, len(self.body)))
-        if is_a_wait:
-            await self.wait(ticket, 2 * LONGEST_WAIT)
-            self.desk.supervisor.cancel(call)
-        else:
-            self._linger(call)
+        self._linger(call)
+        if ticket.outcome is None and type(request) in _CANCELLABLE and not self._is_keyed:
+            connection.calls.add(call)
+            if connection.closed.done():
+                self.desk.supervisor.cancel(call)
         if ticket.outcome is None:
             await ticket.waiter()
+        connection.calls.discard(call)
         if type(ticket.outcome) is Failed:
             error = rebuild(*(told := (ticket.outcome.type, ticket.outcome.error)))
             raise error if isinstance(error, Error) and type(error) is not Error else RelayedError(*told)
         return ticket
 
     async def wait(self, ticket: Ticket, seconds: float) -> None:
-        """At first it does not look out for a disconnect, which takes a task."""
+        """At first it does not look out for a disconnect, or set a timer, which cost more than a small job."""
         if ticket.call is not None and seconds > 0:
             self._linger(ticket.call)
         if ticket.outcome is None and seconds > 0 and not self.has_left:
@@ -201,16 +248,9 @@ class Exchange:
             ticket.waiters.remove(waiter)
 
     async def wait_unless_left(self, future: asyncio.Future[Any], seconds: float | None = None) -> None:
-        leaving = asyncio.ensure_future(self._leave())
-        try:
-            await asyncio.wait([future, leaving], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-
-    async def _leave(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self.has_left = True
+        closed = self._connection.closed
+        await asyncio.wait([future, closed], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        self.has_left = closed.done()
 
     def arrays(self, arrays: Sequence[Array], attachments: Sequence[Attachment]) -> list[Any]:
         if not self.wants_msgpack:
@@ -221,10 +261,17 @@ class Exchange:
             return [as_json(each) for each in values]
         return [with_bytes(array, attachments) for array in arrays] if attachments else [*arrays]
 
+    def created(self, things: str, info: Any) -> Response:
+        """The reply for something new. If the client has left, no one will ever know its id, so it is deleted."""
+        if self._connection.closed.done():
+            self.desk.delete(info.id)
+        return self.reply(201, info, f"/v1/{things}/{info.id}")
+
     def reply(self, status: int, body: object, location: str | None = None) -> Response:
+        """`location` is sent relative to the request, so that it also holds behind a proxy's path prefix."""
         encode, headers = (_to_msgpack, [MSGPACK]) if self.wants_msgpack else (_to_json, [JSON])
         if location is not None:
-            headers.append((b"location", location.encode()))
+            headers.append((b"location", ("../" * (self._scope["path"].count("/") - 1) + location[1:]).encode()))
         if status >= 400:
             headers += EXTRA_HEADERS.get(status, ())
         return status, encode(body), headers

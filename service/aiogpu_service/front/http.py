@@ -7,16 +7,22 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from aiogpu_service.front.exchange import Connection
 from aiogpu_service.front.rest import Rest
+from aiogpu_service.front.results import wake
 from aiogpu_service.front.shortcut import SMALL, Head, Shortcut
+from aiogpu_service.front.transfers import Download
 
 _LONGEST_HEAD = 512 << 10  # It is counted by whole reads. Trailers count too.
 _EAGERLY: dict[str, Any] = {"eager_start": True} if sys.version_info >= (3, 12) else {}  # It saves a turn of the loop.
 
 
 class Http(HttpToolsProtocol):
+    """One HTTP connection."""
+
     cycle: Any
     _head_size = 0
     _is_between_requests = True
@@ -29,12 +35,40 @@ class Http(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._rest = cast(Rest, self.config.app)
+        self._connection, self._download = Connection(), Download(self._rest.desk.transfers, transport)
+        self.app, self.app_state = self._serve_when_writable, {"connection": self._connection}
         self._idle_since = monotonic()
         self._close_if_idle()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        self._end()
+
+    def _end(self) -> None:
         self._idle_timer.cancel()
+        self._download.end()
+        self.app = self._rest  # The cycle through the method would keep the last request until a collection.
+        wake(self._connection.closed)
+        for call in list(self._connection.calls):
+            self._rest.desk.supervisor.cancel(call)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._download.update()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._download.restart()
+        self._restart_idle_time()
+
+    def _restart_idle_time(self) -> None:
+        if self._idle_since is not None:
+            self._idle_since = monotonic()
+
+    async def _serve_when_writable(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A request waits until the last reply has been read. Its own reply would wait too, outside the budget."""
+        await self.flow.drain()
+        await self._rest(scope, receive, send)
 
     def data_received(self, data: bytes) -> None:
         """A client in a loop sends the same head again and again, and that is parsed once."""
@@ -49,6 +83,8 @@ class Http(HttpToolsProtocol):
         self._parse(data)
         if is_first_piece and self._is_between_requests and self._last is not last:
             self._remember(data)
+        if self._arriving is not None:  # A small body may come slowly too.
+            self._restart_idle_time()
         if self._head_size > _LONGEST_HEAD and not self.transport.is_closing():
             self.send_400_response("The request's head is too long.")
         return None
@@ -153,12 +189,14 @@ class Http(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def _close_if_idle(self) -> None:
-        left = self.timeout_keep_alive - (0 if self._idle_since is None else monotonic() - self._idle_since)
+        since = None if self.flow.write_paused else self._idle_since
+        left = self.timeout_keep_alive - (0 if since is None else monotonic() - since)
         if left > 0:
             self._idle_timer = self.loop.call_later(left, self._close_if_idle)
         else:
             self.transport.close()
+            self._download.update()  # It stays open until the last bytes have left.
 
     def _become_websocket(self) -> None:
-        self._idle_timer.cancel()
+        self._end()
         self.handle_websocket_upgrade()

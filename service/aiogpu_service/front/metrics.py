@@ -15,18 +15,23 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from aiogpu_service.front import negotiation
 from aiogpu_service.front.meter import BOUNDS, Histogram, Meter
 from aiogpu_service.front.replies import Response
 
 if TYPE_CHECKING:
     from aiogpu_service.front.status import Status
 
+_TEXT, _OPEN_METRICS = "text/plain", "application/openmetrics-text"
 
-def expose(status: "Status", meter: Meter, accept: str) -> Response:
+
+def expose(status: "Status", meter: Meter, accept: bytes) -> Response:
     registry = CollectorRegistry()
     registry.register(_Snapshot(status, meter))
     ProcessCollector(registry=registry)
-    encode, content_type = choose_encoder(accept)
+    chosen = negotiation.choose(accept, (_TEXT, _OPEN_METRICS), _TEXT)  # The library reads versions, but no weights.
+    versions = [each.text for each in negotiation.parse(accept) if each.name == chosen and each.weight]
+    encode, content_type = choose_encoder(",".join(versions) or chosen)
     return 200, encode(registry), [(b"content-type", content_type.encode())]
 
 

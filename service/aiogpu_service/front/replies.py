@@ -1,10 +1,12 @@
 """The bodies of REST that no message has, and how arrays and errors look in them."""
 
 import itertools
+import json
 import math
 import operator
+from codecs import BOM_UTF8
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,6 +18,8 @@ from aiogpu.protocol.arrays import Attachment, spell
 from aiogpu.protocol.bodies import Array, Body, DeviceInfo, DType, Job, Name, Value
 from aiogpu.protocol.errors import describe
 from aiogpu.protocol.structure import BYTES_PER_LIST
+
+T = TypeVar("T")
 
 Headers = list[tuple[bytes, bytes]]
 Response = tuple[int, bytes, Headers]
@@ -37,6 +41,7 @@ STATUSES = {
     "DependencyError": 424,
     "OverloadedError": 429,
     "ClosedError": 503,
+    "SetupError": 503,
 }
 UNPROCESSABLE = 422  # all others: the request was well formed, but it or its kernel was wrong
 EXTRA_HEADERS = {
@@ -122,6 +127,22 @@ def refusal(error: Exception) -> Response:
     kind, message = error.args if type(error) is RelayedError else describe(error)
     status = STATUSES.get(kind, UNPROCESSABLE)
     return status, msgspec.json.encode(Problem(message, kind)), [JSON, *EXTRA_HEADERS.get(status, ())]
+
+
+def decode_json(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
+    """Also takes a bare NaN or Infinity, which JSON does not allow, but Python's encoders write."""
+    body = body.removeprefix(BOM_UTF8)
+    try:
+        return decoder.decode(body)
+    except msgspec.DecodeError as error:
+        if type(error) is msgspec.ValidationError or (b"NaN" not in body and b"Infinity" not in body):
+            raise
+    try:
+        tree = json.loads(body.decode())
+        msgspec.json.encode(tree)  # It refuses half a surrogate pair, which only Python's decoder lets through.
+    except ValueError as error:
+        raise msgspec.DecodeError(str(error)) from None
+    return msgspec.convert(tree, decoder.type)  # type: ignore[no-any-return]
 
 
 def with_bytes(array: Array, attachments: Sequence[Attachment]) -> Array:

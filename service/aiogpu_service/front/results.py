@@ -25,12 +25,13 @@ _MOST_KEYS = 1 << 20
 class Ticket:
     """The caller of one REST call."""
 
-    __slots__ = ("attachments", "call", "id", "identity", "outcome", "results", "waiters")
+    __slots__ = ("attachments", "call", "id", "identity", "is_promised", "outcome", "results", "waiters")
 
     def __init__(self, identity: str, results: "Results | None" = None) -> None:
         self.id = new_id()
         self.identity = identity
         self.results = results
+        self.is_promised = False  # whether a client is expected to come back for its outcome
         self.call: Call | None = None
         self.outcome: Any = None
         self.attachments: Sequence[Attachment] = ()
@@ -89,16 +90,35 @@ class Alarm:
 
 
 class Results:
-    """Jobs by id. One that has ended is kept for `seconds`, unless newer ones need the room."""
+    """Jobs by id. One that has ended is kept for `seconds`, unless newer ones need the room.
+
+    Results that their clients have had go first, so that a busy client does not push out what another has yet to fetch.
+    """
 
     def __init__(self, seconds: float, budget: int, *, copies: bool) -> None:
         self.tickets: dict[str, Ticket] = {}
         self._seconds = seconds
         self._room = self._budget = budget
         self._ended: OrderedDict[str, tuple[float, int]] = OrderedDict()  # with its expiry and its size
+        self._delivered: OrderedDict[str, None] = OrderedDict()  # those of them that are not promised
         # In a cluster, an attachment pins all that came with it in Ray's object store. So those that stay are copied.
         self._copies = copies
         self._to_copy: list[str] = []
+
+    @property
+    def has_unfetched(self) -> bool:
+        return len(self._ended) > len(self._delivered)
+
+    def promise(self, ticket: Ticket, is_promised: bool) -> None:
+        """Records whether a client is expected to come back for it."""
+        ticket.is_promised = is_promised
+        if is_promised:
+            self._delivered.pop(ticket.id, None)
+        elif ticket.id in self._ended:
+            self._delivered[ticket.id] = None
+
+    def size_of(self, ticket: Ticket) -> int:
+        return self._ended[ticket.id][1] - _OVERHEAD if ticket.id in self._ended else 0
 
     def find(self, identifier: str) -> Ticket:
         if identifier not in self.tickets:
@@ -120,10 +140,12 @@ class Results:
         self.tickets[ticket.id] = ticket
         self._ended[ticket.id] = monotonic() + self._seconds, nbytes
         self._room -= nbytes
+        if not ticket.is_promised:
+            self._delivered[ticket.id] = None
         if ticket.attachments and self._copies:
             self._to_copy.append(ticket.id)
         while self._room < 0 and len(self._ended) > 1:
-            self.drop(next(iter(self._ended)))
+            self.drop(next(iter(self._delivered or self._ended)))
 
     def tidy(self) -> None:
         now = monotonic()
@@ -136,6 +158,7 @@ class Results:
     def drop(self, identifier: str) -> None:
         if identifier in self._ended:
             self._room += self._ended.pop(identifier)[1]
+            self._delivered.pop(identifier, None)
             del self.tickets[identifier]
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aiogpu.protocol import messages as wire
-from aiogpu.protocol.arrays import Attachment, spell, to_dtype, unpack, unpack_result
+from aiogpu.protocol.arrays import INLINE, Attachment, spell, to_dtype, unpack, unpack_result
 from aiogpu.protocol.bodies import Array, DataInfo, Graph, GraphInfo, Job, KernelInfo, Source
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError
 from aiogpu_service import npy
-from aiogpu_service.front import replies
+from aiogpu_service.front import negotiation, replies
 from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.models import FunctionModel
 from aiogpu_service.front.replies import STATUSES, UNPROCESSABLE, JobStatus, Response, spell_float
 from aiogpu_service.front.results import Ticket
 
@@ -56,8 +57,9 @@ async def health(exchange: Exchange) -> Response:
 
 @route("GET /readyz", {200: replies.Health, 503: replies.Health}, hot=True)
 async def readiness(exchange: Exchange) -> Response:
-    """Whether a worker is taking jobs. It needs no token."""
-    is_ready = exchange.desk.is_ready
+    """Whether a worker is taking jobs, and the operator's models have loaded. It needs no token."""
+    desk, models = exchange.desk, exchange.rest.models.values()
+    is_ready = desk.is_ready and all(each.is_ready(desk) for each in models if isinstance(each, FunctionModel))
     return exchange.reply(200 if is_ready else 503, replies.Health(is_ready))
 
 
@@ -80,8 +82,7 @@ async def create_kernel(exchange: Exchange) -> Response:
     """Compiles a kernel, and keeps it until it is deleted."""
     await exchange.read()
     request = wire.Compile(0, exchange.parse(Source), bool(exchange.number("afresh", 0, int, 1)))
-    kernel = (await exchange.ask(request)).outcome.kernel
-    return exchange.reply(201, kernel, f"/v1/kernels/{kernel.id}")
+    return exchange.created("kernels", (await exchange.ask(request)).outcome.kernel)
 
 
 @route("GET /v1/kernels/{id}", {200: KernelInfo})
@@ -146,6 +147,7 @@ async def _start_once(exchange: Exchange, jobs: tuple[Job, ...]) -> list[Ticket]
         tickets.extend(Ticket(exchange.address, results) for _ in jobs)
         for ticket, call in zip(tickets, exchange.desk.accept_jobs(tickets, jobs, len(exchange.body)), strict=True):
             ticket.follow(call)
+            results.promise(ticket, exchange.has_key)
         return [ticket.id for ticket in tickets]
 
     identifiers = await exchange.once(start, tickets)
@@ -154,12 +156,22 @@ async def _start_once(exchange: Exchange, jobs: tuple[Job, ...]) -> list[Ticket]
 
 def _part_with(exchange: Exchange, ticket: Ticket) -> JobStatus:
     """Its status, as its submit ends."""
-    status = _status(exchange, ticket)
-    if not exchange.has_key:
-        if exchange.has_left and ticket.call is not None:
+    if exchange.has_left and not exchange.has_key:
+        if ticket.call is not None:
             exchange.desk.supervisor.cancel(ticket.call)
-        elif ticket.attachments and status.error is None:  # The next result would need fresh pages, which are slow.
-            exchange.rest.results.drop(ticket.id)
+        return JobStatus(ticket.id, "cancelled")  # No one reads it.
+    status = _deliver(exchange, ticket)
+    if ticket.attachments and status.error is None and not exchange.has_key:
+        exchange.rest.results.drop(ticket.id)  # The next result would need fresh pages, which are slow.
+    return status
+
+
+def _deliver(exchange: Exchange, ticket: Ticket) -> JobStatus:
+    """Its status. Unless that has the outcome and reaches the client, the client is expected back."""
+    status = _status(exchange, ticket)
+    is_owed = ticket.outcome is None or exchange.has_left or (status.state == "done" and status.error is not None)
+    if is_owed != ticket.is_promised:
+        exchange.rest.results.promise(ticket, is_owed)
     return status
 
 
@@ -202,13 +214,16 @@ async def get_job(exchange: Exchange) -> Response:
     """Answers as the submit would have, after waiting up to `wait` for the job to end."""
     ticket = exchange.rest.results.find(exchange.id)
     await exchange.wait(ticket, exchange.wait_time(0))
-    return _job_reply(exchange, _status(exchange, ticket))
+    if (nbytes := exchange.rest.results.size_of(ticket)) > INLINE:  # Each reply is another copy of it.
+        exchange.desk.make_room(min(nbytes, exchange.desk.settings.max_pending_bytes))
+    return _job_reply(exchange, _deliver(exchange, ticket))
 
 
 @route("DELETE /v1/jobs/{id}", {200: JobStatus})
 async def cancel_job(exchange: Exchange) -> Response:
     """A job that has not started never will. One that has runs on, and its effects stand."""
     ticket = exchange.rest.results.find(exchange.id)
+    exchange.rest.results.promise(ticket, False)
     if ticket.call is not None:
         exchange.desk.supervisor.cancel(ticket.call)
         await exchange.wait(ticket, _CANCEL_TIME)
@@ -220,8 +235,7 @@ async def cancel_job(exchange: Exchange) -> Response:
 @route("POST /v1/data", {201: DataInfo}, Array, "npy", hot=True)
 async def create_data(exchange: Exchange) -> Response:
     """Keeps an array on the server, until it is deleted. With only `shape` and `dtype`, it is zeros."""
-    data = await _store(exchange, None)
-    return exchange.reply(201, data, f"/v1/data/{data.id}")
+    return exchange.created("data", await _store(exchange, None))
 
 
 @route("PUT /v1/data/{id}", {200: DataInfo}, Array, "npy", hot=True)
@@ -255,7 +269,7 @@ async def get_data(exchange: Exchange) -> Response:
     """Its values, once earlier jobs have written them. With `Accept: application/x-npy`, as a .npy file."""
     ticket = await exchange.ask(wire.Fetch(0, exchange.id))
     (array,) = ticket.outcome.outputs
-    if b"npy" in exchange.accepted:
+    if exchange.choose(negotiation.NPY) == negotiation.NPY:
         np.save(file := io.BytesIO(), unpack(array, ticket.attachments))
         return 200, file.getvalue(), [(b"content-type", b"application/x-npy")]
     (value,) = exchange.arrays([array], ticket.attachments)
@@ -274,8 +288,7 @@ async def create_graph(exchange: Exchange) -> Response:
     """Makes a graph resident, until it is deleted or its `lifetime` ends."""
     await exchange.read()
     await exchange.rest.inline.compile(exchange, (graph := exchange.parse(Graph)).all_steps)
-    info = (await exchange.ask(wire.Launch(0, graph))).outcome.graph
-    return exchange.reply(201, info, f"/v1/graphs/{info.id}")
+    return exchange.created("graphs", (await exchange.ask(wire.Launch(0, graph))).outcome.graph)
 
 
 @route("GET /v1/graphs/{id}", {200: GraphInfo})
@@ -310,14 +323,14 @@ def _about_iteration(exchange: Exchange, action: Any) -> wire.Drive:
 @route("GET /v1/graphs/{id}/result_ready", {200: replies.Readiness}, None, "wait", "iteration", hot=True)
 async def result_ready(exchange: Exchange) -> Response:
     """Whether the iteration has ended, after waiting up to `wait` for that."""
-    outcome = (await exchange.ask(_about_iteration(exchange, "result_ready"), is_a_wait=True)).outcome
+    outcome = (await exchange.ask(_about_iteration(exchange, "result_ready"))).outcome
     return exchange.reply(200, replies.Readiness(outcome.ready, outcome.iteration))
 
 
 @route("GET /v1/graphs/{id}/result", {200: replies.Outputs}, None, "iteration", hot=True)
 async def get_result(exchange: Exchange) -> Response:
     """The outputs of the iteration, when it has ended. Once a later one has overwritten them, the answer is 410."""
-    return _outputs(exchange, await exchange.ask(_about_iteration(exchange, "result"), is_a_wait=True))
+    return _outputs(exchange, await exchange.ask(_about_iteration(exchange, "result")))
 
 
 @route("POST /v1/graphs/{id}/step", {200: replies.Outputs}, replies.Inputs, hot=True)

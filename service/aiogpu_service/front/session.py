@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from websockets.http11 import Request as Upgrade
 from websockets.server import ServerProtocol
@@ -16,34 +17,43 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Channel, Flusher
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError, UnauthorizedError, describe
 from aiogpu.protocol.structure import check_msgpack
-from aiogpu.protocol.websocket import PING
+from aiogpu.protocol.websocket import PING, POLICY_VIOLATION
 from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.records import Call
 from aiogpu_service.front.replies import UNAUTHORIZED, refusal
 from aiogpu_service.front.token import Token
+from aiogpu_service.front.transfers import Download, Upload
 
 PATH = "/v1/ws"
 
 _MOST_FAILURES = 16384
+_VERSION = "13"
 
 _decoder = wire.Decoder(wire.Request)
 
 
 class Session(Channel):
+    """The server's end of a WebSocket, and the caller of its calls."""
+
+    peer_masks = True
+
     def __init__(self, desk: Desk, flusher: Flusher, sessions: set["Session"]) -> None:
         super().__init__(_decoder, flusher, limit=desk.settings.max_json)
         self.identity = object()
         self._desk = desk
         self._sessions = sessions
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int | Call, Call] = {}  # by number; one that has none is its own key
         self._failures: OrderedDict[int, None] = OrderedDict()  # the latest calls that failed
         self._owned: set[str] = set()
         self._attached = 0  # bytes, for the next frame
         self._refusal: Error | None = None  # of one of those attachments
+        self._upload = Upload(desk.transfers, self._refuse_upload)
+        self._is_paused = False
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        transport.set_write_buffer_limits(self._desk.settings.max_pending_bytes // 16)
+        self._download = Download(self._desk.transfers, transport)
+        self._desk.websocket_calls[self] = self._calls
         self._sessions.add(self)
         self.greet()
 
@@ -52,24 +62,67 @@ class Session(Channel):
 
     def allocate(self, nbytes: int) -> Attachment | None:
         desk = self._desk
+        if self._refusal is not None:
+            return None
         try:
             if self._attached + nbytes > desk.settings.max_body:
                 raise TooLargeError(f"the arrays of a request are over the limit of {desk.settings.max_body:,} bytes")
-            desk.check_room(1, nbytes)
+            desk.check_open()
+            self._upload.end()
+            desk.make_room(self._attached + nbytes)
             if (block := desk.arena.allocate(nbytes)) is None:
                 raise OverloadedError("the server's shared memory is full")
         except Error as error:
-            self._refusal = error
+            self._refuse_attachments(error)
             return None
         self._attached += nbytes
-        desk.arriving += nbytes
         return block
 
-    def on_binary(self, message: bytes | memoryview) -> None:
+    def buffer_updated(self, nbytes: int) -> None:
+        super().buffer_updated(nbytes)
+        if self._opcode or self._attached or self._upload.is_active:
+            self._count_upload()
+        if self._download.is_active:
+            self._count_download()
+
+    def _count_upload(self) -> None:
+        """Counts what has come of the next frame and its attachments."""
+        self._upload.end()
+        if self.is_closed or not (self._attached or self._parts):
+            return
+        # `_attached` has the whole of an attachment that is arriving.
+        held = self._attached - (self._expected or 0) + self._gathered - self._missing
         try:
-            check_msgpack(message, self._limit)
-        except TooLargeError as error:
-            raise ProtocolError(*error.args) from None
+            self._desk.make_room(held)
+        except Error as error:
+            if self._attached:  # A frame alone cannot be refused, since its calls are not known yet.
+                self._refuse_attachments(error)
+                self._count_upload()
+                return
+        self._upload.hold(held)
+
+    def _refuse_attachments(self, error: Error) -> None:
+        """Frees them and skips the rest. Only their call fails, so the client keeps its connection and its data."""
+        self._refusal, self._attached = error.with_traceback(None), 0
+        self._attachments[:] = [None] * len(self._attachments)
+        self.skip_expected()
+
+    def _refuse_upload(self, error: Error) -> None:
+        self._refuse_attachments(error)
+        if self._parts:
+            self.fail(POLICY_VIOLATION, str(error))
+
+    def _count_download(self) -> None:
+        """A client that does not read its replies gets no more work done."""
+        self._download.update()
+        if self._download.nbytes > self._desk.settings.max_pending_bytes // 16 and not self._is_paused:
+            self._is_paused = True
+            self.transport.pause_reading()
+
+    def on_binary(self, message: bytes | memoryview) -> None:
+        if self._upload.is_active:  # Its calls take over its bytes.
+            self._upload.end()
+        check_msgpack(message, self._limit)
         super().on_binary(message)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
@@ -77,7 +130,6 @@ class Session(Channel):
         if attachments:
             if len(messages) != 1:
                 raise ProtocolError("a frame that has attachments must hold one message")
-            desk.arriving -= self._attached
             size, refused, self._attached, self._refusal = size + self._attached, self._refusal, 0, None
         size //= len(messages) or 1
         for request in messages:
@@ -95,7 +147,7 @@ class Session(Channel):
                     self._owned.discard(request.id)
                 call = desk.accept(self, request, attachments, size)
                 if call.request is not None:
-                    calls[ticket] = call
+                    calls[ticket or call] = call
             except Error as error:
                 self._send_reply(ticket, wire.Failed(0, *describe(error)), ())
 
@@ -114,7 +166,7 @@ class Session(Channel):
             self._owned.add(identifier)
 
     def reply(self, call: Call, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
-        self._calls.pop(call.ticket, None)
+        self._calls.pop(call.ticket or call, None)
         self._send_reply(call.ticket, reply, attachments)
 
     def _send_reply(self, ticket: int, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
@@ -125,23 +177,31 @@ class Session(Channel):
                     self._failures.popitem(last=False)
             reply.call = ticket
             self.send(reply, attachments)
+            if self._download.is_active:
+                self._count_download()
 
     def probe(self) -> None:
-        """A peer that has vanished shows only when something is sent to it."""
-        if not self.transport.get_write_buffer_size():
+        """A peer that has vanished shows only when something is sent to it, and then by not reading."""
+        if self.transport.get_write_buffer_size():
+            self._download.update()
+        else:
             self.write(PING, b"")
 
     def pause_writing(self) -> None:
-        """A client that does not read its replies gets no more work done."""
-        self.transport.pause_reading()
+        self._download.update()
 
     def resume_writing(self) -> None:
-        self.transport.resume_reading()
+        self._download.restart()
+        if self._is_paused:
+            self._is_paused = False
+            self.transport.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
         self._sessions.discard(self)
-        self._desk.arriving -= self._attached
+        del self._desk.websocket_calls[self]
+        self._upload.end()
+        self._download.end()
         for call in list(self._calls.values()):
             self._desk.supervisor.cancel(call)
         while self._owned:
@@ -172,6 +232,9 @@ class Handshake(asyncio.Protocol):
             response.headers.update([(name.decode(), value.decode()) for name, value in headers])
         else:
             response = protocol.accept(request)
+            if request.headers.get_all("Sec-WebSocket-Version") != [_VERSION]:
+                response = protocol.reject(426, f"The only version of the WebSocket protocol is {_VERSION}.\n")
+                response.headers.update({"Upgrade": "websocket", "Sec-WebSocket-Version": _VERSION})
         self._transport.write(response.serialize())
         if response.status_code == 101:
             Session(self._desk, self._flusher, self._sessions).take_over(self._transport)
@@ -183,9 +246,9 @@ class Handshake(asyncio.Protocol):
         given = request.headers.get_all("Authorization") if isinstance(request, Upgrade) else []
         if request is None or len(given) != 1 or not self._token.admits(given[0].encode(errors="replace")):
             raise UnauthorizedError(UNAUTHORIZED)
-        if request.path != PATH:
+        if unquote(request.path.partition("?")[0]) != PATH:
             raise NotFoundError(f"the only WebSocket is {PATH}")
-        self._desk.check_room(0, 0)
+        self._desk.check_open()
         if len(self._sessions) >= (limit := self._desk.settings.max_connections):
             raise OverloadedError(f"the server has its limit of {limit:,} WebSockets")
         return request  # type: ignore[no-any-return]

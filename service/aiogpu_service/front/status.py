@@ -78,7 +78,7 @@ async def get_status(exchange: Exchange) -> Response:
 async def get_metrics(exchange: Exchange) -> Response:
     """In Prometheus's text format, or as OpenMetrics if `Accept` asks for that."""
     status = await _status(exchange, Stats(0, True))
-    return metrics.expose(status, exchange.desk.meter, exchange.headers.get(b"accept", b"").decode("latin-1"))
+    return metrics.expose(status, exchange.desk.meter, exchange.accept)
 
 
 @route("GET /v1/trace", {200: dict}, None, "seconds")

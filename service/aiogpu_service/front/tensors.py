@@ -1,10 +1,8 @@
 """The bodies of the Open Inference Protocol, with Triton's extension for binary tensors. Nothing here does I/O."""
 
 import math
-import re
 import sys
 import zlib
-from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
@@ -19,6 +17,7 @@ from aiogpu.protocol.arrays import from_numbers, to_layout
 from aiogpu.protocol.bodies import Array, Count, Name, Number, Numbers, Tensor
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError
 from aiogpu.protocol.structure import check_json
+from aiogpu_service.front.replies import decode_json
 
 DATATYPES: dict[object, str] = {
     "bool": "BOOL",
@@ -28,7 +27,6 @@ DATATYPES: dict[object, str] = {
 }
 
 _WINDOWS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
-_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|(NaN|-?Infinity)', re.DOTALL)
 
 
 class Parameters(Struct, omit_defaults=True):
@@ -98,7 +96,7 @@ class ModelHealth(Struct):
     ready: bool
 
 
-_decode = msgspec.json.Decoder(InferRequest).decode
+_decoder = msgspec.json.Decoder(InferRequest)
 _NO_PARAMETERS = Parameters()
 
 
@@ -114,7 +112,7 @@ class Plan:
 
     def __init__(self, header: bytes, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         try:
-            request = _decode(_quote_non_finite(header.removeprefix(BOM_UTF8)))
+            request = decode_json(_decoder, header)
         except MALFORMED as error:
             raise ProtocolError(f"the inference request cannot be read: {error}") from None
         self.id = request.id
@@ -154,13 +152,6 @@ class Plan:
             name: Array(dtype, shape, binary[contents] if type(contents) is slice else contents)  # type: ignore[arg-type]
             for name, dtype, shape, contents in self._inputs
         }
-
-
-def _quote_non_finite(header: bytes) -> bytes:
-    """Python's encoders, and so tritonclient, write them bare, which JSON does not allow."""
-    if b"NaN" not in header and b"Infinity" not in header:
-        return header
-    return _STRING_OR_NON_FINITE.sub(lambda found: b'"%b"' % found[1] if found[1] else found[0], header)
 
 
 def _from_json(what: str, given: TensorData, declared: Tensor) -> NDArray[Any]:

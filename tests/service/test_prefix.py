@@ -1,0 +1,88 @@
+"""Behind a proxy that serves it under a path, with no setting on either side."""
+
+import asyncio
+import contextlib
+import json
+import re
+import subprocess
+import sys
+
+import aiohttp
+import pytest
+from service_kit import doubling, doubling_graph
+from yarl import URL
+
+import aiogpu_client
+from serving import TOKEN
+from support import twice
+
+PREFIX = "/team/gpu"
+AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
+
+
+@pytest.fixture
+async def base(server):
+    """The URL of a proxy that strips the prefix from each request, and hangs up on one that lacks it."""
+
+    async def copy(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def relay(reader, writer):
+        method, found, rest = (await reader.readline()).partition(f" {PREFIX}/".encode())
+        if found:
+            replies, requests = await asyncio.open_connection("127.0.0.1", server.port)
+            requests.write(method + b" /" + rest)
+            await asyncio.gather(copy(reader, requests), copy(replies, writer))
+        writer.close()
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as proxy:
+        yield f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}{PREFIX}"
+
+
+@pytest.fixture
+async def http():
+    async with aiohttp.ClientSession(headers=AUTHORIZED, connector=aiohttp.TCPConnector(force_close=True)) as http:
+        yield http
+
+
+async def test_each_location_leads_to_its_thing(base, http):
+    source = {"source": twice.source}
+    for method, path, body in (
+        ("POST", "/v1/kernels", source),
+        ("POST", "/v1/data", {"values": [1]}),
+        ("POST", "/v1/jobs?wait=0", doubling(source)),
+        ("POST", "/v1/graphs", doubling_graph(source)),
+        ("PUT", "/v1/models/prefixed", doubling_graph(source)),
+    ):
+        async with http.request(method, base + path, json=body) as made:
+            location = made.url.join(URL(made.headers["Location"]))
+        async with http.get(location.with_query(wait=30)) as found:
+            assert found.status == 200
+        async with http.delete(base + path if method == "PUT" else location) as deleted:
+            assert deleted.ok
+
+
+@pytest.mark.parametrize("path", ["/", "/docs"])
+async def test_the_links_of_a_page_stay_under_the_prefix(base, http, path):
+    async with http.get(base + path) as response:
+        links = re.findall(r"""(?:src=|href=|url: )["'](?!data:)([^"']+)""", await response.text())
+    assert len(links) >= 3
+    for link in links:
+        async with http.get(response.url.join(URL(link))) as linked:
+            assert linked.status == 200
+
+
+async def test_the_openapi_document_names_the_proxy_as_its_server(base, http):
+    async with http.get(f"{base}/openapi.json") as response:
+        (server,) = (await response.json())["servers"]
+    assert response.url.join(URL(server["url"])) == URL(f"{base}/")
+
+
+async def test_the_python_client_and_the_command_line(base, monkeypatch):
+    async with aiogpu_client.connect(f"{base}/", TOKEN) as client:
+        assert await client.submit("echo", 1) == (1,)
+    monkeypatch.setenv("AIOGPU_TOKEN", TOKEN)
+    command = [sys.executable, "-m", "aiogpu_service", "status", "--url", base, "--json"]
+    assert json.loads(await asyncio.to_thread(subprocess.check_output, command))["ready"]

@@ -103,15 +103,18 @@ async def test_a_burst_gets_429_while_health_is_answered_and_then_all_is_well(se
         assert set(await asyncio.gather(*(submit(30) for _ in range(QUEUE)))) == {(200, None)}
 
 
-async def test_a_client_hears_of_each_limit_and_keeps_its_connection(server):
+async def test_a_client_hears_of_each_limit_and_keeps_its_connection(server, tmp_path):
     async with aiogpu_client.connect(server.url, TOKEN) as client:
         data, large = await client.upload(np.float32([1])), np.ones(MIB, "float32")
         with pytest.raises(aiogpu_client.TooLargeError, match="limit"):
             await client.upload(np.ones(9 * MIB, "uint8"))
         await client.compile(twice)
         for x, count in ((large[:1], 10 * QUEUE), (large, 30)):
-            client.submit("nap", 0.3, data)
+            client.submit("gate", str(gate := tmp_path / "gate"), data)
             jobs = [client.submit(twice, x, out(1, "float32"), 1, threads=1, uses=data) for _ in range(count)]
+            await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.to_thread(eventually, gate.exists)
+            gate.unlink()
             kinds = set(map(type, await asyncio.gather(*jobs, return_exceptions=True)))
             assert {np.ndarray, OverloadedError} <= kinds
         assert await data.get() == 1

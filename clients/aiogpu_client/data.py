@@ -123,6 +123,10 @@ class RemoteData(Remote):
 class _Get(Errand):
     __slots__ = ()
 
+    def large_inputs(self) -> list[HostArray]:
+        """None: its array is only written."""
+        return []
+
     def compose(self, connection: Connection, attachments: list[Attachment]) -> Message:
         return Fetch(0, self.arguments[0].id_on(connection))
 

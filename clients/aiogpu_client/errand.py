@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu import Error
+from aiogpu.arguments import with_padding
 from aiogpu.memory.borrowing import raise_version
+from aiogpu.memory.locks import lock_for
 from aiogpu.memory.operands import HostArray, same_bytes
 from aiogpu.protocol.arrays import INLINE, Attachment
 from aiogpu.protocol.errors import TooLargeError, rebuild
@@ -20,6 +22,8 @@ from aiogpu_client.connection import Connection
 
 if TYPE_CHECKING:
     from aiogpu_client.courier import Courier
+
+_MOST_UNSENT = 32 << 20  # bytes, beyond which large arrays wait in the caller's own memory
 
 
 class Errand(Call):
@@ -61,6 +65,8 @@ class Errand(Call):
             return None
         if connection is None:
             return self.await_(self.dispatcher.connect())
+        if operands and self.prepared is False and self._must_wait_to_send(connection):
+            return self.await_(self.dispatcher.spawn(self._prepare_to_send(connection)))
         attachments: list[Attachment] = []
         for operand in operands or ():
             operand.check_unchanged(self.label)
@@ -69,6 +75,23 @@ class Errand(Call):
                 raise TooLargeError(f"{self.label} sends {nbytes:,} bytes, and the server's limit is {limit:,.0f}")
             self.send(connection, request, attachments)
         return None
+
+    def large_inputs(self) -> list[HostArray]:
+        return [each for each in self.operands or () if type(each) is HostArray and each.nbytes > INLINE]
+
+    def _must_wait_to_send(self, connection: Connection) -> bool:
+        arrays = self.large_inputs()
+        return bool(arrays) and (_is_backed_up(connection) or any(map(_is_slow_to_pack, arrays)))
+
+    async def _prepare_to_send(self, connection: Connection) -> None:
+        """One at a time, since a transport may copy all that it cannot send at once."""
+        courier = self.dispatcher
+        async with lock_for(connection):
+            if self.error is None:
+                await courier.poller.until(lambda: not _is_backed_up(connection), eager=False)
+            for operand in filter(_is_slow_to_pack, self.large_inputs()):
+                operand.packed = await courier.helpers.run(np.ascontiguousarray, with_padding(operand.source()))
+        self.prepared = True
 
     def send(self, connection: Connection, request: Message, attachments: Sequence[Attachment]) -> None:
         if self.producers and isinstance(request, Submit | Replay):  # One of them may have failed already.
@@ -130,6 +153,14 @@ class Errand(Call):
             self.dispatcher.conclude(self, lambda: self.dispatcher.helpers.run(_write_back, written, result))
         else:
             self.dispatcher.ledger.end(self, _write_back(written, result))
+
+
+def _is_backed_up(connection: Connection) -> bool:
+    return not connection.is_closed and connection.transport.get_write_buffer_size() > _MOST_UNSENT
+
+
+def _is_slow_to_pack(operand: HostArray) -> bool:
+    return operand.nbytes > 2 * INLINE and not operand.array.flags.c_contiguous
 
 
 def _write_back(written: Sequence[tuple[HostArray, NDArray[Any]]], result: Any) -> Any:

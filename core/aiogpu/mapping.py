@@ -23,8 +23,9 @@ from numpy import ndarray
 
 from aiogpu.arguments import Access, Each
 from aiogpu.errors import ArgumentError, ClosedError, JobTimeoutError
-from aiogpu.memory.data import Data
+from aiogpu.kernels.kernel import Kernel
 from aiogpu.memory.guards import ArgumentWatch
+from aiogpu.pytorch import current_modes, in_modes
 from aiogpu.tasks.failures import see
 from aiogpu.tasks.sweep import sweep
 from aiogpu.tasks.task import Task
@@ -92,9 +93,9 @@ class Run:
         self._window = self._count = self._nbytes = 0
         self._changed, self._has_room = asyncio.Event(), asyncio.Event()
         self._taken = 0  # rows
-        bare = (argument.target if type(argument) is Access else argument for argument in args)
-        shared = (argument for argument in bare if type(argument) is not Data)
+        shared = (argument.target if type(argument) is Access else argument for argument in args)
         self._watch = ArgumentWatch(shared, self._columns.values())
+        self._modes = None if isinstance(work, Kernel) else current_modes()
         self._watch.start(0)
         self._if_dropped = weakref.finalize(self, notify, dispatcher.loop, self._watch.stop)
         self._if_dropped.atexit = False
@@ -248,7 +249,11 @@ class Run:
             wrapper = arguments[position]
             arguments[position] = Access(item, wrapper.mode) if type(wrapper) is Access else item
         slot = _Slot(self._changed, self._on_error, 1)
-        slot.task = task = self._recipe.make(slot, arguments)
+        if self._modes is None:
+            slot.task = task = self._recipe.make(slot, arguments)
+        else:
+            with in_modes(self._modes):
+                slot.task = task = self._recipe.make(slot, arguments)
         for operand in task.operands or ():
             slot.nbytes += operand.nbytes
         self._add(slot)

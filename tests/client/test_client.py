@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -263,3 +264,16 @@ async def test_a_write_on_the_server_raises_a_tensors_version(scheduler, n):
         before = x._version
         await write()
         assert x._version > before
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+async def test_one_large_array_is_not_copied_for_each_job_that_waits_to_be_sent(scheduler, step):
+    x = np.ones(step << 21, "float32")[::step]
+    await scheduler.compile(twice)
+    tracemalloc.start()
+    try:
+        jobs = [scheduler.submit(twice, x, out(1, "float32"), 1, threads=1) for _ in range(40)]
+        assert all(result == 2 for result in await asyncio.gather(*jobs))
+        assert tracemalloc.get_traced_memory()[1] < 20 * x.nbytes
+    finally:
+        tracemalloc.stop()

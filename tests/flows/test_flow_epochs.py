@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from flow_kit import N, add_one, add_up, axpy, botch, both_ways, double, ramp, smooth, zeros
 
-from aiogpu import ArgumentError, Kernel, Scheduler, read, write
+from aiogpu import ArgumentError, Kernel, Scheduler, each, read, write
 from aiogpu.flow.heft import heft, simulate
 from support import DEVICE, inc, saxpy, twice
 
@@ -262,3 +262,23 @@ async def test_an_eager_chain_that_keeps_coming_gives_the_same_result(scheduler)
                 await flow.fence()
     assert xs.tolist() == [1800] * 4 + [900] * 4
     assert ys.tolist() == (2 * xs).tolist()
+
+
+async def test_a_plan_keeps_the_calls_of_one_function_in_order(scheduler):
+    log = []
+    async with scheduler.flow(deferred=True) as flow:
+        chains = [flow.data(np.zeros(4, "float32")) for _ in range(3)]
+        for number, x in enumerate(chains):  # HEFT would start the longest chain first.
+            flow.submit(lambda number, _: log.append(number), number, x, device=0)
+            for _ in range(3 * number):
+                add_one(flow, x)
+    assert log == [0, 1, 2]
+
+
+async def test_a_function_that_is_sent_later_has_the_modes_of_its_call(scheduler):
+    torch = pytest.importorskip("torch")
+    async with scheduler.flow(deferred=True) as flow:
+        with torch.no_grad():
+            task = flow.submit(lambda: torch.is_grad_enabled())
+            results = scheduler.imap(lambda _: torch.is_grad_enabled(), each(range(2)))
+        assert [await task, *[result async for result in results]] == [False] * 3

@@ -33,13 +33,20 @@ async def test_none_of_a_thousand_cancelled_jobs_runs(scheduler, turns):
     arrays, ran = [ones() for _ in range(400)], []
     data = [await scheduler.upload(ones()) for _ in range(400)]
     before = scheduler.stats()["jobs"]["cancelled"]
+    opened = threading.Event()
+
+    def note(number):
+        opened.wait(DEADLINE) if number is None else ran.append(number)
+
+    scheduler.submit(note, None)  # It holds the function's instance.
     async with all_held(scheduler):
-        jobs = [add_one(scheduler, x) for x in arrays + data] + [scheduler.submit(ran.append, n) for n in range(200)]
+        jobs = [add_one(scheduler, x) for x in arrays + data] + [scheduler.submit(note, n) for n in range(200)]
         for _ in range(turns):
             await asyncio.sleep(0.001)
         assert {job.state for job in jobs} == {"queued"}
         assert all(job.cancel() for job in jobs)
         await soon(asyncio.gather(*(job.settled() for job in jobs)))
+        opened.set()
     await scheduler.barrier()
     assert {job.state for job in jobs} == {"cancelled"}
     assert ran == []
@@ -186,16 +193,19 @@ async def test_a_function_times_out(scheduler, device):
 async def test_a_timeout_counts_only_run_time(scheduler):
     await warm(scheduler)
     x = await scheduler.upload(ones())
+    opened = threading.Event()
+    scheduler.submit(opened.wait, DEADLINE)
     async with all_held(scheduler, x):
         jobs = [
             add_one(scheduler, x, timeout=0.6),  # behind its producer
             add_one(scheduler, ones(), timeout=0.6),  # with no free stream
-            scheduler.submit(int, timeout=0.6),
+            scheduler.submit(opened.wait, 0, timeout=0.6),  # with no free instance
             scheduler.submit(len, x, device="host", timeout=0.6),
         ]
         await asyncio.sleep(0.8)
         assert not any(job.done() for job in jobs)
-    assert await asyncio.gather(*jobs) == [None, None, 0, SMALL]
+        opened.set()
+    assert await asyncio.gather(*jobs) == [None, None, True, SMALL]
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), "1"])

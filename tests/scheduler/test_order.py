@@ -1,6 +1,7 @@
 """Results are those of submission order, and only jobs that conflict wait for each other."""
 
 import asyncio
+import threading
 import time
 
 import numpy as np
@@ -22,7 +23,7 @@ from scheduler_kit import (
     warm,
 )
 
-from aiogpu import ArgumentError, CompileError, DependencyError, Kernel, Scheduler, out, read, write
+from aiogpu import ArgumentError, CompileError, DependencyError, Kernel, Scheduler, function, out, read, write
 from support import DEVICE, held, inc, latch, saxpy
 
 
@@ -243,15 +244,21 @@ async def test_waiting_jobs_leave_by_priority_and_then_by_age(narrow):
     assert np.concatenate(await asyncio.gather(*jobs)).tolist() == [3, 5, 0, 4, 2, 1, 6]
 
 
-async def test_kernels_and_functions_share_one_order_of_priority(narrow):
-    counter = narrow.flag()
-    async with held(narrow):
-        low = narrow.submit(lambda: counter.value, priority=-1)
-        kernel = narrow.submit(rank, counter, out(1, "float32"), threads=1)
-        high = narrow.submit(lambda: counter.value, priority=1)
-        await a_moment()
-    await kernel
-    assert (await high, await low) == (0, 1)
+async def test_the_calls_of_a_function_get_a_free_instance_by_priority(narrow):
+    gates, order = [threading.Event(), threading.Event()], []
+
+    @function(instances=2)
+    def call(name):
+        gates[name].wait(DEADLINE) if name in (0, 1) else order.append(name)
+
+    holders = [narrow.submit(call, number) for number in range(2)]
+    await eventually(lambda: all(job.state == "running" for job in holders))
+    jobs = [narrow.submit(call, name, priority=priority) for name, priority in [("low", -1), ("usual", 0), ("high", 1)]]
+    await a_moment()
+    gates[0].set()
+    await asyncio.gather(*jobs)
+    gates[1].set()
+    assert order == ["high", "usual", "low"]
 
 
 @pytest.mark.parametrize("link", ["array", "after"])

@@ -270,3 +270,28 @@ async def test_a_masked_array_is_refused_everywhere(scheduler):
     for call in uses_of_a_mask(scheduler):
         with refused("a masked array cannot be"):
             await call()
+
+
+@all_sizes
+async def test_a_flow_refuses_an_array_that_no_longer_matches_its_data(scheduler, n):
+    x = ramp(n)
+    async with scheduler.flow() as flow:
+        data = flow.data(x)
+        await flow.fence()
+        assert flow.data(x) is data
+        for stale in ([x], Exported(x)):
+            with refused("takes the array behind"):
+                flow.submit(twice, stale, out(1, "float32"), 1, threads=1)
+        x[:] = 5
+        with refused("was written after flow.data took it"):
+            flow.data(x)
+
+
+@all_sizes
+@pytest.mark.parametrize("device", [0, "host"])
+async def test_a_refill_of_an_array_in_a_functions_container_is_noticed(scheduler, device, n):
+    x = np.ones(n, "float32")
+    job = scheduler.submit(lambda batch: float(batch["x"][0]), {"x": x}, device=device)
+    x[:] = 2
+    with refused():
+        await job

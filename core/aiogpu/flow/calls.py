@@ -15,6 +15,7 @@ from aiogpu.flow.track import Known, Track
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import as_it_is
 from aiogpu.ordering import READ, READ_WRITE, WRITE
+from aiogpu.pytorch import current_modes
 
 _MOST_KNOWN = 4096
 _SIZES = ("threads", "grid", "block")
@@ -152,6 +153,8 @@ class Call:
         task = FlowTask(self._track, self._work, values[:count], options, self._accesses, is_plain)
         if isinstance(self._work, Kernel):
             self._track.defer(self._work)
+        if not isinstance(self._work, Kernel):
+            task.modes = current_modes()
         (self._track.add if self._may_be_held() else self._track.add_at_once)(task)
         return task
 

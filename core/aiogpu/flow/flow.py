@@ -174,7 +174,7 @@ class Flow:
         call = Call(self._track, work, args, options)
         call.check()
         for argument, _ in call.uses:
-            if isinstance(argument, np.ndarray):
+            if not isinstance(argument, Logical):
                 self._scope.refuse_claimed(argument, call.name)
         for reducing in call.resets:
             loops.reset(reducing, None if options.get("device") == "host" else options.get("device"))

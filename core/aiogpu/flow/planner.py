@@ -6,10 +6,11 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from aiogpu.flow.heft import heft
+from aiogpu.flow.heft import heft, simulate
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.runner import Runner, devices_to_plan_for
 from aiogpu.flow.task import FlowTask, predecessors
+from aiogpu.functions import identity
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.ordering import READ
@@ -31,7 +32,12 @@ class Planner:
     def plan(self, tasks: list[FlowTask]) -> list[tuple[FlowTask, int | None]]:
         """In the order in which to submit them, each with its device if that is ours to choose."""
         follows = [{earlier: _move(needed) for earlier, needed in each.items()} for each in predecessors(tasks)]
-        order, devices, _ = heft([self._costs_of(task) for task in tasks], follows)
+        costs, calls = [self._costs_of(task) for task in tasks], _previous_calls(tasks)
+        order, devices, _ = heft(
+            costs, [earlier | each for earlier, each in zip(calls, follows, strict=True)] if any(calls) else follows
+        )
+        if any(calls) and len(self._devices) > 1:  # Calls on different devices need not wait for each other.
+            devices = simulate(costs, follows, order).devices
         if len(self._devices) == 1:
             return [(tasks[index], None) for index in order]
         for task, device in zip(tasks, devices, strict=True):
@@ -63,6 +69,19 @@ class Planner:
                 self._costs.clear()
             known = self._costs.setdefault(kind, {})
             known[job.device] = (known.get(job.device, job.elapsed) + job.elapsed) / 2
+
+
+def _previous_calls(tasks: list[FlowTask]) -> list[dict[int, float]]:
+    """For each task, the last call of the same function, which may keep state and so must be submitted first."""
+    last: dict[object, int] = {}
+    previous: list[dict[int, float]] = [{} for _ in tasks]
+    for index, task in enumerate(tasks):
+        if not isinstance(task.work, Kernel):
+            key = task.work if isinstance(task.work, str) else id(identity(task.work))
+            if key in last:
+                previous[index][last[key]] = 0.0
+            last[key] = index
+    return previous
 
 
 def _move(needed: list[Logical]) -> float:

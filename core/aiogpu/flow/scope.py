@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from aiogpu.arguments import Layout, ShapeLike, check_dtype, layout
+from aiogpu.arguments import Layout, ShapeLike, check_dtype, holds_only_numbers, layout
 from aiogpu.errors import ArgumentError
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.runner import Stored
@@ -17,7 +17,7 @@ from aiogpu.memory import borrowing
 from aiogpu.memory.data import as_array
 from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray, is_tensor
-from aiogpu.memory.guards import current
+from aiogpu.memory.guards import Watch, current, host_arrays
 from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, WRITE, Region, Regions
 
@@ -27,6 +27,7 @@ class _Claim:
 
     data: Logical
     region: Region
+    watch: Watch | None = None  # of a host array, whose data does not follow the caller's writes
 
     def __init__(self, lies_as: object) -> None:
         self.lies_as = lies_as
@@ -93,6 +94,8 @@ class Scope:
         if (rival := self._rival(operand)) is not None:
             if (rival.lies_as, rival.data.shape) != (claim.lies_as, form.shape):
                 raise ArgumentError(f"the array for {name} overlaps that of {rival.data.name}; pass a copy")
+            if rival.watch is not None and rival.watch.was_changed():
+                raise ArgumentError(f"the array of {rival.data!r} was written after flow.data took it; pass a copy")
             return rival.data
         if isinstance(array, GpuArray):
             claim.data = data = self._lend(name, form, given)
@@ -105,13 +108,20 @@ class Scope:
         if operand.nbytes:
             claim.region = self._regions.enter(operand.extent(), written=True)
             claim.region.history.writer = claim
+            if isinstance(operand, HostArray):
+                claim.watch = Watch(current.guards, operand.array, operand.extent())
             self._claims.append(claim)
         return data
 
-    def refuse_claimed(self, array: NDArray[Any], user: str) -> None:
-        """The array is out of date until the flow ends, and is then overwritten."""
-        if (rival := self._rival(HostArray(array, READ))) is not None and rival.data._is_stored:
-            raise ArgumentError(f"{user} takes the array behind {rival.data!r}; pass that data instead")
+    def refuse_claimed(self, given: Any, user: str) -> None:
+        """An array behind data is out of date until the flow ends, and is then overwritten. Containers are searched."""
+        if type(given) in (list, tuple, dict):
+            items = given.values() if type(given) is dict else given
+            for item in () if holds_only_numbers(items) else items:
+                self.refuse_claimed(item, user)
+        for array in host_arrays([given]):
+            if (rival := self._rival(HostArray(array, READ))) is not None and rival.data._is_stored:
+                raise ArgumentError(f"{user} takes the array behind {rival.data!r}; pass that data instead")
 
     def _rival(self, operand: HostArray | DeviceArray) -> _Claim | None:
         regions = self._regions.overlapping(operand.extent()) if operand.nbytes else []
@@ -175,6 +185,8 @@ class Scope:
     def close(self) -> None:
         for claim in self._claims:
             self._regions.leave(claim.region)
+            if claim.watch is not None:
+                claim.watch.close()
         self.track.expect_nothing()
         for data in self._made:
             data._value.free()

@@ -18,6 +18,7 @@ from aiogpu.flow.task import FlowTask
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.ordering import READ
+from aiogpu.pytorch import in_modes
 
 T = TypeVar("T")
 
@@ -200,7 +201,10 @@ class Sender:
                 raise error
             # It fails as a job, so that the caller's own jobs on that data fail too.
             options = {**options, "after": [_failed(error), *(options.get("after") or ())]}
-        return self._scheduler.submit(task.work, *task.arguments(), **self._gated(options))
+        if isinstance(task.work, Kernel):
+            return self._scheduler.submit(task.work, *task.arguments(), **self._gated(options))
+        with in_modes(task.modes):
+            return self._scheduler.submit(task.work, *task.arguments(), **self._gated(options))
 
     def _replay(self, tasks: list[FlowTask], times: int, *, will_repeat: bool) -> bool:
         graph = self._epochs.graph_for(tasks, will_repeat=will_repeat)

@@ -12,6 +12,7 @@ from aiogpu.errors import ClosedError
 from aiogpu.functions import name_of
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.ordering import READ_WRITE, WRITE, History
+from aiogpu.pytorch import Modes
 
 if TYPE_CHECKING:
     from aiogpu.flow.logical import Logical
@@ -23,9 +24,10 @@ INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))  # va
 class FlowTask:
     """What a flow's calls return. To await it sends it, if it is deferred, and gives the result of its job."""
 
-    __slots__ = ("accesses", "call", "is_plain", "job", "options", "place", "track", "values", "work")
+    __slots__ = ("accesses", "call", "is_plain", "job", "modes", "options", "place", "track", "values", "work")
 
     place: int  # of its job, in the journal
+    modes: Modes  # PyTorch's, when it was asked for; only a function has them
 
     def __init__(
         self,

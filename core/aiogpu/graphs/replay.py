@@ -57,6 +57,7 @@ class Replayable:
         self.kernels = list({step.work: None for step in graph.steps if isinstance(step.work, Kernel)})
         given = (each.target if type(each) is Access else each for step in graph.steps for each in step.arguments)
         self.flags = {each for each in given if isinstance(each, Mapped)}
+        self.functions = [step.work for step in graph.steps if not isinstance(step.work, Kernel)]
         self.history = History()
         self.mode = READ_WRITE if blueprint.ports_of("buffer") else WRITE
         self.is_open_ended = any(slot.pages is not None for slot in blueprint.slots)
@@ -159,6 +160,9 @@ class ReplayTask(Call):
         self.lay_out(self.operands or [])
         if not is_held or self.device or self.dispatcher.only_device:
             self.choose_device()
+        for device in self.dispatcher.devices if self.device is None else [self.device]:
+            for work in replayable.functions:  # Their direct calls use the same state.
+                device.functions.of(work).order(self)
 
     def choose_device(self) -> "Device":
         """The first replay of a graph chooses for all."""

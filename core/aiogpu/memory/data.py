@@ -93,6 +93,8 @@ class Data(Copies):
             routine.device = placement.only_choice(self._dispatcher, [self, source])
         routine.operands, routine.plan = [source], lambda: self._write(source, routine)
         source.borrow(routine)
+        if isinstance(source, DeviceArray):
+            source.watch(routine)
         self._record(routine, WRITE)
         return routine.enter_as_job()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from aiogpu.errors import ArgumentError
 from aiogpu.memory import borrowing
+from aiogpu.memory.copies import Copies
 from aiogpu.memory.fingerprint import Fingerprint, changed_error, write_counter
 from aiogpu.memory.foreign import adopt, is_array
 from aiogpu.memory.pages import Pages
@@ -53,7 +54,7 @@ class ArgumentWatch:
     """
 
     def __init__(self, shared: Iterable[Any], columns: Iterable[Any]) -> None:
-        self._shared, self._columns = _on_host(shared), _on_host(columns)
+        self._shared, self._columns = _watchable(shared), _watchable(columns)
         self._watches: list[tuple[Watch, NDArray[Any]]] = []
 
     def start(self, taken: int) -> None:
@@ -72,19 +73,20 @@ class ArgumentWatch:
             self._watches.pop()[0].close()
 
 
-def _on_host(things: Iterable[Any]) -> list[NDArray[Any]]:
-    arrays = []
+def host_arrays(things: Iterable[Any]) -> Iterator[NDArray[Any]]:
+    """Those of them that are arrays of numbers in host memory, of any library."""
     for thing in things:
-        with contextlib.suppress(ArgumentError):  # Its jobs will say so.
-            array = thing if isinstance(thing, np.ndarray) else adopt(thing) if is_array(thing) else None
-            # A kernel and the host may signal each other through a small pinned array.
-            if (
-                isinstance(array, np.ndarray)
-                and not array.dtype.hasobject
-                and (array.nbytes > SMALL or not Pages.under(array))
-            ):
-                arrays.append(array)
-    return arrays
+        array = thing
+        if not isinstance(thing, np.ndarray) and is_array(thing) and not isinstance(thing, Copies):
+            with contextlib.suppress(ArgumentError):  # A job that takes it will say so.
+                array = adopt(thing)
+        if isinstance(array, np.ndarray) and not array.dtype.hasobject and array.dtype.itemsize:
+            yield array
+
+
+def _watchable(things: Iterable[Any]) -> list[NDArray[Any]]:
+    """A kernel and the host may signal each other through a small pinned array."""
+    return [array for array in host_arrays(things) if array.nbytes > SMALL or Pages.under(array) is None]
 
 
 class Guards:
@@ -98,9 +100,14 @@ class Guards:
     def begin_write(self, writer: object, extent: Extent, has_begun: Callable[[], bool] | None = None) -> None:
         """With `has_begun`, the writing is still to come, at a moment that only that can tell."""
         if writer not in self._writers:
-            for region in self._overlapping(extent) if has_begun is None else ():
-                self._look(region)
+            if has_begun is None:
+                self.look_at(extent)
             self._writers[writer] = extent, has_begun
+
+    def look_at(self, extent: Extent) -> None:
+        """Counts the caller's writes so far, which a job's write is about to hide."""
+        for region in self._overlapping(extent):
+            self._look(region)
 
     def end_write(self, writer: object) -> None:
         extent, has_begun = self._writers.pop(writer)

@@ -139,6 +139,7 @@ class HostArray(Operand):
 
     snapshot: bytes | None = None
     target: NDArray[Any] | None = None  # what results are written to
+    packed: NDArray[Any] | None = None  # a contiguous copy that a thread has made of a large one
     label = "an array"
     _borrower = "a job"
     _marked: Sequence[NDArray[Any]] = ()
@@ -200,6 +201,11 @@ class HostArray(Operand):
         self._is_writing = True
         self._guards.begin_write(self, self.extent(), lambda: task.started)
 
+    def check_unchanged(self, borrower: str) -> None:
+        if self._is_writing:  # in place, from the moment that its job starts
+            self._guards.look_at(self.extent())
+        super().check_unchanged(borrower)
+
     def begin_write(self) -> None:
         """On the loop, before its memory is written for the job. Until `release`, no change is the caller's."""
         if self.writes_host:
@@ -238,6 +244,8 @@ class HostArray(Operand):
 
     def source(self) -> NDArray[Any]:
         """The values that the job is to see."""
+        if self.packed is not None:
+            return self.packed.view(self.dtype)
         return np.asarray(self.array) if self.snapshot is None else np.ndarray(self.shape, self.dtype, self.snapshot)
 
     def values(self) -> NDArray[Any]:
@@ -282,7 +290,7 @@ class HostArray(Operand):
         return ArgumentError(f"the job wrote to {self.label}, which cannot be written back; pass a writable array")
 
     def release(self) -> None:
-        marked, self._marked = self._marked, ()
+        marked, self._marked, self.packed = self._marked, (), None
         for array in marked:
             borrowing.unmark(array)
         if self._watch is not None:

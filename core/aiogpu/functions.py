@@ -84,16 +84,16 @@ class Function:
     def __repr__(self) -> str:
         return f"<Function {self.name}>"
 
-    def set_up(self, finish: Callable[[], object]) -> Any:
-        """The state of one instance. `finish` waits for its GPU work. Loaders take turns: few are thread-safe."""
+    def set_up(
+        self,
+    ) -> Any:
+        """The state of one instance. Instances take turns, since few loaders of models are thread-safe."""
         assert self.setup is not None
         with self._setting_up:
             try:
-                state = self.setup()
+                return self.setup()
             except Exception as error:
                 raise SetupError(f"the setup of {self.name} failed: {type(error).__name__}: {error}") from error
-            finish()
-        return state
 
 
 @overload

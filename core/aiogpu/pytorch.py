@@ -1,6 +1,7 @@
 """PyTorch's state that belongs to a thread, and so must be carried from the caller's to a function's."""
 
 import contextlib
+import ctypes
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -49,13 +50,18 @@ def _switched(old: Modes, new: Modes) -> Iterator[None]:
         yield
 
 
-def allow_compiled_graphs() -> None:
-    """Lets this thread run `torch.compile(mode="reduce-overhead")`.
+def repair_graph_tables() -> None:
+    """Lets this thread run `torch.compile(mode="reduce-overhead")`, and then end, before PyTorch 2.13.
 
-    PyTorch 2.11 keeps the tables of those graphs only for the first thread that uses them, and fails an assertion on
-    any other. It looks for them here too, which is how it serves its own threads.
+    Those versions keep the tables of such graphs only for the thread that imported them, and fail an assertion on any
+    other. And they drop one reference too many to those tables when that thread ends, which corrupts the heap.
     """
-    torch = imported("torch")
-    if torch is not None and not torch._C._is_key_in_tls("tree_manager_containers"):
-        torch._C._stash_obj_in_tls("tree_manager_containers", {})
-        torch._C._stash_obj_in_tls("tree_manager_locks", defaultdict(threading.Lock))
+    trees = imported("torch._inductor.cudagraph_trees")
+    if trees is None or hasattr(trees, "_initialize_tls") or hasattr(trees.local, "is_repaired"):
+        return
+    local, trees.local.is_repaired = trees.local, True
+    if hasattr(local, "tree_manager_containers"):
+        for table in (local.tree_manager_containers, local.tree_manager_locks):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))
+    else:
+        local.tree_manager_containers, local.tree_manager_locks = {}, defaultdict(threading.Lock)

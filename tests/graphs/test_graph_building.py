@@ -269,7 +269,7 @@ async def test_what_cuda_cannot_capture_is_refused_with_the_reason(once, kind):
 
 
 @pytest.mark.gpu_only
-async def test_a_function_is_captured_once_and_keeps_its_temporaries(scheduler):
+async def test_a_function_is_called_only_at_the_build_and_keeps_its_temporaries(scheduler):
     import cupy
 
     def polynomial(x, y):
@@ -282,7 +282,7 @@ async def test_a_function_is_captured_once_and_keeps_its_temporaries(scheduler):
         bystanders = [cupy.full(N, 7, "float32") for _ in range(8)]
         for value in range(3):
             assert equal((await resident.step(x=frame(value)))["y"], frame(value + 1) * frame(value + 2))
-    assert calls == [1]
+    assert calls == [1, 1]  # The second call looks for work that escapes.
     assert equal([array.get() for array in bystanders], 7)
 
 

@@ -123,7 +123,7 @@ def _add_function(
             array = device.backend.array(address(value), value.source.shape, value.source.dtype, None, None)
             values[position] = presented(array, None, operation.modes[position] or 0)
     if isinstance(work, Function):
-        work = device.functions.of(work).all[0].bound(work)
+        work = device.functions.of(work).all[0].bind(work)
     try:
         return builder.call(work, values, after)
     except DeviceFaultError:

@@ -3,11 +3,13 @@
 import contextlib
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from aiogpu.containers import leaves
 from aiogpu.libraries import imported
 from aiogpu.memory.foreign import cuda_backend, current_streams, is_tensor
+from aiogpu.pytorch import repair_graph_tables
 from aiogpu.streams.foreign import PER_THREAD_STREAM, follow_streams
 from aiogpu.tasks.routine import Wait
 from aiogpu.workers import notify
@@ -19,8 +21,20 @@ if TYPE_CHECKING:
 _guarded: dict[int, dict[int, object]] = {}  # the streams that may use an array, by its id
 
 
-def wait_for_other_streams(own: "Stream | None") -> None:
-    """On a function's thread, once it has returned: waits for the default and current streams of every GPU in use.
+@contextlib.contextmanager
+def calling(own: "Stream | None", *, uses_gpus: bool) -> Iterator[None]:
+    """Around the user's code, on its thread. After it, its GPU work has ended or is ordered with the stream `own`."""
+    repair_graph_tables()
+    try:
+        yield
+    finally:
+        repair_graph_tables()
+        if uses_gpus:
+            _wait_for_other_streams(own)
+
+
+def _wait_for_other_streams(own: "Stream | None") -> None:
+    """Waits for the default and current streams of every GPU in use.
 
     Its own stream needs no wait, and neither does the default stream of that GPU, with which it is ordered.
     """

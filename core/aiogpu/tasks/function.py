@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
-from aiogpu import pytorch
 from aiogpu.functions import Function
 from aiogpu.memory.data import Data
 from aiogpu.memory.foreign import current_streams
@@ -115,10 +114,7 @@ class FunctionTask(PythonCall):
         views: list[weakref.ref[_View]] = []
         try:
             with _working_in(stream):
-                try:
-                    self.call(functools.partial(_finish, stream), self._values(arguments, blocks, views))
-                finally:
-                    function_work.wait_for_jax(self.returned, may_read_ours=self.takes_arrays)
+                self.call(self._values(arguments, blocks, views))
         finally:
             if stream.device.backend.kind == "cuda":
                 self._guard_memory(stream.device, views)
@@ -165,26 +161,15 @@ async def set_up(function: Function, device: "Device", instance: Instance) -> No
 
 def _set_up_now(function: Function, instance: Instance, stream: FunctionStream) -> None:
     with _working_in(stream):
-        instance.bind(function, functools.partial(_finish, stream))
+        instance.bind(function)
+    stream.queue.mark().wait()  # Unlike a bare wait, a marker also follows the default stream.
+    instance.is_set_up = True
 
 
 @contextlib.contextmanager
 def _working_in(stream: Stream) -> Iterator[None]:
-    """Makes the stream current. At the end, all GPU work of this thread's has ended or is ordered with the stream."""
-    with stream.queue.current():
-        if stream.device.backend.kind != "cuda":
-            yield
-            return
-        pytorch.allow_compiled_graphs()
-        try:
-            yield
-        finally:
-            function_work.wait_for_other_streams(stream)
-
-
-def _finish(stream: Stream) -> None:
-    """Graphs use the state from other streams. The marker, unlike a bare wait, also follows the default stream."""
-    stream.queue.mark().wait()
+    with stream.queue.current(), function_work.calling(stream, uses_gpus=stream.device.backend.kind == "cuda"):
+        yield
 
 
 def _block_of(argument: object) -> Block | None:

@@ -99,16 +99,8 @@ class HostTask(PythonCall):
         return [operand for operand in self.own_operands() if type(operand) in (HostArray, Result)]
 
     def _call_with(self, pairs: list[tuple[Any, int]], arrays: dict[object, NDArray[Any]]) -> None:
-        try:
-            self.call(self._finish, [self._value(argument, mode, arrays) for argument, mode in pairs])
-        finally:
-            function_work.wait_for_jax(self.returned, may_read_ours=self.takes_arrays)
-            self._finish()
-
-    def _finish(self) -> None:
-        """Waits for any GPU work of its thread's."""
-        if self.dispatcher.gpus:
-            function_work.wait_for_other_streams(None)
+        with function_work.calling(None, uses_gpus=bool(self.dispatcher.gpus)):
+            self.call([self._value(argument, mode, arrays) for argument, mode in pairs])
 
     def _value(self, argument: Any, mode: int, arrays: dict[object, NDArray[Any]]) -> Any:
         if type(argument) is Data:

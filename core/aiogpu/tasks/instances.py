@@ -21,6 +21,7 @@ class Instance:
     """A thread, a stream if it is on a device, and the state that `setup` has built. It runs one call at a time."""
 
     stream: FunctionStream | None = None
+    is_set_up = False  # and the GPU work of that has ended, so that any stream may use the state
     _state: tuple[Any] | None = None
     _own_worker: Workers | None = None
 
@@ -33,21 +34,13 @@ class Instance:
             self.stop = weakref.finalize(self, self._own_worker.stop)
         return self._own_worker
 
-    @property
-    def is_set_up(self) -> bool:
-        return self._state is not None
-
-    def bind(self, work: Any, finish: Callable[[], object]) -> Callable[..., Any]:
-        """What to call. It runs `setup` if that has yet to succeed, and then `finish`, which waits for its GPU work."""
+    def bind(self, work: Any) -> Callable[..., Any]:
+        """What to call. On the instance's thread, since it runs `setup` if that has yet to succeed."""
         if not isinstance(work, Function):
             return work  # type: ignore[no-any-return]
         if work.setup is not None and self._state is None:
-            self._state = (work.set_up(finish),)
-        return self.bound(work)
-
-    def bound(self, function: Function) -> Callable[..., Any]:
-        """Its body, with the state that `bind` has built."""
-        return function.body if self._state is None else partial(function.body, *self._state)
+            self._state = (work.set_up(),)
+        return work.body if self._state is None else partial(work.body, *self._state)
 
     def close(self) -> None:
         self._state = None

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from aiogpu.memory.foreign import GpuArray, adopt, is_array, is_jax_array
 from aiogpu.memory.guards import current
 from aiogpu.memory.operands import Contained, HostArray, Result
 from aiogpu.ordering import READ, READ_WRITE
+from aiogpu.streams import function_work
 from aiogpu.tasks.call import Call
 from aiogpu.tasks.instances import Instance, Instances
 
@@ -100,10 +100,6 @@ class PythonCall(Call):
         elif adopted is not None:
             self.hold_given(Contained(adopted, READ_WRITE), array, is_declared=False)
 
-    @property
-    def takes_arrays(self) -> bool:
-        return bool(self.operands or self.data())
-
     def alias_copies(self) -> None:
         """Arrays that stay in place may overlap each other, and a container may hold thousands of them."""
         copied = [operand for operand in self.operands or () if operand.is_copied]
@@ -122,10 +118,10 @@ class PythonCall(Call):
         for operand in self.operands or ():
             operand.check_unchanged(self.label)
 
-    def call(self, finish_setup: Callable[[], object], values: list[Any]) -> None:
+    def call(self, values: list[Any]) -> None:
         """On its instance's thread."""
         assert self.context is not None and self.instance is not None
-        body, given = self.instance.bind(self.plan, finish_setup), values[: self.given]
+        body, given = self.instance.bind(self.plan), values[: self.given]
         if self.passed > self.given:
             body, given = replaced([body, given], lambda leaf: values[leaf.position] if type(leaf) is _Hole else leaf)
         pairs = list(zip(values, self.arguments, strict=False))
@@ -134,6 +130,7 @@ class PythonCall(Call):
         self.begin()
         with pytorch.in_modes(self.torch_modes):
             returned = self.context.run(body, *given)
+        function_work.wait_for_jax(returned, may_read_ours=bool(self.operands or self.data()))
         check_returned(returned, self.label)
         for (copy, operand), version in zip(copies, versions, strict=True):
             if copy._version != version and operand.mode != READ:

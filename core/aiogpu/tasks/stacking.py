@@ -184,10 +184,10 @@ class Batch(FunctionTask):
         for call in self._calls:
             call.flight = self.flight
 
-    def call(self, finish_setup: Callable[[], object], values: list[Any]) -> None:
+    def call(self, values: list[Any]) -> None:
         assert self.instance is not None
         if self._calls:
-            body = self.instance.bind(self.plan, finish_setup)
+            body = self.instance.bind(self.plan)
             with pytorch.in_modes(self.torch_modes):
                 self._outcomes = self._run(body, self._calls)
 

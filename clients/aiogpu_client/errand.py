@@ -99,10 +99,24 @@ class Errand(Call):
             request.needs = tuple(each.sent[1] for each in unheard if each.number in self.needed)
         connection.ask(self, request, attachments)
         self.sent, self.started = (connection, request.call), True
-        if self.operands and not (attachments and connection.transport.get_write_buffer_size()):
-            for operand in self.operands:  # Otherwise the transport still shares their memory, until the reply.
-                if isinstance(operand, HostArray):
-                    operand.end_read()
+        if not (attachments and connection.transport.get_write_buffer_size()):
+            return self._has_left()
+        if self.followers is not None:  # Otherwise the reply is soon enough.
+            self.dispatcher.spawn(self._outwait_transport(connection))
+        return None
+
+    async def _outwait_transport(self, connection: Connection) -> None:
+        """It shares the memory of the arrays until it has sent them."""
+        size = connection.transport.get_write_buffer_size
+        await self.dispatcher.poller.until(lambda: self.ended or not size(), eager=False)
+        if not self.ended and not any(each.was_changed and each.was_changed() for each in self.operands or ()):
+            self._has_left()
+            self.dispatcher.wake()
+
+    def _has_left(self) -> None:
+        for operand in self.operands or ():
+            if isinstance(operand, HostArray):
+                operand.end_read()
         if self.is_followable():
             self.chainable = True
             if self.followers is not None:

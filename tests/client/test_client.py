@@ -277,3 +277,16 @@ async def test_one_large_array_is_not_copied_for_each_job_that_waits_to_be_sent(
         assert tracemalloc.get_traced_memory()[1] < 20 * x.nbytes
     finally:
         tracemalloc.stop()
+
+
+async def test_jobs_with_large_inputs_are_sent_behind_their_unanswered_producer(scheduler, tmp_path):
+    data, gate, x = await scheduler.upload(np.zeros(1, "float32")), tmp_path / "gate", np.ones(1 << 22, "float32")
+    await scheduler.compile(twice)
+    scheduler.submit("gate", str(gate), data, device="host")
+    jobs = [scheduler.submit(twice, x, data, 1, threads=1) for _ in range(3)]
+    await made(gate)
+    async with asyncio.timeout(20):
+        while jobs[-1].state == "queued":
+            await asyncio.sleep(0.005)
+    gate.unlink()
+    assert await data.get() == 2

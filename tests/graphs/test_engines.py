@@ -58,6 +58,8 @@ FUSED = {
     ],
     "static and dynamic shared memory": [mirror, flip, (dynamic, {"grid": 4, "block": 64, "shared_mem": 256}), mirror],
     "a barrier in a loop that all threads take alike": [reduction, flip],
+    "a return of whole blocks ahead of a barrier": [kernel(f"{SHARED} if (blockIdx.x == 1) return; {MIRROR}"), flip],
+    "a position that no macro gives": [kernel("y[i] = x[i];", "#undef threadIdx"), flip],
     "a shuffle": [kernel("y[i] = __shfl_xor_sync(~0u, x[i], 1);"), flip],
     "a barrier, and a smaller grid": [mirror, (twice, {"grid": 2, "block": 64}), flip],
     "gridDim in the largest grid": [(mirror, {"grid": 2, "block": 64}), strided],
@@ -88,6 +90,14 @@ NOT_FUSED = {
         AHEAD,
         [kernel(f'{SHARED} if (i >= n - 32 * (sizeof "//" - 2)) return; {TILE}')],
     ),
+    "a return with a call": (
+        AHEAD,
+        [
+            kernel(
+                f"{SHARED} if (i >= n - 32) return clear(y + i); {TILE}", "__device__ void clear(float* y) { *y = 0; }"
+            )
+        ],
+    ),
     "a barrier in a branch": (AHEAD, [kernel(f"{SHARED} if (i < n - 32) {{ {TILE} }}")]),
     "a barrier in a call in a branch": (
         AHEAD,
@@ -114,6 +124,7 @@ NOT_FUSED = {
     "too many blocks": ("do not all fit", [(strided, {"grid": 70_000, "block": 1})]),
     "a cooperative kernel": ("cooperative", [(flip, {"grid": 4, "block": 64, "cooperative": True})]),
     "a variable": ("__device__ variables", [kernel("y[i] = x[i]; if (!i) seen = 1;", "__device__ int seen;")]),
+    "a static variable": ("__device__ variables", [kernel("static int seen(0); y[i] = x[i] + (i ? 0 : 0 * seen++);")]),
     "printf": ("prints", [kernel('y[i] = x[i]; if (n < 0) printf("never");')]),
     "different options": ("options", [twice, kernel("y[i] = x[i];", options=["--use_fast_math"])]),
     "too many steps": ("more arguments", [flip] * 131),

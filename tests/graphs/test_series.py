@@ -9,8 +9,8 @@ import pytest
 from graph_kit import a_moment, doubler, equal, flip, frame
 from test_engines import FUSED, NOT_FUSED, SIZE, chain, mix, movers
 
-from aiogpu import ArgumentError, Graph, Kernel, Scheduler, read, rw, write
-from aiogpu.graphs import series
+from aiogpu import ArgumentError, CompileError, Graph, Kernel, Scheduler, read, reduce, rw, write
+from aiogpu.graphs import series, wrapping
 from support import DEVICE, INDEX, held, inc, saxpy, twice
 
 
@@ -191,6 +191,30 @@ async def test_a_long_repeat_waits_for_its_series(scheduler, sent, monkeypatch):
             flow.submit(flip, y, x, x.size, threads=x.size)
     assert equal(xs, frame(0) + 201 * (frame(0) >= xs.size - 3))
     assert sorted(sent) == [4, 256]
+
+
+async def test_reductions_are_a_series(scheduler, sent):
+    def submit(flow, number, x, total):
+        for _ in range(8):
+            flow.parallel_for(600, "s += x(i);", x=read(x), s=reduce(total, "sum"))
+            flow.parallel_for(600, "x(i) = (x(i) + s) % 101;", x=rw(x), s=read(total))
+
+    await as_if_alone(scheduler, sent, [np.arange(600), np.zeros((), "int64")], submit)
+    assert sent
+
+
+async def test_a_series_is_compiled_again_after_a_failure_that_may_pass(scheduler, sent, monkeypatch):
+    failures, build_wrapper = [CompileError("the disk is full")], wrapping.build_wrapper
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return build_wrapper(*arguments)
+
+    monkeypatch.setattr(wrapping, "build_wrapper", fail_once)
+    await in_rounds(scheduler, *ping_pong([twice]), rounds=5)
+    assert sent
+    assert not failures
 
 
 async def test_a_few_launches_compile_nothing(scheduler, sent, monkeypatch):

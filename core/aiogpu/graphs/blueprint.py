@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Access, Layout, check_dtype
 from aiogpu.errors import ArgumentError, CompileError
+from aiogpu.functions import identity
 from aiogpu.graphs.graph import Graph, Port, Step
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Launcher, Loaded
@@ -128,6 +129,8 @@ def order(operations: Iterable[Operation]) -> None:
         accesses = [(slot.subject, mode) for slot, mode in operation.accesses()]
         if operation.launcher is not None and operation.launcher.loaded.program.traits.has_mutable_globals:
             accesses.append((operation.kernel.module_key, WRITE))
+        if operation.step is not None and operation.step.request is None:  # Calls of one function may share state.
+            accesses.append((id(identity(operation.step.work)), WRITE))
         for subject, mode in accesses:
             histories.setdefault(subject, History()).record(operation, mode)
 

@@ -54,6 +54,10 @@ class VariableOrder:
         if (task := self._compiling.get(kernel.key)) is None or task.done():
             self._compiling[kernel.key] = task = self._dispatcher.spawn(self._learn(kernel))
             task.add_done_callback(functools.partial(self._compiled, kernel))
+            # A load will follow, so no kernel that waits for the host may start meanwhile.
+            for gpu in {device.gpu for device in self._dispatcher.devices if self._home is not None}:
+                gpu.loading.add(task)
+                task.add_done_callback(gpu.loading.discard)
         return task
 
     def record(self, task: "Task", kernel: Kernel) -> bool:

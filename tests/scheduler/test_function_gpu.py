@@ -158,6 +158,7 @@ async def test_a_dropped_result_lasts_while_the_caller_reads_it(scheduler, latch
     assert kept.tolist() == [2]
 
 
+@pytest.mark.filterwarnings("ignore")
 async def test_two_models_that_pytorch_has_compiled_to_graphs(scheduler):
     models = [torch.compile(body, mode="reduce-overhead") for body in (lambda x: 2 * x + 1, lambda x: 3 * x)]
     inputs = [torch.full((64,), float(n), device="cuda") for n in range(8)]
@@ -273,7 +274,7 @@ async def test_jax(scheduler, device):
     assert await scheduler.submit(lambda given: given is x, x, device=device)
     assert (await scheduler.submit(lambda a: {"y": slow(a)}, read(x), device=device))["y"].is_ready()
     data = scheduler.zeros((2048, 2048), "float32")
-    await scheduler.submit(lambda a: kept.append(slow(jax.numpy.asarray(a))), data, device=device)
+    await scheduler.submit(lambda a: kept.append(slow(jax.numpy.from_dlpack(a))), data, device=device)
     assert kept[0].is_ready()
     with pytest.raises(ArgumentError, match="JAX array cannot be written"):
         await scheduler.submit(len, write(x), device=device)
@@ -282,6 +283,6 @@ async def test_jax(scheduler, device):
 
 
 def test_counting_the_gpus_does_not_start_cuda():
-    program = "import aiogpu, ctypes; print(aiogpu.device_count(), ctypes.CDLL('libcuda.so.1').cuCtxGetDevice(None))"
+    program = "import aiogpu, cuda.bindings.driver as cu; print(aiogpu.device_count(), int(cu.cuDeviceGetCount()[0]))"
     count, status = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
     assert (count, status) == (cupy.cuda.runtime.getDeviceCount(), 3)  # CUDA_ERROR_NOT_INITIALIZED

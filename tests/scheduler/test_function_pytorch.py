@@ -68,6 +68,7 @@ async def test_setup_does_not_take_the_modes_of_the_first_call(scheduler):
 @on_both
 @pytest.mark.parametrize("place", dict.fromkeys(["cpu", PLACE]))
 @pytest.mark.parametrize("n", [3, 100_000])
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node")  # Its uses are on several streams.
 async def test_gradients_reach_the_caller(scheduler, device, place, n):
     w = torch.full((n,), 2.0, device=place, requires_grad=True)
     square = await scheduler.submit(lambda t: (t * t).sum(), w, device=device)

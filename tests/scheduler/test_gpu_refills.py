@@ -11,7 +11,7 @@ from scheduler_kit import LARGE, SMALL, add_one, double, gate, ones, warm
 
 from aiogpu import ArgumentError, DependencyError, Graph, Kernel, read
 from aiogpu.memory.foreign import GpuArray
-from support import held, inc, twice
+from support import held, inc, latch, twice
 
 on_gpu = pytest.mark.gpu_only
 
@@ -118,6 +118,28 @@ async def test_writes_that_are_in_order_are_no_refill(scheduler):
     assert (await double(scheduler, x))[0] == 12
     await scheduler.submit(Kernel("__global__ void k(const float* x) { *(float*)x = 7; }"), x, block=1, uses=x)
     assert x.tolist()[0] == 7
+
+
+@on_gpu
+async def test_a_stream_that_waits_for_a_flow_may_refill_its_input(scheduler):
+    cupy = importlib.import_module("cupy")
+    await warm(scheduler)
+    x, y, stream = cupy.ones(SMALL, "float32"), cupy.zeros(SMALL, "float32"), cupy.cuda.Stream(non_blocking=True)
+    started, release = scheduler.flag(), scheduler.flag()
+    x.fill(1)
+    cupy.cuda.Stream.null.synchronize()
+    try:
+        async with scheduler.flow(stream=stream) as flow:
+            target = flow.data(y)
+            flow.submit(latch, started, release, target, threads=1)
+            task = flow.submit(twice, flow.data(x), target, SMALL, threads=SMALL)
+        assert not task.job.done()
+        with stream:
+            x.fill(5)
+    finally:
+        release.value = 1
+    await task
+    assert y.get(stream=stream)[0] == 2
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

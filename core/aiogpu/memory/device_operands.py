@@ -86,8 +86,11 @@ class DeviceArray(Operand):
         is_aliased = any(each.mode != READ and each.extent().overlaps(self.extent()) for each in others)
         return is_aliased or (self.mode == READ and task.talks_to_the_host)
 
-    def release(self) -> None:
+    def unwatch(self) -> None:
         self.sample = self.was_changed = None
+
+    def release(self) -> None:
+        self.unwatch()
         super().release()
 
     def pack(self) -> None:

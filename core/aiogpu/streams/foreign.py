@@ -99,6 +99,9 @@ async def hand_over(dispatcher: "Dispatcher", jobs: Iterable[Any], stream: Any) 
     if (place := _locate(dispatcher, stream)) is None:
         return False
     unsent, flights = list(jobs), set()
+    for job in unsent:
+        if not job.done() and (task := getattr(job, "_task", None)) is not None:
+            task.trust_the_caller()
 
     def are_sent() -> bool:
         while unsent:

@@ -131,9 +131,17 @@ class Call(Capturing):
             Wait(self.dispatcher, "the check of an array", waiting).hold(self)
             return False
         for operand in self.operands or ():
-            if type(operand) is DeviceArray:
+            if type(operand) is DeviceArray and operand.mode != READ:
                 operand.check_unchanged(self.label)
+                operand.unwatch()
         return True
+
+    def trust_the_caller(self) -> None:
+        for operand in self.operands or ():
+            if type(operand) is DeviceArray:
+                operand.unwatch()
+        if self.flight is not None and self.flight.signalled and self.flight.error is None:
+            self.let_followers_go()
 
     def let_followers_go(self) -> None:
         """It is in its stream, so they may join it there, unless it still has something to do or to fail at."""

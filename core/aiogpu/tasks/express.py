@@ -125,6 +125,8 @@ def _is_at_hand(task: KernelTask) -> bool:
             continue
         if type(operand) is not DeviceArray or operand.is_copied:
             return False
-        if operand.mode != READ and operand.was_changed and (resample(task, [operand]) or operand.was_changed()):
-            return False
+        if operand.mode != READ and operand.was_changed is not None:
+            if resample(task, [operand]) or operand.was_changed():
+                return False
+            operand.unwatch()
     return len(task.arguments) == task.plan.count

@@ -178,6 +178,9 @@ class Task:
     def forget(self) -> None:
         """Called when it has ended. A history or a job can keep it for long, so it must keep nothing large."""
 
+    def trust_the_caller(self) -> None:
+        """Called when the caller's stream is about to wait for it, so that later writes in that stream are in order."""
+
     def give_up(self) -> None:
         """Called when it is cancelled, or a follower has failed. A task that exists only to wait can stop."""
 

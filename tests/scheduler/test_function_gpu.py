@@ -165,6 +165,8 @@ async def test_two_models_that_pytorch_has_compiled_to_graphs(scheduler):
     for work, scale, offset in (lambda x: models[0](x).clone(), 2, 1), (lambda x: models[1](x).clone(), 3, 0):
         results = await asyncio.gather(*(scheduler.submit(work, read(x)) for x in inputs))
         assert [float(each[0]) for each in results] == [scale * n + offset for n in range(8)]
+    with torch.no_grad():  # Its own output lasts until its next call.
+        assert [float((await scheduler.submit(models[1], read(x)))[0]) for x in inputs] == [3 * n for n in range(8)]
 
 
 @contextlib.contextmanager

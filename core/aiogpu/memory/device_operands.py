@@ -118,7 +118,7 @@ def resample(task: "Task", arrays: Sequence[DeviceArray]) -> foreign.Waiting | N
     for array in arrays:
         if array.sample is not None and not array.is_resampled:
             array.is_resampled, device = True, dispatcher.device_on(array.array.ordinal)
-            device.call(array.sample.take_again)
+            device.call(device.attempt, array.sample.take_again)
             until = clock() + _SAMPLE_TIME if device.is_calm else 0.0
 
     def are_complete() -> bool:

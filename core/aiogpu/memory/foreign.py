@@ -139,14 +139,16 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
 def _from_dlpack(thing: Any) -> NDArray[Any] | GpuArray:
     export = _Export(thing)
     export.is_writable = not is_jax_array(thing)  # It does not say so, but caches its values.
-    if thing.__dlpack_device__()[0] not in _DLPACK_GPU:
+    kind, ordinal = thing.__dlpack_device__()
+    if kind not in _DLPACK_GPU:
         array = np.from_dlpack(export)
         if not export.is_writable:
             array.flags.writeable = False
         return array
     import cupy
 
-    imported_array = cupy.from_dlpack(export)  # The exporter orders CuPy's current stream after its own work.
+    with cuda_backend().context_of(ordinal):
+        imported_array = cupy.from_dlpack(export)  # The exporter orders CuPy's current stream after its own work.
     return _from_cupy(imported_array)._replace(is_writable=export.is_writable)
 
 

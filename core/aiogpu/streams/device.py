@@ -161,10 +161,7 @@ class Device:
         (self._driver.post if self._driver.backlog else operator.call)(function, *args)
 
     def _call_and_wake(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
-        try:
-            function(*args)
-        except Exception as error:  # Whoever waits for this call would never hear of it.
-            self.note_fault(error)
+        self.attempt(function, *args)
         if len(self._driver.backlog) == 1 or self.fault is not None:
             self.dispatcher.wake_from_thread()
 
@@ -197,8 +194,12 @@ class Device:
             self.call(self.look_for_fault)
 
     def look_for_fault(self) -> None:
+        self.attempt(self.backend.check)
+
+    def attempt(self, function: Callable[..., object], *args: Any) -> None:
+        """For a driver call whose error would reach nobody who waits for it."""
         try:
-            self.backend.check()
+            function(*args)
         except Exception as error:
             self.note_fault(error)
 

@@ -11,7 +11,7 @@ from aiogpu import pytorch
 from aiogpu.arguments import Access, Out, refuse_mask
 from aiogpu.containers import is_container, leaves, replaced
 from aiogpu.errors import ArgumentError
-from aiogpu.functions import check_returned, name_of
+from aiogpu.functions import Function, check_returned, name_of
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray, adopt, is_array, is_jax_array
@@ -52,7 +52,8 @@ class PythonCall(Call):
         self.instance: Instance | None = None
 
     def take(self) -> None:
-        contained = [*leaves([each for each in (self.plan, *self.arguments) if is_container(each)])]
+        body = self.plan.body if isinstance(self.plan, Function) else self.plan
+        contained = [*leaves([each for each in (body, *self.arguments) if is_container(each)])]
         if any(type(each) in (Access, Data, Out) for each in contained):
             self._make_holes()
         self.modes = []

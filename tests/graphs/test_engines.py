@@ -8,6 +8,7 @@ from graph_kit import N, agree, doubler, equal, flip, frame
 
 from aiogpu import ArgumentError, Graph, Kernel
 from aiogpu.graphs.engines import _loop_kernel
+from aiogpu.graphs.wrapping import check_namespace
 from aiogpu.kernels.program import build
 from support import INDEX, inc, saxpy, twice
 
@@ -125,6 +126,10 @@ NOT_FUSED = {
     "a cooperative kernel": ("cooperative", [(flip, {"grid": 4, "block": 64, "cooperative": True})]),
     "a variable": ("__device__ variables", [kernel("y[i] = x[i]; if (!i) seen = 1;", "__device__ int seen;")]),
     "a static variable": ("__device__ variables", [kernel("static int seen(0); y[i] = x[i] + (i ? 0 : 0 * seen++);")]),
+    "an overload that a namespace would put first": (
+        "other code in a namespace",
+        [kernel("y[i] = min(i + 200, n);", "__device__ char min(char a, char b) { return a < b ? a : b; }"), flip],
+    ),
     "printf": ("prints", [kernel('y[i] = x[i]; if (n < 0) printf("never");')]),
     "different options": ("options", [twice, kernel("y[i] = x[i];", options=["--use_fast_math"])]),
     "too many steps": ("more arguments", [flip] * 131),
@@ -243,6 +248,15 @@ async def test_kernels_read_a_1080p_frame_from_the_devices_memory(scheduler):
 async def test_a_graph_with_no_kernel_runs_in_a_while_node(scheduler):
     _, stats = await agree(scheduler, doubler(0), [{"x": frame(0, 0)}], "while")
     assert "no kernel" in stats["reason"]
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_a_gpu_would_fuse_the_same(nvrtc, case):
+    if nvrtc is None:
+        pytest.skip("the other tests fuse them, or NVRTC is missing")
+    for step in chain(*FUSED[case]).steps:
+        assert not build(step.work, nvrtc, batched=False).traits.may_skip_barrier
+        check_namespace(step.work, nvrtc)
 
 
 def test_the_kernel_of_the_while_engine_compiles_for_a_gpu(nvrtc):

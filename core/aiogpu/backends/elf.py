@@ -1,5 +1,6 @@
 """What the sections of a 64-bit little-endian ELF file say about its code."""
 
+import hashlib
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -61,6 +62,12 @@ def writable_objects(file: bytes) -> list[str]:
         for name, (section, _, size) in objects(file).items()
         if size and section.startswith((".data", ".bss")) and not section.startswith(".data.rel.ro")
     ]
+
+
+def code_digest(file: bytes) -> bytes:
+    """Of the instructions of an object file or a cubin, whatever the names and the order of its functions."""
+    code = sorted(file[start : start + size] for name, _, start, size in sections(file) if name.startswith(".text"))
+    return hashlib.sha256(b"".join(code)).digest()
 
 
 def has_pointers_in_data(file: bytes) -> bool:

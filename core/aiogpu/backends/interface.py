@@ -62,6 +62,7 @@ class Binary(msgspec.Struct, frozen=True):
     answers: tuple[tuple[int, ...], ...]  # for each query
     traits: Traits
     variables: tuple[Variable, ...] = ()  # that the unit's entries can reach
+    code_digest: bytes = b""  # of its machine code, without names
 
 
 class Toolchain(Protocol):

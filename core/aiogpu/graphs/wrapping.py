@@ -7,15 +7,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from aiogpu.backends.interface import SourceError, Unit
+from msgspec.structs import replace
+
+from aiogpu.backends.interface import SourceError, Toolchain, Unit
 from aiogpu.graphs.blueprint import Addresses, Operation, Slot
 from aiogpu.kernels.includes import find_includes
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.library import Loaded
 from aiogpu.kernels.outline import DEFINITION
-from aiogpu.kernels.program import Program, build_wrapper
+from aiogpu.kernels.program import Program, build_wrapper, have_same_code
 from aiogpu.kernels.signature import Parameter
-from aiogpu.kernels.units import headers_of, own_file, spell_out
+from aiogpu.kernels.units import headers_of, own_file, plain_unit, spell_out
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -37,6 +39,7 @@ class Wrapping:
 
     def __init__(self, operations: Sequence[Operation], *, is_series: bool = False) -> None:
         self._header = "series.cuh" if is_series else "fused.cuh"
+        self._entries = {each.kernel.key: each.kernel for each in operations if each.step is not None}
         self._kernels = {each.kernel.module_key: each for each in operations if each.step is not None}
         # Sources can clash, so each has a namespace, unless it is alone.
         self._scopes = {key: f"aiogpu_{n}::" if len(self._kernels) > 1 else "" for n, key in enumerate(self._kernels)}
@@ -86,7 +89,10 @@ class Wrapping:
             "\n".join(lines) + "\n", {**_merged_headers(kernels), **ours}, options[0], (entry,), tuple(constants)
         )
         self._key = hashlib.sha256(ascii((unit, constants, list(self._kernels))).encode()).hexdigest()
-        return await device.dispatcher.compilers.run(build_wrapper, unit, constants, device.backend.toolchain)
+        run, toolchain = device.dispatcher.compilers.run, device.backend.toolchain
+        for kernel in self._entries.values() if len(texts) > 1 else ():
+            await run(check_namespace, kernel, toolchain)
+        return await run(build_wrapper, unit, constants, toolchain)
 
     async def install(self, device: "Device", program: Program) -> Loaded:
         device.gpu.loading.add(self)  # A kernel that waits for the host must not start meanwhile.
@@ -111,6 +117,18 @@ def row(operation: Operation, address: Addresses) -> bytes:
 def blank(parameter: Parameter) -> int | bytes:
     """A value that packs as zeros."""
     return 0 if parameter.is_pointer or parameter.low <= parameter.high else b""
+
+
+def check_namespace(kernel: Kernel, toolchain: Toolchain) -> None:
+    """In a namespace, a source's own overload of `min`, say, hides CUDA's. So its code there must be the same."""
+    plain, (text, _) = plain_unit(kernel, [kernel.entry()]), spell_out(kernel)
+    scoped = replace(
+        plain_unit(kernel, [kernel.entry().removeprefix("::")], "aiogpu_0::"),
+        source="\n".join([plain.source.removesuffix(text), *_apart([text], [kernel]), ""]),
+        headers={**plain.headers, **_merged_headers([kernel])},
+    )
+    if not have_same_code(plain, scoped, toolchain):
+        raise SourceError(f"{kernel.label} would compile to other code in a namespace of its own")
 
 
 def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:

@@ -107,6 +107,10 @@ def build_wrapper(unit: Unit, constants: Mapping[str, bytes], toolchain: Toolcha
     return Program(Signature("a wrapper", [], []), binary.traits, (image,), constants)
 
 
+def have_same_code(first: Unit, second: Unit, toolchain: Toolchain) -> bool:
+    return _cache.compile(first, toolchain).code_digest == _cache.compile(second, toolchain).code_digest
+
+
 def obeys_position_macros(kernel: Kernel, toolchain: Toolchain) -> bool:
     """Whether macros for `threadIdx` and its kin decide all that it knows of its position, as inline PTX would not."""
     binary = _cache.attempt(positionless_unit(kernel), toolchain)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Sequence
 from importlib import resources
 
+from msgspec.structs import replace
+
 from aiogpu.backends.interface import Unit
 from aiogpu.kernels.includes import PRE_INCLUDE
 from aiogpu.kernels.kernel import Kernel
@@ -19,11 +21,12 @@ _DEFINE = re.compile(rf"(?:-D=?|--define-macro=){_MACRO}(?:=(.*))?")
 _UNDEFINE = re.compile(rf"(?:-U=?|--undefine-macro=){_MACRO}")
 
 
-def plain_unit(kernel: Kernel, entries: Sequence[str]) -> Unit:
-    """Its answers describe each entry, and then each constant."""
+def plain_unit(kernel: Kernel, entries: Sequence[str], scope: str = "") -> Unit:
+    """Its answers describe each entry, and then each constant. `scope` goes ahead of all their names."""
+    entries, variables = ([scope + name for name in names] for names in (entries, kernel.constants))
     queries = [f"aiogpu::describe_kernel<decltype(&{entry})>" for entry in entries]
-    queries += [f"aiogpu::describe_variable<decltype({variable})>" for variable in kernel.constants]
-    return _unit(kernel, "signature.cuh", entries, queries)
+    queries += [f"aiogpu::describe_variable<decltype({variable})>" for variable in variables]
+    return replace(_unit(kernel, "signature.cuh", entries, queries), variables=tuple(variables))
 
 
 def positionless_unit(kernel: Kernel) -> Unit:

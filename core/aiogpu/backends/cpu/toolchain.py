@@ -111,6 +111,7 @@ class HostToolchain:
                 reads_position=not calls.POSITION.isdisjoint(code.names),
             ),
             variables=variables,
+            code_digest=elf.code_digest(object_file),
         )
 
 

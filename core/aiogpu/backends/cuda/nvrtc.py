@@ -75,7 +75,7 @@ class Nvrtc:
             sizes = {name: each.size for name, each in elf.objects(image).items()}
             traits, variables = ptx.analyze(assembly, [symbols[entry] for entry in unit.entries], sizes)
             answers = tuple(tuple(map(int, _INTEGER.findall(_lowered(program, query)))) for query in queries)
-            return Binary(image, symbols, answers, traits, variables)
+            return Binary(image, symbols, answers, traits, variables, elf.code_digest(image))
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 

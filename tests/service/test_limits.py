@@ -12,7 +12,7 @@ import pytest
 from service_kit import doubling, doubling_graph, refused
 
 import aiogpu_client
-from aiogpu import Graph, OverloadedError, each, out
+from aiogpu import Graph, OverloadedError, each, out, read
 from serving import TOKEN, Server, eventually
 from support import inc, twice
 
@@ -111,7 +111,7 @@ async def test_a_client_hears_of_each_limit_and_keeps_its_connection(server, tmp
         await client.compile(twice)
         for x, count in ((large[:1], 10 * QUEUE), (large, 30)):
             client.submit("gate", str(gate := tmp_path / "gate"), data)
-            jobs = [client.submit(twice, x, out(1, "float32"), 1, threads=1, uses=data) for _ in range(count)]
+            jobs = [client.submit(twice, x, out(1, "float32"), 1, threads=1, uses=read(data)) for _ in range(count)]
             await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.to_thread(eventually, gate.exists)
             gate.unlink()

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import io
 import time
+import uuid
 
 import msgspec
 import numpy as np
@@ -166,6 +167,13 @@ def test_an_upload_that_outgrows_the_room_is_refused_and_the_other_ends(patient)
         second.send(stream[MIB:] + STORE)
         first.send(stream[-1:] + STORE)
         assert sorted(each.reply()[0] for each in (first, second)) == ["failed", "stored"]
+
+
+def test_a_body_counts_once_while_its_source_compiles(patient):
+    source = f"__global__ void k(const char* x) {{}} // {uuid.uuid4()}"  # which no cache has
+    job = {"kernel": {"source": source}, "args": [{"bytes": bytes(LARGE)}], "block": 1}
+    reply = patient.post("/v1/jobs", msgspec.msgpack.encode(job), headers={"Content-Type": "application/msgpack"})
+    assert (reply.status, has_room(patient)) == (200, True)
 
 
 def test_slow_but_steady_uploads_succeed(hasty):

@@ -23,6 +23,7 @@ _BUFFER = 1 << 20
 _SMALL = _BUFFER // 2  # A frame up to this size is read in the buffer.
 _MOST_FRAGMENTS = 1 << 16
 _CLOSE_CODES = range(1000, 1004), range(1007, 1015), range(3000, 5000)  # that a peer may send
+_BAD_LENGTH = "a frame's length must be under 2^63, and take as few bytes as it can"
 _LINGER_PERIOD, _LINGER_PERIODS = 0.25, 20
 _short, _medium, _long = (struct.Struct(f"!BB{length}").pack for length in ("", "H", "Q"))
 
@@ -152,12 +153,16 @@ class WebSocket(asyncio.BufferedProtocol):
             if second & _MASKED != self._peer_mask_bit:
                 raise ProtocolError("a client must mask its frames, and a server must not")
             size = second & 127
-            if size >= 126:
-                least, at = (126, at + 2) if size == 126 else (65536, at + 8)
-                if at > end:
+            if size == 126:
+                if (at := at + 2) > end:
                     break
-                if not least <= (size := int.from_bytes(buffer[start + 2 : at])) < 2**63:
-                    raise ProtocolError("a frame's length must be under 2^63, and take as few bytes as it can")
+                if (size := buffer[start + 2] << 8 | buffer[start + 3]) < 126:
+                    raise ProtocolError(_BAD_LENGTH)
+            elif size == 127:
+                if (at := at + 8) > end:
+                    break
+                if not 65536 <= (size := int.from_bytes(buffer[start + 2 : at])) < 2**63:
+                    raise ProtocolError(_BAD_LENGTH)
             mask = _NO_MASK
             if second & _MASKED:
                 mask, at = buffer[at : at + 4].tobytes(), at + 4

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qsl
@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope
 from aiogpu import ArgumentError, Error
 from aiogpu.kernels.values import show
 from aiogpu.protocol.arrays import Attachment, unpack
-from aiogpu.protocol.bodies import Array
+from aiogpu.protocol.bodies import Array, Job
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
 from aiogpu.protocol.messages import Barrier, Drive, Failed, Fetch, Stats, Submit
 from aiogpu.protocol.structure import check_json, check_msgpack
@@ -66,6 +66,7 @@ class Exchange:
     """One request, as its route's handler sees it."""
 
     __slots__ = (
+        "_is_compiling",
         "_is_keyed",
         "_listed",
         "_receive",
@@ -87,14 +88,15 @@ class Exchange:
         self.id = id  # in the path
         self.body: bytes = b""
         self.has_left = False  # whether the client left during a wait
+        self._is_compiling = False  # If so, its body counts against the budget by itself, and not with a call.
         self._is_keyed = False  # whether its calls are for a retry too
         self._listed = 0  # bytes of arrays that have been made into lists
         self._scope = scope
         self._receive = receive
         self.is_msgpack = b"msgpack" in headers.get(b"content-type", b"").lower()
-        self.wants_msgpack = self.is_msgpack
-        if b"accept" in headers:
-            self.wants_msgpack = self.choose() == negotiation.MSGPACK
+        if "wants_msgpack" not in scope:  # Requests that repeat a head share their scope.
+            scope["wants_msgpack"] = self.choose() == negotiation.MSGPACK
+        self.wants_msgpack: bool = scope["wants_msgpack"]
 
     @property
     def accept(self) -> bytes:
@@ -125,11 +127,7 @@ class Exchange:
         declared, is_binary = int(self.headers.get(b"content-length", 0)), is_binary or self.is_msgpack
         self._check_size(declared, is_binary=True)
         if "is_whole" in self._scope:  # It is far below the least limit on JSON.
-            while True:
-                message = await self._receive()
-                self.body += message["body"]
-                if not message["more_body"]:
-                    break
+            self.body = (await self._receive())["body"]
         else:
             self.body = await self._upload(declared, is_binary)
         return self.body
@@ -203,10 +201,22 @@ class Exchange:
         self._is_keyed = key is not None
         return action() if key is None else self.rest.keys.once(key, self._scope["path"], self.body, action, tickets)
 
+    async def compile(self, jobs: Iterable[Job]) -> None:
+        """Puts ids in the place of the jobs' sources. Meanwhile the body counts against the budget."""
+        transfers, nbytes = self.desk.transfers, len(self.body)
+        self.desk.make_room(nbytes)
+        transfers.nbytes, self._is_compiling = transfers.nbytes + nbytes, True
+        try:
+            await self.rest.inline.compile(self, jobs)
+        finally:
+            transfers.nbytes, self._is_compiling = transfers.nbytes - nbytes, False
+
     async def ask(self, request: Any, attachments: Sequence[Attachment] = ()) -> Ticket:
         """Returns once the call has succeeded. If the client leaves, a call that has not started is cancelled."""
         ticket, connection = Ticket(self.address), self._connection
-        ticket.follow(call := self.desk.accept(ticket, request, attachments, len(self.body)))
+        ticket.follow(
+            call := self.desk.accept(ticket, request, attachments, 0 if self._is_compiling else len(self.body))
+        )
         self._linger(call)
         if ticket.outcome is None and type(request) in _CANCELLABLE and not self._is_keyed:
             connection.calls.add(call)

@@ -143,7 +143,7 @@ async def _start_once(exchange: Exchange, jobs: tuple[Job, ...]) -> list[Ticket]
     results, tickets = exchange.rest.results, list[Ticket]()
 
     async def start() -> list[str]:
-        await exchange.rest.inline.compile(exchange, jobs)
+        await exchange.compile(jobs)
         tickets.extend(Ticket(exchange.address, results) for _ in jobs)
         for ticket, call in zip(tickets, exchange.desk.accept_jobs(tickets, jobs, len(exchange.body)), strict=True):
             ticket.follow(call)
@@ -287,7 +287,7 @@ async def delete_data(exchange: Exchange) -> Response:
 async def create_graph(exchange: Exchange) -> Response:
     """Makes a graph resident, until it is deleted or its `lifetime` ends."""
     await exchange.read()
-    await exchange.rest.inline.compile(exchange, (graph := exchange.parse(Graph)).all_steps)
+    await exchange.compile((graph := exchange.parse(Graph)).all_steps)
     return exchange.created("graphs", (await exchange.ask(wire.Launch(0, graph))).outcome.graph)
 
 

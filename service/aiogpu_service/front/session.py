@@ -79,7 +79,7 @@ class Session(Channel):
         return block
 
     def buffer_updated(self, nbytes: int) -> None:
-        super().buffer_updated(nbytes)
+        Channel.buffer_updated(self, nbytes)
         if self._opcode or self._attached or self._upload.is_active:
             self._count_upload()
         if self._download.is_active:
@@ -123,7 +123,7 @@ class Session(Channel):
         if self._upload.is_active:  # Its calls take over its bytes.
             self._upload.end()
         check_msgpack(message, self._limit)
-        super().on_binary(message)
+        Channel.on_binary(self, message)  # `super()` would add to each small job.
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
         desk, calls, refused = self._desk, self._calls, None

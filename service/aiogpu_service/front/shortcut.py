@@ -53,7 +53,9 @@ class Shortcut:
                 self._event.set()
 
     async def serve(self, rest: Rest, transport: asyncio.Transport, on_end: Callable[[], None]) -> None:
-        route, identifier, scope, headers, _ = self.head
+        route, identifier, scope, headers, size = self.head
+        if len(self._pieces) > 1 and size <= SMALL:  # Its handler takes it whole.
+            self._pieces = [b"".join(self._pieces)]
         try:
             status, body, extra = await rest.answer(route, scope, self._receive, headers, identifier)
         except Exception:

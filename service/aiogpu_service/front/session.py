@@ -43,7 +43,8 @@ class Session(Channel):
         self._desk = desk
         self._sessions = sessions
         self._calls: dict[int | Call, Call] = {}  # by number; one that has none is its own key
-        self._failures: OrderedDict[int, None] = OrderedDict()  # the latest calls that failed
+        self._failures: OrderedDict[int, None] = OrderedDict()  # the latest calls that failed, or are bound to
+        self._dependents: dict[int, list[int]] = {}  # by unanswered call: those that need it
         self._owned: set[str] = set()
         self._attached = 0  # bytes, for the next frame
         self._refusal: Error | None = None  # of one of those attachments
@@ -148,6 +149,9 @@ class Session(Channel):
                 call = desk.accept(self, request, attachments, size)
                 if call.request is not None:
                     calls[ticket or call] = call
+                    for needed in getattr(request, "needs", ()):
+                        if needed in calls:
+                            self._dependents.setdefault(needed, []).append(ticket)
             except Error as error:
                 self._send_reply(ticket, wire.Failed(0, *describe(error)), ())
 
@@ -158,6 +162,15 @@ class Session(Channel):
                 self._failures.move_to_end(ticket)
                 raise DependencyError("it needs the output of an earlier call that failed or was cancelled")
         self._failures.pop(request.call, None)  # A client may use a number again.
+
+    def _note_failure(self, first: int) -> None:
+        """The calls that need it count as failed at once, since the next in the chain may come before they end."""
+        tickets = [first]
+        while tickets:
+            self._failures[ticket := tickets.pop()] = None
+            tickets += self._dependents.pop(ticket, ())
+            if len(self._failures) > _MOST_FAILURES:
+                self._failures.popitem(last=False)
 
     def own(self, identifier: str) -> None:
         if self.is_closed:
@@ -172,9 +185,9 @@ class Session(Channel):
     def _send_reply(self, ticket: int, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
         if ticket:
             if type(reply) is wire.Failed:
-                self._failures[ticket] = None
-                if len(self._failures) > _MOST_FAILURES:
-                    self._failures.popitem(last=False)
+                self._note_failure(ticket)
+            elif self._dependents:
+                self._dependents.pop(ticket, None)
             reply.call = ticket
             self.send(reply, attachments)
             if self._download.is_active:

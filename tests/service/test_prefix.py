@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -33,7 +34,8 @@ async def base(server):
         method, found, rest = (await reader.readline()).partition(f" {PREFIX}/".encode())
         if found:
             replies, requests = await asyncio.open_connection("127.0.0.1", server.port)
-            requests.write(method + b" /" + rest)
+            only_one = b"" if rest.startswith(b"v1/ws") else b"Connection: close\r\n"
+            requests.write(method + b" /" + rest + only_one)
             await asyncio.gather(copy(reader, requests), copy(replies, writer))
         writer.close()
 
@@ -43,7 +45,7 @@ async def base(server):
 
 @pytest.fixture
 async def http():
-    async with aiohttp.ClientSession(headers=AUTHORIZED, connector=aiohttp.TCPConnector(force_close=True)) as http:
+    async with aiohttp.ClientSession(headers=AUTHORIZED) as http:
         yield http
 
 
@@ -78,6 +80,25 @@ async def test_the_openapi_document_names_the_proxy_as_its_server(base, http):
     async with http.get(f"{base}/openapi.json") as response:
         (server,) = (await response.json())["servers"]
     assert response.url.join(URL(server["url"])) == URL(f"{base}/")
+
+
+@pytest.mark.host_only
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
+async def test_both_pages_reach_the_server_from_a_browser(base):
+    async with pytest.importorskip("playwright.async_api").async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        page = await browser.new_page()
+        await page.goto(f"{base}/")
+        await page.get_by_label("Token").fill(TOKEN)
+        await page.get_by_role("button", name="Connect").click()
+        await page.locator(".lane").first.wait_for()
+        await page.get_by_role("link", name="API").click()
+        await page.get_by_text("/healthz", exact=True).click()
+        await page.get_by_role("button", name="Try it out").click()
+        async with page.expect_response(f"{base}/healthz") as response:
+            await page.get_by_role("button", name="Execute").click()
+        assert (await response.value).status == 200
+        await browser.close()
 
 
 async def test_the_python_client_and_the_command_line(base, monkeypatch):

@@ -46,7 +46,9 @@ def test_it_asks_for_the_token_and_shows_names_as_text(server, page):
     server.post("/v1/jobs", {"function": "fail", "name": MARKUP})
     page.locator("#legend").get_by_text(MARKUP).wait_for()
     page.locator("#errors tr", has_text=MARKUP).get_by_text("on purpose").wait_for()
-    assert (page.locator(".lane").count(), page.locator("img").count()) == (7, 0)
+    of_functions = page.locator(".lane", has_text="device 0 function").count()
+    assert of_functions >= 2
+    assert (page.locator(".lane").count() - of_functions, page.locator("img").count()) == (7, 0)
     page.reload()
     page.get_by_text("Pinned on the host").wait_for()
     with page.expect_download() as download:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -194,7 +194,7 @@ class Replays:
         for each in inputs:
             each.history.record(errand, READ) if isinstance(each, Slot) else errand.hold(each)
         replayable.order(errand)
-        replayable.history.record(errand, WRITE)
+        replayable.history.record(errand, READ_WRITE if replayable.graph.ports_of("buffer") else WRITE)
         courier.ledger.enter(errand)
         courier.wake()
         return job
@@ -257,25 +257,31 @@ class RemoteResident:
     def workload_graph(self) -> Graph:
         return self._description.graph.copy()
 
-    async def step(self, /, **inputs: Any) -> dict[str, NDArray[Any]]:
-        """One iteration, from inputs to outputs. Callers take turns."""
-        return _outputs(*await self._drive("step", self._check(inputs)))
+    def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
+        """One iteration, from inputs as they are now to outputs. Callers take turns."""
+        return self._step(inputs, Loan(self._check(inputs).values()))
 
-    async def data_ready(self, /, **inputs: Any) -> int:
+    async def _step(self, names: Iterable[str], loan: Loan) -> dict[str, NDArray[Any]]:
+        return _outputs(*await self._drive("step", names, loan))
+
+    def data_ready(self, /, **inputs: Any) -> Coroutine[Any, Any, int]:
         """Starts an iteration and returns its number."""
-        reply, _ = await self._drive("data_ready", self._check(inputs) if inputs else {})
+        return self._data_ready(inputs, Loan(self._check(inputs).values() if inputs else ()))
+
+    async def _data_ready(self, names: Iterable[str], loan: Loan) -> int:
+        reply, _ = await self._drive("data_ready", names, loan)
         return int(reply.iteration)
 
     async def result_ready(self, wait: float = 0) -> bool:
         """Whether the last iteration that was asked for has ended, after waiting up to `wait` seconds for that."""
-        reply, _ = await self._drive("result_ready", {}, wait)
+        reply, _ = await self._drive("result_ready", wait=wait)
         return bool(reply.ready)
 
     async def result(self) -> dict[str, NDArray[Any]]:
-        return _outputs(*await self._drive("result", {}, _LONGEST_WAIT))
+        return _outputs(*await self._drive("result", wait=_LONGEST_WAIT))
 
     async def stats(self) -> dict[str, Any]:
-        reply, _ = await self._drive("status", {})
+        reply, _ = await self._drive("status")
         return dict(reply.graph.stats)
 
     async def tear_down(self) -> None:
@@ -290,7 +296,7 @@ class RemoteResident:
             check_inputs(self._inputs, inputs)
         return {name: self._inputs[name].check(values) for name, values in inputs.items()}
 
-    async def _drive(self, action: Any, arrays: Mapping[str, NDArray[Any]], wait: float = 0) -> Any:
+    async def _drive(self, action: Any, names: Iterable[str] = (), loan: Loan | None = None, wait: float = 0) -> Any:
         if (handle := self._handle) is None:
             raise ClosedError(
                 "the resident has been torn down"
@@ -301,8 +307,9 @@ class RemoteResident:
         if handle.connection.is_closed:
             raise DataLostError("the resident was lost when the connection to the server ended")
         attachments: list[Attachment] = []
-        with Loan(arrays.values()) as lent:
-            values: dict[str, Any] = {name: pack(array, attachments) for name, array in zip(arrays, lent, strict=True)}
+        with (loan := loan or Loan(())) as lent:
+            loan.check()
+            values: dict[str, Any] = {name: pack(array, attachments) for name, array in zip(names, lent, strict=True)}
             request = Drive(0, handle.id, action, values, None, wait)
             try:
                 answer = await self._description.courier.ask(request, attachments, handle.connection)
@@ -326,7 +333,11 @@ class RemoteBuffer:
 
     async def get(self) -> NDArray[Any]:
         name = self._port.name
-        return _outputs(*await self._resident._drive("get", {name: np.empty(0)}))[name]
+        return _outputs(*await self._resident._drive("get", [name], Loan([np.empty(0)])))[name]
 
-    async def set(self, values: Any) -> None:
-        await self._resident._drive("set", {self._port.name: self._port.check(values)})
+    def set(self, values: Any) -> Coroutine[Any, Any, None]:
+        """Takes the values as they are now."""
+        return self._set(Loan([self._port.check(values)]))
+
+    async def _set(self, loan: Loan) -> None:
+        await self._resident._drive("set", [self._port.name], loan)

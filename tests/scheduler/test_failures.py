@@ -185,6 +185,17 @@ async def test_every_kind_of_reader_is_skipped(scheduler, pause, call):
     await scheduler.map(twice, x, each(targets), SMALL, threads=SMALL)
 
 
+async def test_a_failed_replay_fails_the_next_one_that_needs_its_buffers(scheduler, pause):
+    graph, x = Graph(), await scheduler.upload(ones())
+    graph.add(twice, graph.input("x", SMALL, "float32"), graph.buffer(SMALL, "float32"), SMALL, threads=SMALL)
+    botch(scheduler, x)
+    scheduler.replay(graph, x=x)
+    await pause()
+    with skipped():
+        await scheduler.replay(graph, x=ones())
+    await scheduler.replay(graph, x=ones())
+
+
 @pytest.mark.parametrize("return_exceptions", [False, True])
 async def test_what_map_delivers_is_seen(scheduler, return_exceptions):
     total = await scheduler.upload(ones())

@@ -158,15 +158,27 @@ async def test_every_call_notices_a_refill(scheduler, call, n):
         await begun
 
 
-async def test_a_step_that_waits_its_turn_notices_a_refill(scheduler):
-    rows = np.ones((2, LARGE * 4), "float32")
-    async with scheduler.resident(doubling(LARGE * 4), lifetime=20) as resident:
-        steps = [asyncio.ensure_future(resident.step(x=row)) for row in rows]
-        await asyncio.sleep(0)
-        rows[1] = 2
-        assert (await steps[0])["y"][0] == 2
+async def test_a_resident_takes_its_inputs_when_it_is_called(scheduler):
+    graph, small, large = doubling(LARGE), np.ones(4, "float32"), np.ones(LARGE, "float32")
+    graph.add(twice, graph.input("s", 4, "float32"), graph.buffer(4, "float32", name="b"), 4, threads=4)
+    async with scheduler.resident(graph, lifetime=20) as resident:
+        buffer = resident.buffers["b"]
+        step, setting = resident.step(x=large.copy(), s=small), buffer.set(small)
+        late = resident.step(x=large, s=small)
+        small[:] = large[:] = 5
+        await step
+        assert (await buffer.get())[0] == 2
         with refused():
-            await steps[1]
+            await late
+        await setting
+        assert ((await buffer.get())[0], resident.iterations) == (1, 1)
+
+
+async def test_a_step_may_take_the_last_ones_output_where_it_lies(scheduler):
+    async with scheduler.resident(doubling(LARGE), lifetime=20) as resident:
+        resident.inputs["x"][:] = 1
+        await resident.step(x=resident.inputs["x"])
+        assert (await resident.step(x=resident.outputs["y"]))["y"][0] == 4
 
 
 async def test_a_batched_function_notices_a_refill(scheduler):

@@ -1,6 +1,6 @@
 """Reading and setting a resident's memory between two of its iterations."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,18 @@ class Buffer:
         fetched: list[NDArray[Any]] = await self._in_turn(lambda it: fetch(it, {self._port: self.device_address}))
         return fetched[0]
 
-    async def set(self, values: Any) -> None:
+    def set(self, values: Any) -> Coroutine[Any, Any, None]:
+        """Takes the values as they are now."""
+        return self._set(Loan([self._port.check(values)]))
+
+    async def _set(self, loan: Loan) -> None:
         async def store(tenancy: Tenancy) -> None:
             staged = await _stage(tenancy, self._port)
             await copy_on_host(tenancy.device.dispatcher, staged, array)
+            loan.end_read()
             await tenancy.copy([(self.device_address, staged.ctypes.data, staged.nbytes)], staged)
 
-        with Loan([self._port.check(values)]) as (array,):
+        with loan as (array,):
             await self._in_turn(store)
 
 

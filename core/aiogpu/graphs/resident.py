@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
 from time import perf_counter as clock
 from time import sleep
 from types import MappingProxyType
@@ -164,17 +164,22 @@ class Resident:
             await self._until_ended(self._asked_for())
             return await self._copy_outputs()
 
-    async def step(self, /, **inputs: Any) -> dict[str, NDArray[Any]]:
-        """One iteration, from inputs to copies of the outputs. Callers take turns."""
+    def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
+        """One iteration, from inputs as they are now to copies of the outputs. Callers take turns."""
         self._launched()
-        with Loan(self._check(inputs).values()) as arrays:
+        return self._step(inputs.keys(), Loan(self._check(inputs).values()))
+
+    async def _step(self, names: Iterable[str], loan: Loan) -> dict[str, NDArray[Any]]:
+        self._launched()
+        with loan as arrays:
             async with lock_for(self):
                 while self._asked_for() > self._words[DONE]:
                     await self._until_ended(self._asked_for())
                 self._set_stepping(True)
                 try:
-                    for name, array in zip(inputs, arrays, strict=True):
+                    for name, array in zip(names, arrays, strict=True):
                         await copy_on_host(self._dispatcher, self._targets[name], array)
+                    loan.end_read()
                     await self._until_ended(self._raise())
                     return await self._copy_outputs()
                 finally:

@@ -11,7 +11,6 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urljoin
 
 from benchmarks.server_process import ServerProcess
 from support import DEVICE
@@ -73,15 +72,12 @@ class Server(ServerProcess):
         return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=DEADLINE))
 
     def call(self, method, path, body=None, headers=()):
-        """A `Location` in the reply is resolved, so that it can be the path of the next call."""
         headers = {"Authorization": f"Bearer {self.token}", **dict(headers)}
         with self.connection() as connection:
             content = json.dumps(body).encode() if isinstance(body, dict) else body
             connection.request(method, path, content, {name: value for name, value in headers.items() if value})
             response = connection.getresponse()
             content = response.read()
-        if location := response.headers["location"]:
-            response.headers.replace_header("location", urljoin(path, location))
         is_json = content and response.headers["content-type"] == "application/json"
         return Reply(response.status, json.loads(content) if is_json else content, response.headers)
 

@@ -182,6 +182,8 @@ async def _drain(rest: Rest) -> None:
     desk, was_busy = rest.desk, True
     desk.is_closing, deadline = True, monotonic() + desk.settings.drain_time
     _log.info("shutting down, with %d calls pending", desk.supervisor.pending)
+    if rest.results.has_unfetched or desk.has_unfetched_iterations:
+        _log.info("waiting up to %g s for results to be fetched; a second signal ends that", desk.settings.drain_time)
     with contextlib.suppress(asyncio.CancelledError):
         # It looks twice, since a reply is written a turn of the loop after its call has ended.
         while ((is_busy := _is_busy(rest)) or was_busy) and monotonic() < deadline:

@@ -43,6 +43,7 @@ def test_a_result_that_was_not_fetched_keeps_the_server_until_it_is(server):
     assert server.get(f"/v1/data/{data}").body["values"] == [8]
     assert server.get(path).body["outputs"] == [[2, 4, 6]]
     assert server.process.wait(DEADLINE) == 0
+    assert "for results to be fetched" in server.log
 
 
 def test_so_does_an_iteration(server):

@@ -1,4 +1,4 @@
-"""Behind a proxy that serves it under a path, with no setting on either side."""
+"""Behind a proxy that serves it under a path, with no setting of the server's."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
 
 @pytest.fixture
 async def base(server):
-    """The URL of a proxy that strips the prefix from each request, and hangs up on one that lacks it."""
+    """The URL of a proxy that moves the prefix of each request to a header, and hangs up on one that lacks it."""
 
     async def copy(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
@@ -35,7 +35,7 @@ async def base(server):
         if found:
             replies, requests = await asyncio.open_connection("127.0.0.1", server.port)
             only_one = b"" if rest.startswith(b"v1/ws") else b"Connection: close\r\n"
-            requests.write(method + b" /" + rest + only_one)
+            requests.write(method + b" /" + rest + only_one + f"X-Forwarded-Prefix: {PREFIX}\r\n".encode())
             await asyncio.gather(copy(reader, requests), copy(replies, writer))
         writer.close()
 
@@ -64,6 +64,15 @@ async def test_each_location_leads_to_its_thing(base, http):
             assert found.status == 200
         async with http.delete(base + path if method == "PUT" else location) as deleted:
             assert deleted.ok
+
+
+@pytest.mark.parametrize(
+    ("header", "prefix"),
+    [(None, ""), ("/", ""), ("gpu/", "/gpu"), ("/a, /b", "/a/b"), ("//a", "/a"), ("/a%20b/\xe9?", "/a%20b/%E9%3F")],
+)
+def test_a_location_is_a_path_from_the_root(server, header, prefix):
+    made = server.post("/v1/kernels", {"source": twice.source}, headers={"X-Forwarded-Prefix": header})
+    assert made.headers["location"] == f"{prefix}/v1/kernels/{made.body['id']}"
 
 
 @pytest.mark.parametrize("path", ["/", "/docs"])

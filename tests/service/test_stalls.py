@@ -5,6 +5,7 @@ import http.client
 import io
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import numpy as np
@@ -30,7 +31,8 @@ def hasty():
 @pytest.fixture(scope="module")
 def patient():
     """Only the need for room ends a stall here."""
-    with Server(app="served_app", max_pending_bytes=BUDGET, stall_time=3600) as server:
+    sooner = "from aiogpu_service.front import transfers; transfers._STALL_TIME_WHEN_FULL = 2"
+    with Server(app="served_app", max_pending_bytes=BUDGET, stall_time=3600, prelude=sooner) as server:
         yield server
 
 
@@ -157,6 +159,27 @@ def test_a_stalled_client_gives_way_to_one_that_needs_its_room(patient):
         assert bystander.reply()[0] == "stored"
 
 
+def test_a_client_that_is_blocked_for_a_few_seconds_does_not():
+    with Server(app="served_app", max_pending_bytes=BUDGET) as server, RawWebSocket(server) as websocket:
+        websocket.send(message("submit", 1, returning(LARGE)))
+        assert websocket.read() == (TEXT, b"%d" % LARGE)
+        time.sleep(3)
+        assert not has_room(server)
+        assert (len(websocket.read()[1]), websocket.reply()[0]) == (LARGE, "done")
+
+
+def test_a_full_queue_keeps_no_one_from_a_result(patient, tmp_path):
+    path, latch = patient.post("/v1/jobs?wait=0", returning(8 * MIB)).headers["location"], tmp_path / "latch"
+    await_pending(patient, 0)
+    filler = {"function": "gate", "args": [str(latch), {"out": BUDGET - MIB, "dtype": "uint8"}]}
+    assert patient.post("/v1/jobs?wait=0", filler).status == 202
+    eventually(latch.exists)
+    reply = patient.get(path, headers={"Accept": "application/msgpack"})
+    latch.unlink()
+    await_pending(patient, 0)
+    assert reply.status == 200
+
+
 def test_an_upload_that_outgrows_the_room_is_refused_and_the_other_ends(patient):
     stream = attachment(LARGE)
     with RawWebSocket(patient) as first, RawWebSocket(patient) as second:
@@ -191,6 +214,19 @@ def test_a_slow_but_steady_reader_gets_its_reply(hasty):
         response = response_of(sock)
         start = b"".join(response.read(len(piece)) for piece in in_pieces(bytes(8 * MIB), 32))
         assert msgspec.msgpack.decode(start + response.read())["outputs"][0]["bytes"] == bytes(16 * MIB)
+
+
+def test_an_upload_does_not_stall_while_the_server_waits_for_its_client_to_read(hasty):
+    stream = attachment(8 * MIB) + STORE
+    with RawWebSocket(hasty) as websocket, ThreadPoolExecutor() as pool:
+        websocket.send(message("submit", 2, returning(24 * MIB)) + stream[:1024])
+        assert websocket.read() == (TEXT, b"%d" % (24 * MIB))
+        pool.submit(websocket.send, stream[1024:])
+        header_size = 10
+        for piece in in_pieces(bytes(16 * MIB), 32):
+            websocket.file.read(len(piece))
+        websocket.file.read(header_size + 8 * MIB)
+        assert [websocket.reply()[0] for _ in range(2)] == ["done", "stored"]
 
 
 def test_a_busy_client_does_not_push_out_a_result_that_another_has_yet_to_fetch():

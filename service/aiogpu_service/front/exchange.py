@@ -5,7 +5,7 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 import msgspec
 from starlette.types import Receive, Scope
@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope
 from aiogpu import ArgumentError, Error
 from aiogpu.kernels.values import show
 from aiogpu.protocol.arrays import Attachment, unpack
-from aiogpu.protocol.bodies import Array, Job
+from aiogpu.protocol.bodies import Array, Job, Source
 from aiogpu.protocol.errors import MALFORMED, ProtocolError, TooLargeError, rebuild
 from aiogpu.protocol.messages import Barrier, Drive, Failed, Fetch, Stats, Submit
 from aiogpu.protocol.structure import check_json, check_msgpack
@@ -44,6 +44,7 @@ LONGEST_TRACE = 60
 
 # What may be cancelled if its client leaves. The rest change what the server holds, and are seen through.
 _CANCELLABLE = frozenset({Submit, Drive, Fetch, Barrier, Stats})
+_PATH_CHARACTERS = "%!$&'()*+:;=@"  # apart from those that are never quoted
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
 
 
@@ -122,6 +123,12 @@ class Exchange:
     @property
     def address(self) -> str:
         return client[0] if (client := self._scope.get("client")) else ""
+
+    @property
+    def _prefix(self) -> str:
+        """The path that proxies have stripped from the request. Each may have added its part, after a comma."""
+        parts = self.headers.get(b"x-forwarded-prefix", b"").replace(b",", b"/").split(b"/")
+        return "".join(f"/{quote(part, _PATH_CHARACTERS)}" for part in map(bytes.strip, parts) if part)
 
     async def read(self, *, is_binary: bool = False) -> bytes:
         declared, is_binary = int(self.headers.get(b"content-length", 0)), is_binary or self.is_msgpack
@@ -203,6 +210,8 @@ class Exchange:
 
     async def compile(self, jobs: Iterable[Job]) -> None:
         """Puts ids in the place of the jobs' sources. Meanwhile the body counts against the budget."""
+        if not (jobs := [job for job in jobs if type(job.kernel) is Source]):
+            return
         transfers, nbytes = self.desk.transfers, len(self.body)
         self.desk.make_room(nbytes)
         transfers.nbytes, self._is_compiling = transfers.nbytes + nbytes, True
@@ -278,10 +287,10 @@ class Exchange:
         return self.reply(201, info, f"/v1/{things}/{info.id}")
 
     def reply(self, status: int, body: object, location: str | None = None) -> Response:
-        """`location` is sent relative to the request, so that it also holds behind a proxy's path prefix."""
+        """`location` is a path from the server's root."""
         encode, headers = (_to_msgpack, [MSGPACK]) if self.wants_msgpack else (_to_json, [JSON])
         if location is not None:
-            headers.append((b"location", ("../" * (self._scope["path"].count("/") - 1) + location[1:]).encode()))
+            headers.append((b"location", (self._prefix + location).encode()))
         if status >= 400:
             headers += EXTRA_HEADERS.get(status, ())
         return status, encode(body), headers

@@ -214,8 +214,10 @@ async def get_job(exchange: Exchange) -> Response:
     """Answers as the submit would have, after waiting up to `wait` for the job to end."""
     ticket = exchange.rest.results.find(exchange.id)
     await exchange.wait(ticket, exchange.wait_time(0))
-    if (nbytes := exchange.rest.results.size_of(ticket)) > INLINE:  # Each reply is another copy of it.
-        exchange.desk.make_room(min(nbytes, exchange.desk.settings.max_pending_bytes))
+    if (nbytes := exchange.rest.results.size_of(ticket)) > INLINE:
+        # Each reply is another copy of it. Pending calls are left out, so that a full queue keeps no one from a result.
+        desk = exchange.desk
+        desk.make_room(min(nbytes, desk.settings.max_pending_bytes) - desk.supervisor.pending_bytes)
     return _job_reply(exchange, _deliver(exchange, ticket))
 
 

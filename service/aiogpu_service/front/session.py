@@ -49,7 +49,6 @@ class Session(Channel):
         self._attached = 0  # bytes, for the next frame
         self._refusal: Error | None = None  # of one of those attachments
         self._upload = Upload(desk.transfers, self._refuse_upload)
-        self._is_paused = False
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -116,8 +115,8 @@ class Session(Channel):
     def _count_download(self) -> None:
         """A client that does not read its replies gets no more work done."""
         self._download.update()
-        if self._download.nbytes > self._desk.settings.max_pending_bytes // 16 and not self._is_paused:
-            self._is_paused = True
+        if self._download.nbytes > self._desk.settings.max_pending_bytes // 16 and not self._upload.is_paused:
+            self._upload.is_paused = True
             self.transport.pause_reading()
 
     def on_binary(self, message: bytes | memoryview) -> None:
@@ -205,8 +204,8 @@ class Session(Channel):
 
     def resume_writing(self) -> None:
         self._download.restart()
-        if self._is_paused:
-            self._is_paused = False
+        if self._upload.is_paused:
+            self._upload.is_paused = False
             self.transport.resume_reading()
 
     def connection_lost(self, error: Exception | None) -> None:

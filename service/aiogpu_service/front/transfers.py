@@ -12,7 +12,7 @@ from collections.abc import Callable
 from aiogpu.protocol.errors import ProtocolError
 
 _PERIOD = 0.25  # Stalls are counted in these, so that a pause of the front's own loop is not held against a client.
-_STALL_TIME_WHEN_FULL = 2.0
+_STALL_TIME_WHEN_FULL = 10.0  # A client's loop may block for some seconds, and its data goes with its WebSocket.
 
 
 class Transfers:
@@ -88,7 +88,12 @@ class Upload(Transfer):
 
     def __init__(self, transfers: Transfers, refuse: Callable[[ProtocolError], None]) -> None:
         super().__init__(transfers)
+        self.is_paused = False  # whether the server has stopped reading it, which is no stall of the client's
         self._refuse = refuse
+
+    def poll(self) -> None:
+        if self.is_paused:
+            self.stalled_for = 0
 
     def stop(self) -> None:
         error = ProtocolError(f"no more of the request came for {self.stalled_for:.0f} s, so the server dropped it")

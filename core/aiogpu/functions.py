@@ -133,8 +133,10 @@ def identity(work: Any) -> object:
             work = work.__wrapped__
         elif isinstance(work, MethodType | BuiltinMethodType) and not isinstance(work.__self__, ModuleType | None):
             work = work.__self__
-        else:
-            return work if type(work).__weakrefoffset__ else type(work)
+        elif type(work).__weakrefoffset__:
+            return work
+        else:  # NumPy's functions are such wrappers.
+            work = getattr(work, "__wrapped__", type(work))
 
 
 def check_callable(work: Any) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import functools
+import threading
 
 import numpy as np
 import pytest
 from argument_samples import all_sizes, frozen, ramp, same
 from scheduler_kit import a_moment, gate
 
+import aiogpu
 from aiogpu import ArgumentError, Graph, out, read
 from support import inc, twice
 
@@ -97,3 +99,46 @@ async def test_generators_are_refused(scheduler, device):
         graph.add(work, graph.output("y", 1, "float32"))
         with pytest.raises(ArgumentError, match="generator"):
             await scheduler.replay(graph)
+
+
+async def test_one_failure_does_not_fail_the_other_calls_of_a_partial(scheduler, device):
+    predict = functools.partial(lambda weights, n: float(weights[1]) / n, ramp(4))
+    jobs = [scheduler.submit(predict, n, device=device) for n in (1, 0, 4, 2, 1)]
+    jobs.pop(2).cancel()
+    outcomes = await asyncio.gather(*jobs, return_exceptions=True)
+    assert (type(outcomes.pop(1)), outcomes) == (ZeroDivisionError, [1, 0.5, 1])
+
+
+async def test_the_readers_of_a_container_run_side_by_side(scheduler, device):
+    meeting, config = threading.Barrier(2, timeout=10), {"w": ramp(4), "data": await scheduler.upload(ramp(4))}
+    works = lambda _: meeting.wait(), lambda c: meeting.wait() + float(c["data"][0])
+    assert sorted(await asyncio.gather(*(scheduler.submit(each, read(config), device=device) for each in works))) == [
+        0,
+        1,
+    ]
+
+
+async def test_an_argument_that_is_also_in_a_container_may_be_read(scheduler, device):
+    x = ramp(4)
+    assert await scheduler.submit(lambda a, c: float(a[1] + c[0][2]), x, [x], device=device) == 3
+    with pytest.raises(ArgumentError, match="also in a container"):
+        await scheduler.submit(lambda a, _: a.fill(9), x, [x], device=device)
+
+
+async def test_a_container_that_is_refilled_too_early_fails_its_job(scheduler, device):
+    batch, jobs = [], []
+    for n in range(3):
+        batch[:] = [np.full(2, n)]
+        jobs.append(scheduler.submit(lambda given: int(given[0][0]), batch, device=device))
+    *errors, last = await asyncio.gather(*jobs, return_exceptions=True)
+    assert (["taken out of a container" in str(error) for error in errors], last) == ([True, True], 2)
+    queue = [ramp(1), ramp(2)]
+    assert await asyncio.gather(*(scheduler.submit(lambda q: len(q.pop()), queue, device=device) for _ in "ab")) == [
+        2,
+        1,
+    ]
+
+
+async def test_a_function_cannot_be_made_around_data(scheduler, device):
+    with pytest.raises(ArgumentError, match="pass that as an argument"):
+        await scheduler.submit(aiogpu.function(functools.partial(len, scheduler.zeros(1))), device=device)

@@ -78,6 +78,14 @@ async def test_gradients_reach_the_caller(scheduler, device, place, n):
     assert w.grad.tolist() == [8] * n
 
 
+async def test_a_function_may_ask_for_the_gradient_of_its_argument(scheduler):
+    def saliency(x):
+        (3 * x).sum().backward()
+        return x.grad.tolist()
+
+    assert await scheduler.submit(saliency, torch.ones(2, requires_grad=True)) == [3, 3]
+
+
 @on_both
 async def test_a_write_whose_gradient_would_be_lost_is_refused(scheduler, device):
     def scale(y):

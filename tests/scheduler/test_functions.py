@@ -341,7 +341,7 @@ async def test_a_setup_that_fails_is_tried_again(scheduler, device):
 @pytest.mark.parametrize("device", [0, "host"])
 async def test_what_a_function_would_get_wrong_is_refused(scheduler, device):
     with pytest.raises(ArgumentError, match="takes arrays"):
-        await scheduler.submit(np.concatenate, read([ramp(2), ramp(2)]), device=device)
+        await scheduler.submit(len, read("text"), device=device)
     with pytest.raises(ArgumentError, match="mask"):
         await scheduler.submit(np.mean, read(np.ma.masked_less(ramp(4), 2)), device=device)
 

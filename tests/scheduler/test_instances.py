@@ -205,3 +205,71 @@ async def test_the_threads_of_functions_end_with_their_scheduler():
         threads = {*await asyncio.gather(*jobs), await scheduler.submit(threading.current_thread, device="host")}
     assert not threads & before
     await eventually(lambda: not any(thread.is_alive() for thread in threads))
+
+
+@pytest.mark.parametrize("cancelled", [(1,), (1, 2), (2, 1), (1, 3), (1, 2, 3)])
+async def test_a_cancelled_call_holds_up_no_later_one(scheduler, cancelled):
+    engine, release, never = Engine(), gate(), scheduler.submit(int, after=gate())
+    jobs = [
+        scheduler.submit(engine, n, after=never if n in cancelled else release if not n else None) for n in range(4)
+    ]
+    for n in cancelled:
+        jobs[n].cancel()
+    last = scheduler.submit(engine, 4)
+    await a_moment()
+    assert engine.calls == []
+    release.set_result(None)
+    await soon(last)
+    assert engine.calls == [n for n in range(5) if n not in cancelled]
+    never.cancel()
+
+
+async def test_a_call_goes_to_the_device_where_its_callable_is_free(pair):
+    release = threading.Event()
+
+    def wait(blocks):
+        return blocks and release.wait(PATIENCE)
+
+    slow = pair.submit(wait, True)
+    for _ in range(4):
+        await (job := pair.submit(wait, False))
+        assert job.device != slow.device
+    release.set()
+
+
+def test_a_host_function_does_not_wait_for_one_that_an_earlier_loop_left_running():
+    scheduler, release = aiogpu.Scheduler(), threading.Event()
+
+    async def first():
+        await scheduler.start()
+        with pytest.raises(aiogpu.JobTimeoutError):
+            await scheduler.submit(release.wait, PATIENCE, device="host", timeout=0.01)
+
+    async def second():
+        async with scheduler:
+            assert not await scheduler.submit(release.is_set, device="host", timeout=1)
+            release.set()
+
+    asyncio.run(first())
+    asyncio.run(asyncio.wait_for(second(), PATIENCE / 2))
+
+
+@pytest.mark.parametrize("kind", ["resident", "replay"])
+async def test_a_graph_that_may_run_beside_a_call_has_its_own_state(scheduler, kind):
+    states = []
+
+    @aiogpu.function(setup=lambda: states.append([]) or states[-1], instances=1 if kind == "resident" else 2)
+    def step(users, y, user):
+        users.append(user)
+        y.fill(1)
+
+    graph = Graph()
+    for name in "yz":
+        graph.add(step, graph.output(name, 1, "float32"), "graph")
+    await scheduler.submit(step, ones(), "call")
+    if kind == "replay":
+        await scheduler.replay(graph)
+    else:
+        async with scheduler.resident(graph) as resident:
+            await resident.step()
+    assert [set(users) for users in states] == [{"call"}, {"graph"}]

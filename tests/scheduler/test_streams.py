@@ -281,7 +281,7 @@ async def test_one_stream_does_everything():
         results = await soon(asyncio.gather(*(double(scheduler, x) for x in arrays)))
         assert np.all(np.concatenate(results) == 24)
         assert device.transfer_streams == ()
-        assert {job.stream for job in jobs} == set(device.computes.streams)
+        assert {job.stream for job in jobs} == set(device.compute_streams)
 
 
 async def test_the_first_jobs_of_a_kernel_take_every_stream(pair):

@@ -32,7 +32,7 @@ def device_count() -> int:
 
 def _capabilities() -> list[int]:
     """The compute capability of each GPU, as 90 for 9.0."""
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py"))]
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("list_gpus.py"))]
     probe = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if probe.returncode:
         raise Error(f"starting CUDA failed with {probe.stderr.strip()}")

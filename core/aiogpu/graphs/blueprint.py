@@ -29,6 +29,7 @@ from aiogpu.workers import all_of
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
     from aiogpu.streams.device import Device
+    from aiogpu.tasks.instances import Instance
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,6 +84,7 @@ class Operation:
     modes: list[int | None]  # None until it is known, where the author has not said
     launcher: Launcher | None = None
     wrapper: Loaded | None = None  # that reads the scalars which ports feed
+    instance: "Instance | None" = None  # that has the state of its `Function`
     ended = False
     follows: set["Operation"] = dataclasses.field(default_factory=set)
 

@@ -14,6 +14,7 @@ from aiogpu.graphs.blueprint import Addresses, Operation, Slot, blaming, is_func
 from aiogpu.graphs.series import Series, series_of
 from aiogpu.graphs.wrapping import Wrapping, row
 from aiogpu.tasks.function import set_up
+from aiogpu.tasks.instances import Instance
 from aiogpu.tasks.python_call import presented
 
 if TYPE_CHECKING:
@@ -40,20 +41,25 @@ async def _wrap(operation: Operation, device: "Device") -> None:
         operation.wrapper = await wrapping.install(device, program)
 
 
-async def build(device: "Device", operations: Sequence[Operation], fill: Callable[[GraphBuilder], object]) -> object:
-    """The executable of a graph that `fill` adds the nodes of."""
+async def build(
+    device: "Device", operations: Sequence[Operation], fill: Callable[[GraphBuilder], object], *, is_job: bool = False
+) -> object:
+    """The executable of a graph that `fill` adds the nodes of. With `is_job`, it runs in order with other jobs."""
 
     def build_now() -> object:
         with contextlib.closing(device.backend.create_graph()) as builder:
             fill(builder)
             return builder.finish()
 
-    functions = [each.step.work for each in operations if each.step is not None and is_function(each)]
-    for work in functions:
-        check_callable(work)
+    instances: dict[Function, Instance] = {}
+    for operation in filter(is_function, operations):
+        check_callable(work := operation.step and operation.step.work)
         if isinstance(work, Function):
-            await set_up(work, device, device.functions.of(work).all[0])
-    if functions:  # CuPy may load kernels.
+            # It may share the state of direct calls only if it never runs beside one.
+            shared = device.functions.of(work).all[0] if is_job and work.instances == 1 else None
+            operation.instance = instances.setdefault(work, operation.instance or shared or Instance())
+            await set_up(work, device, operation.instance)
+    if any(map(is_function, operations)):  # CuPy may load kernels.
         await device.lull()
     return await device.offload(build_now)
 
@@ -122,8 +128,8 @@ def _add_function(
         if type(value) is Slot:
             array = device.backend.array(address(value), value.source.shape, value.source.dtype, None, None)
             values[position] = presented(array, None, operation.modes[position] or 0)
-    if isinstance(work, Function):
-        work = device.functions.of(work).all[0].bind(work)
+    if operation.instance is not None:
+        work = operation.instance.bind(work)
     try:
         return builder.call(work, values, after)
     except DeviceFaultError:

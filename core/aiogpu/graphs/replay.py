@@ -109,7 +109,7 @@ class Replayable:
                 last = nodes.add(builder, device, operations, address, last)
             return None
 
-        executable = await nodes.build(device, operations, fill)
+        executable = await nodes.build(device, operations, fill, is_job=True)
         if len(self.executables) >= _KEPT_EXECUTABLES:
             del self.executables[next(iter(self.executables))]
         self.executables[key] = executable

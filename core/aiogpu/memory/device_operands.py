@@ -64,7 +64,7 @@ class DeviceArray(Operand):
 
     def borrow(self, task: "Task") -> None:
         regions = task.dispatcher.regions
-        self._is_produced = bool(regions.any_written) and regions.is_being_written(self.extent())
+        self.has_pending_writer = bool(regions.any_written) and regions.is_being_written(self.extent())
         self.order(task, self.mode)
         ordinal, streams = self.array.ordinal, self.array.streams
         others = (each.array for each in task.operands or () if type(each) is DeviceArray and each is not self)
@@ -74,8 +74,11 @@ class DeviceArray(Operand):
     def watch(self, task: "Task") -> None:
         """After `borrow`. It does nothing where earlier work, of jobs or of `after=`, may still have to write it."""
         barrier = task.dispatcher.ledger.barrier
-        if self._is_produced or task.follows_hidden_writes or not self.nbytes or (barrier and not barrier.ended):
+        if self.has_pending_writer or task.follows_hidden_writes or not self.nbytes or (barrier and not barrier.ended):
             return
+        gpu = task.dispatcher.device_on(self.array.ordinal).gpu
+        if gpu.needs_gaps() and any(flight.open_ended for flight in gpu.long_flights()):
+            return  # A module load may be holding the driver's lock until a kernel ends that waits for this very loop.
         sample = cuda_backend().Sample(self.array)
         if sample.take(next(iter(self.array.streams))):
             self.sample, self.was_changed = sample, lambda: sample.differs and not self._may_change_for(task)

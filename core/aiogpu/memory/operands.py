@@ -336,6 +336,7 @@ class Contained(InPlace):
         super().__init__(array, READ if borrowing.writable(array) is None else mode, None)
 
     def borrow(self, task: "Task") -> None:
+        self.has_pending_writer = task.dispatcher.regions.is_being_written(self.extent())
         self._start_watch(task.dispatcher.regions)
         super().borrow(task)
 

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.functions import Function
 from aiogpu.memory.data import Data
-from aiogpu.memory.foreign import current_streams
 from aiogpu.memory.operands import Operand
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ
 from aiogpu.streams import function_work
 from aiogpu.streams.flight import UNKNOWN
-from aiogpu.streams.foreign import follow_streams
 from aiogpu.streams.function_streams import FunctionStream
 from aiogpu.streams.stream import Stream
+from aiogpu.tasks import placement
 from aiogpu.tasks.departure import Departure
 from aiogpu.tasks.instances import Instance
 from aiogpu.tasks.python_call import PythonCall, as_given
@@ -43,20 +42,18 @@ class FunctionTask(PythonCall):
         self.alias_copies()
         for operand in self.own_operands():
             operand.needs_block = operand.is_copied
-        device = self.device or self.choose_device()
+        self.device = device = self.device or self.dispatcher.only_device or placement.place(self, self._calls_on)
         self.check_fit()
-        self.instances = device.functions.of(self.plan)
+        self.instances = device.functions.of(self.plan).enter()
         self.take_turn()
-        self._follow_the_caller(device)
+        self._callers_streams = self.follow_the_caller(device)
+
+    def _calls_on(self, device: "Device") -> int:
+        return device.functions.of(self.plan).calls
 
     def take_turn(self) -> None:
         assert self.instances is not None
         self.instances.order(self)
-
-    def _follow_the_caller(self, device: "Device") -> None:
-        """It may reach arrays that it was not given. Its stream follows the default stream by itself."""
-        self._callers_streams = current_streams(device.backend.ordinal) if device.backend.kind == "cuda" else {}
-        follow_streams(self, device, {handle: each for handle, each in self._callers_streams.items() if handle})
 
     def advance(self) -> None:
         """It takes memory only once it has an instance, so that the calls behind a stuck one hold none."""
@@ -75,13 +72,13 @@ class FunctionTask(PythonCall):
         await device.open_stream(self.instance.stream)
         await super()._prepare(device)
 
-    def _stow(self, stream: Stream) -> bool:
+    def _stage(self, stream: Stream) -> bool:
         """Its arrays travel with it. Each still gets a block, which the function may keep. False if one is lacking."""
-        stowed = [operand for operand in self.own_operands() if operand.needs_block]
-        blocks = [stream.device.memory.take_at_once(operand.nbytes) for operand in stowed]
+        staged = [operand for operand in self.own_operands() if operand.needs_block]
+        blocks = [stream.device.memory.take_at_once(operand.nbytes) for operand in staged]
         if None in blocks:
             return False
-        for operand, block in zip(stowed, blocks, strict=True):
+        for operand, block in zip(staged, blocks, strict=True):
             operand.block, operand.needs_block, operand.in_scratch = block, False, True
         self.place_operands(stream, stream.scratch.address)
         return True
@@ -91,7 +88,7 @@ class FunctionTask(PythonCall):
         if not departure.accept(self):
             return
         self.check_unchanged()
-        if not self.prepared and not self._stow(stream):
+        if not self.prepared and not self._stage(stream):
             self.prepare(stream.device)
             return
         blocks = [
@@ -108,8 +105,8 @@ class FunctionTask(PythonCall):
 
     def _call_in(self, stream: Stream, arguments: list[Any], blocks: list[Block | None]) -> None:
         pairs = zip(arguments, blocks, strict=True)
-        stowed = [(each, block.address) for each, block in pairs if block and getattr(each, "in_scratch", False)]
-        for operand, address in stowed:
+        staged = [(each, block.address) for each, block in pairs if block and getattr(each, "in_scratch", False)]
+        for operand, address in staged:
             stream.queue.copy(address, operand.address, operand.nbytes)
         views: list[weakref.ref[_View]] = []
         try:
@@ -118,7 +115,7 @@ class FunctionTask(PythonCall):
         finally:
             if stream.device.backend.kind == "cuda":
                 self._guard_memory(stream.device, views)
-        for operand, address in stowed:
+        for operand, address in staged:
             if operand.mode != READ:
                 stream.queue.copy(operand.address, address, operand.nbytes)
 

@@ -11,12 +11,10 @@ from aiogpu.errors import DeviceFaultError
 from aiogpu.memory import transfers
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import resample_inputs
-from aiogpu.memory.foreign import current_streams
 from aiogpu.memory.locks import lock_for
 from aiogpu.memory.operands import HostArray, Operand, Result
 from aiogpu.ordering import READ
 from aiogpu.streams import function_work
-from aiogpu.streams.foreign import follow_streams
 from aiogpu.streams.poller import timeout_error
 from aiogpu.tasks.python_call import PythonCall, as_given
 from aiogpu.workers import notify
@@ -51,11 +49,10 @@ class HostTask(PythonCall):
             twins = (each for each in arrays if each is operand or each.lies_as() == operand.lies_as())
             operand.is_copied = any(each.snapshot is not None for each in twins)
         self.alias_copies()
-        self.instances = self.dispatcher.host_functions.of(self.plan)
+        self.instances = self.dispatcher.host_functions.of(self.plan).enter()
         self.instances.order(self)
-        for device in self.dispatcher.gpus:  # It may reach GPU arrays that it was not given, from the default stream.
-            streams = current_streams(device.backend.ordinal)
-            follow_streams(self, device, {handle: each for handle, each in streams.items() if handle})
+        for device in self.dispatcher.gpus:
+            self.follow_the_caller(device)
 
     def _host_arrays(self) -> list[HostArray]:
         return [operand for operand in self.operands or () if type(operand) is HostArray]

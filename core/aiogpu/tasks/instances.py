@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from aiogpu.functions import Function, identity
-from aiogpu.ordering import WRITE, History
 from aiogpu.streams.function_streams import FunctionStream, FunctionStreams
 from aiogpu.workers import CORES, Workers
 
@@ -15,6 +14,8 @@ if TYPE_CHECKING:
     from aiogpu.tasks.task import Task
 
 _HOST_THREADS = min(CORES + 16, 64)
+
+_Links = weakref.WeakKeyDictionary["Task", weakref.ref["Task"]]
 
 
 class Instance:
@@ -38,9 +39,11 @@ class Instance:
         """What to call. On the instance's thread, since it runs `setup` if that has yet to succeed."""
         if not isinstance(work, Function):
             return work  # type: ignore[no-any-return]
-        if work.setup is not None and self._state is None:
+        if work.setup is None:
+            return work.body
+        if self._state is None:
             self._state = (work.set_up(),)
-        return work.body if self._state is None else partial(work.body, *self._state)
+        return partial(work.body, *self._state)
 
     def close(self) -> None:
         self._state = None
@@ -61,14 +64,40 @@ class Instances:
         self.all = [Instance() for _ in range(count)]
         self._idle = self.all[::-1]  # The last one was used last, so its thread and its caches are warm.
         self._streams = streams
-        self._history = History()
+        self.calls = 0  # that have been submitted and have not ended
+        self._last: Task | None = None
+        self._before: _Links = weakref.WeakKeyDictionary()  # for each task that had to follow another
+        self._after: _Links = weakref.WeakKeyDictionary()
         self._waiting: list[tuple[int, int, int, Any]] = []
         self._arrivals = 0
 
     def order(self, task: "Task") -> None:
         """With one instance, each task follows the one before it, whose effects on the state it may need."""
-        if len(self.all) == 1:
-            self._history.record(task, WRITE)
+        if len(self.all) == 1 and task is not self._last:
+            self._link(self._last, task)
+            self._last = task
+
+    def enter(self) -> "Instances":
+        """Counts a call, until `leave`."""
+        self.calls += 1
+        return self
+
+    def withdraw(self, task: "Task") -> None:
+        """For a call that has failed before it started. The next one need not wait for what that was waiting for."""
+        before, after = (link() if (link := links.pop(task, None)) else None for links in (self._before, self._after))
+        if before is not None:
+            self._after.pop(before, None)
+        if self._last is task:
+            self._last = before
+        elif after is not None and after in (task.followers or ()):
+            del self._before[after]
+            self._link(before, after)
+            after.unfollow(task)
+
+    def _link(self, before: "Task | None", after: "Task") -> None:
+        if before is not None and not before.ended:
+            after.follow(before, False)
+            self._before[after], self._after[before] = weakref.ref(before), weakref.ref(after)
 
     def acquire(self, task: Any) -> bool:
         """Sets `task.instance`. If none is free, the task advances again once it has one."""
@@ -80,11 +109,14 @@ class Instances:
         self._assign()
         return False
 
-    def release(self, instance: Instance) -> None:
-        self._idle.append(instance)
-        if self._streams is not None:
-            self._streams.release(instance)
-        self._assign()
+    def leave(self, instance: Instance | None) -> None:
+        """The call has ended. Its thread is still busy only if its event loop ended first."""
+        self.calls -= 1
+        if instance is not None:
+            self._idle.insert(0 if self._streams is None and instance.worker.backlog else len(self._idle), instance)
+            if self._streams is not None:
+                self._streams.release(instance)
+            self._assign()
 
     def _assign(self) -> None:
         while self._waiting:

@@ -157,6 +157,7 @@ class Ledger:
             operand.note_failure(task)
         if not task.is_active:
             self._give_back(task)
+            task.withdraw()
             for producer in task.producers or ():
                 producer.give_up()
             if task.line is not None:

@@ -1,7 +1,7 @@
 """Which device runs a task."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import ArgumentError
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
+
+Load = Callable[["Device"], int]
 
 
 def only_choice(dispatcher: "Dispatcher", arguments: Iterable[Any], asked: "Device | None" = None) -> "Device | None":
@@ -37,8 +39,11 @@ def only_choice(dispatcher: "Dispatcher", arguments: Iterable[Any], asked: "Devi
     return choices[next(dispatcher.turns) % len(choices)] if tied else asked
 
 
-def place(task: "Task") -> "Device":
-    """Where most of its data is. Data pulls its writers, but only its first reader: the others get replicas."""
+def place(task: "Task", load: Load | None = None) -> "Device":
+    """Where most of its data is. Data pulls its writers, but only its first reader: the others get replicas.
+
+    `load` is for a task that does not wait for the streams of kernels.
+    """
     weights: Counter[Device] = Counter()
     for argument, mode in zip(task.arguments, task.modes, strict=True):
         if isinstance(argument, Copies):
@@ -47,14 +52,15 @@ def place(task: "Task") -> "Device":
             argument._pulls = mode != READ
     if weights:
         most = max(weights.values())
-        return in_turn(task, [device for device, weight in weights.items() if weight == most])
-    for producer in reversed(task.producers or ()):
+        return in_turn(task, [device for device, weight in weights.items() if weight == most], load)
+    follows_producer = load is None or any(isinstance(argument, Copies) for argument in task.arguments)
+    for producer in reversed(task.producers or ()) if follows_producer else ():
         if producer.device is not None and not producer.ended:
             return producer.device
-    return in_turn(task)
+    return in_turn(task, (), load)
 
 
-def in_turn(task: "Task", choices: Sequence["Device"] = ()) -> "Device":
+def in_turn(task: "Task", choices: Sequence["Device"] = (), load: Load | None = None) -> "Device":
     """Passes over devices that are backed up, or too small, while another is not."""
     if len(choices) == 1:
         return choices[0]
@@ -63,5 +69,5 @@ def in_turn(task: "Task", choices: Sequence["Device"] = ()) -> "Device":
     needed = sum(getattr(argument, "nbytes", 0) for argument in task.arguments)
     return min(
         (*choices[first:], *choices[:first]),
-        key=lambda device: (needed > device.memory.pool.limit, device.computes.is_backed_up),
+        key=lambda device: (needed > device.memory.pool.limit, load(device) if load else device.computes.is_backed_up),
     )

@@ -157,7 +157,7 @@ class Batch(FunctionTask):
         self._stack, self._calls = stack, calls
         self._outcomes: list[Any] = []
         self._moved = [0, 0]  # bytes, to the device and back
-        self.modes, self.torch_modes = [], calls[0].torch_modes
+        self.torch_modes = calls[0].torch_modes
         for call in calls:
             call.line = self
 

@@ -160,6 +160,15 @@ class Task:
         else:
             earlier.followers.append(self)
 
+    def unfollow(self, earlier: "Task") -> None:
+        """Undoes one `follow` that needed no output, of a task that has not started."""
+        assert self.producers is not None and earlier.followers is not None
+        self.producers.remove(earlier)
+        earlier.followers.remove(self)
+        self.waiting -= 1
+        if not self.waiting:
+            self.dispatcher.ledger.resume(self)
+
     def outwait_producers(self) -> bool:
         """Waits for the end of predecessors that released it when they were sent. False if none is left."""
         for producer in self.producers or ():
@@ -180,6 +189,9 @@ class Task:
 
     def trust_the_caller(self) -> None:
         """Called when the caller's stream is about to wait for it, so that later writes in that stream are in order."""
+
+    def withdraw(self) -> None:
+        """Called when it has failed before it started."""
 
     def give_up(self) -> None:
         """Called when it is cancelled, or a follower has failed. A task that exists only to wait can stop."""

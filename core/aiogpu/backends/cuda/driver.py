@@ -80,7 +80,7 @@ class Context:
         self.allocations = self.take_stream()  # Nothing else enters it, so to wait for it takes no time.
         self.samples = self.take_stream()  # for a few bytes of the caller's arrays
         # Its work is ordered with the default stream's, but unlike that, waits for no other blocking stream.
-        self.beside_default = self.take_stream(blocking=True)
+        self.blocking_stream = self.take_stream(blocking=True)
 
     def __enter__(self) -> None:
         call(cu.cuCtxPushCurrent, self.handle)

@@ -16,13 +16,12 @@ from cuda.bindings import driver as cu
 
 from aiogpu.backends.cuda.driver import call
 from aiogpu.containers import leaves
-from aiogpu.errors import ArgumentError
 
 _PIECE = 1 << 20  # bytes
 
 
 class EscapeCheck:
-    """Inside its block, capture the function on `stand_ins`, with its temporaries from `pool`."""
+    """In its block, capture the function on `stand_ins`, with temporaries from `pool`. Then see `has_escaped`."""
 
     def __init__(self, stream: Any, function: Callable[..., object], values: Sequence[Any]) -> None:
         import cupy
@@ -40,16 +39,11 @@ class EscapeCheck:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         # A free waits for every stream. To synchronise the device would too, but would void other threads' captures.
         call(cu.cuMemFree, call(cu.cuMemAlloc, 1))
-        has_escaped = any(self._checksum(address, nbytes) != before for address, nbytes, _, before in self._watched)
+        self.has_escaped = any(self._checksum(at, nbytes) != before for at, nbytes, _, before in self._watched)
         del self.pool, self.stand_ins, self._watched  # Freed here, and not by the collector on the loop's thread.
-        if has_escaped and kind is None:
-            raise ArgumentError(
-                "some of its GPU work went to another stream, and so would not repeat; "
-                "launch it in the current one, which is cupy.cuda.get_current_stream()"
-            )
 
     def _allocate(self, nbytes: int) -> Any:
         """Memory whose 64-bit words are 0 or 1 at random, which escaped work can use even as indices."""

@@ -35,7 +35,7 @@ def stream_behind(stream: Any, context: Context) -> Any:
     Work in the default stream would also wait for every function's stream, and make each of them wait in turn.
     """
     is_shared = int(stream) == _LEGACY and any(queue.is_busy() for queue in context.function_queues.copy())
-    return context.beside_default if is_shared else stream
+    return context.blocking_stream if is_shared else stream
 
 
 def mark_foreign(handle: int, ordinal: int) -> Marker | None:

@@ -19,6 +19,7 @@ from aiogpu.functions import check_returned
 from aiogpu.libraries import imported
 
 _CAPTURE_ATTEMPTS = 20
+_ESCAPE_ATTEMPTS = 5  # Another job may be writing an array that the function holds.
 _INVALIDATED = re.compile("capture_?invalidated", re.IGNORECASE)
 _CONDITIONAL = cu.CUgraphConditionalNodeType
 
@@ -80,10 +81,18 @@ class CudaGraphBuilder:
         with contextlib.ExitStack() as stack:
             stack.callback(cu.cuGraphDestroy, child := self._capture(function, values, pool))
             # The real capture comes first, so that it holds any work that the function does only at its first call.
-            queue = stack.enter_context(contextlib.closing(CudaQueue(self._context, set())))
-            with self._context, EscapeCheck(queue.stream, function, values) as check:
-                cu.cuGraphDestroy(self._capture(function, check.stand_ins, check.pool))
+            if all(self._escapes(function, values) for _ in range(_ESCAPE_ATTEMPTS)):
+                raise ArgumentError(
+                    "some of its GPU work went to another stream, and so would not repeat; "
+                    "launch it in the current one, which is cupy.cuda.get_current_stream()"
+                )
             return self._context.call(cu.cuGraphAddChildGraphNode, self._graph, list(after) or None, len(after), child)
+
+    def _escapes(self, function: Callable[..., object], values: Sequence[Any]) -> bool:
+        with contextlib.closing(CudaQueue(self._context, set())) as queue, self._context:
+            with EscapeCheck(queue.stream, function, values) as check:
+                cu.cuGraphDestroy(self._capture(function, check.stand_ins, check.pool))
+            return check.has_escaped
 
     def _capture(self, function: Callable[..., object], values: Sequence[Any], pool: Any) -> Any:
         for _ in range(_CAPTURE_ATTEMPTS - 1):

@@ -1,0 +1,142 @@
+"""How a Python function's job takes its arguments, and the arrays inside their containers."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from aiogpu.arguments import Access, Out, refuse_mask
+from aiogpu.containers import is_container, leaves, replaced
+from aiogpu.errors import ArgumentError
+from aiogpu.functions import Function, identity
+from aiogpu.memory.data import Data
+from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.foreign import GpuArray, adopt, is_array, is_jax_array
+from aiogpu.memory.operands import Contained, HostArray
+from aiogpu.ordering import READ, READ_WRITE
+from aiogpu.tasks.call import Call
+from aiogpu.tasks.task import Task
+
+_REPLACED = (Access, Data, Out)  # These mean nothing to a function, so inside a container they make it a copy.
+
+
+class Placeholder:
+    """What stands in a container for the value of the argument at `position`."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+class FunctionArguments(Call):
+    """Its arguments are those that it was given, then those that placeholders stand for, and then those of `uses=`.
+
+    Any other array in a container stays where it is, so that the function gets the very container, and may add to it.
+    """
+
+    __slots__ = ("_containers", "_expected", "_is_taking_contents", "callable_id", "given", "passed")
+    is_function = True
+
+    def __init__(self, dispatcher: Any, recipient: Any, work: Any, arguments: list[Any]) -> None:
+        super().__init__(dispatcher, recipient, work, arguments)
+        self.operands, self.modes = [], []
+        self.callable_id = id(identity(work))
+        self.given = self.passed = len(arguments)  # without and with those of placeholders
+        self._containers: list[Any] = []
+        self._expected: list[Any] = []  # the arrays that must still be in them when it starts
+        self._is_taking_contents = False
+
+    def take(self) -> None:
+        contents: dict[int, tuple[Any, int]] = {}
+        if not isinstance(self.plan, Function):
+            self.plan = self._open(self.plan, contents)
+        elif self._open(self.plan.body, contents) is not self.plan.body:
+            raise ArgumentError(f"the partial of {self.label} holds Data or a wrapped array; pass that as an argument")
+        for position, argument in enumerate(self.arguments):  # The list grows meanwhile.
+            self.arguments[position], mode = self._take_passed(self._open(argument, contents))
+            self.modes.append(mode)
+        self.passed, self._is_taking_contents = len(self.arguments), True
+        for array, mode in contents.values():
+            self._take_contained(array, mode)
+        self._is_taking_contents = False
+
+    def _open(self, argument: Any, contents: dict[int, tuple[Any, int]]) -> Any:
+        """If it is a container, wrapped or not, adds its arrays to `contents`, and returns the function's container."""
+        container, mode = argument if type(argument) is Access else (argument, READ_WRITE)
+        if not is_container(container):
+            return argument
+
+        def placeholder_for(leaf: Any) -> Any:
+            if type(leaf) not in _REPLACED:
+                return leaf
+            self.arguments.append(Access(leaf, mode) if type(leaf) is Data else leaf)
+            return Placeholder(len(self.arguments) - 1)
+
+        found = [*leaves(container)]
+        if any(type(leaf) in _REPLACED for leaf in found):
+            container = replaced(container, placeholder_for)
+        if arrays := [*filter(_needs_order, found)]:
+            self._containers.append(container)
+        for array in arrays:
+            contents[id(array)] = array, mode | contents.get(id(array), (None, 0))[1]
+        return container
+
+    def _take_passed(self, argument: Any) -> tuple[Any, int]:
+        array, mode = argument if type(argument) is Access else (argument, READ)
+        if not is_jax_array(array):
+            return self.try_capture(argument, READ_WRITE)
+        if mode != READ:
+            self.dispatcher.ledger.doom(self, ArgumentError("a JAX array cannot be written; return a new one"))
+        return array, READ  # Nothing can change it, and JAX orders its own work.
+
+    def _take_contained(self, array: Any, mode: int) -> None:
+        refuse_mask(array, "given to a function")
+        try:
+            adopted = array if isinstance(array, np.ndarray) else adopt(array)
+        except ArgumentError:
+            return  # It is of a kind that no other job can take either, such as a sparse tensor.
+        operand: DeviceArray | Contained
+        if isinstance(adopted, GpuArray):
+            operand = DeviceArray(adopted, mode if adopted.is_writable else READ)
+            self.hold_given(operand, array, is_declared=False)
+            operand.watch(self)
+            if self.device is None:
+                with contextlib.suppress(ArgumentError):  # A container may hold arrays of several GPUs.
+                    self.tie_to(operand)
+        else:
+            self.hold_given(operand := Contained(np.asarray(adopted), mode), array, is_declared=False)
+        if not operand.has_pending_writer:  # An earlier job that was given it may well take it out.
+            self._expected.append(array)
+
+    def follow(self, earlier: Task, needs_output: int) -> None:
+        """What calls of one callable share in a container, such as weights, is its state, and passes on no failure."""
+        is_state = self._is_taking_contents and getattr(earlier, "callable_id", None) == self.callable_id
+        super().follow(earlier, False if is_state else needs_output)
+
+    def alias_copies(self) -> None:
+        """As `alias`, but linear in a container's arrays. A copy of one of them fails the job only if it is written."""
+        copied = [operand for operand in self.operands or () if operand.is_copied]
+        self.alias(copied)
+        for operand in self.operands or () if copied else ():
+            if type(operand) is Contained:
+                for copy in copied:
+                    if type(copy) is HostArray and copy.extent().overlaps(operand.extent()):
+                        copy.target, copy.label = None, "an argument that is also in a container"
+            elif not operand.is_copied:
+                self.alias([*copied, operand])
+
+    def check_unchanged(self) -> None:
+        """Just before it starts. From then on, a change counts as its own."""
+        for operand in self.operands or ():
+            operand.check_unchanged(self.label)
+        if self._expected and not {*map(id, leaves(self._containers))}.issuperset(map(id, self._expected)):
+            advice = "await the job first, or pass a copy"
+            raise ArgumentError(f"an array was taken out of a container while {self.label} held it; {advice}")
+
+    def forget(self) -> None:
+        self._containers, self._expected = [], []
+
+
+def _needs_order(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return not leaf.dtype.hasobject
+    return is_array(leaf) and type(leaf) is not Data and not is_jax_array(leaf)

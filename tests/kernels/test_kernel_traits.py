@@ -1,6 +1,7 @@
 """What is read from each compiler's output: barriers that threads may miss, polling, and variables."""
 
 import shutil
+from unittest import mock
 
 import pytest
 from kernel_toolchains import host, nvrtc
@@ -9,9 +10,11 @@ from aiogpu import CompileError, Kernel
 from aiogpu.backends.cpu import HostToolchain
 from aiogpu.kernels.program import build, obeys_position_macros
 from aiogpu.kernels.units import own_file
+from aiogpu.kernels.variables import SharedModules
 
 APART = "__device__ __noinline__ __attribute__((noinline))"
 GROUPS = "#include <cooperative_groups.h>\nnamespace cg = cooperative_groups;"
+SHAPES = "struct A { __device__ virtual int f() { return 1; } }; struct B : A { __device__ int f() { return %s; } };"
 STEP = "s[t] = y[t]; __syncthreads(); y[t] += s[63 - t];"
 
 
@@ -109,6 +112,10 @@ POLLING = {
     "a fence": "*y = 1; __threadfence_system();",
     "an atomic of the system": "atomicAdd_system(y, 1);",
     "a loop on an atomic": "for (;;) if (atomicOr(y, 0)) break;",
+    "one thread for its block": "do { __syncthreads(); if (!t) *s = atomicOr(y, 0); __syncthreads(); } while (!*s);",
+    "one thread that sets a flag": """*s = 0; __syncthreads();
+        while (!*s) { __syncthreads(); if (!t && atomicOr(y, 0)) *s = 1; __syncthreads(); }""",
+    "a block's vote": "while (!__syncthreads_or(!t && atomicOr(y, 0))) {}",
     "a header of ours": "#include <aiogpu/resident.cuh>\n @ *y = aiogpu::is_torn_down((aiogpu::Signal)x);",
     "shared memory or an argument": f"{APART} int f(volatile int* p) {{ return *p; }} @ s[t] = n; *y = f(s) + f(y);",
 }
@@ -119,6 +126,10 @@ NOT_POLLING = {
     "the stack and a variable": "__device__ volatile int v; @ volatile int a = n; *y = a + v + __fmul_rn(t, n);",
     "a grid's barrier": f"{GROUPS} @ cg::this_grid().sync();",
     "a histogram": "for (int i = t; i < n; i += 64) y[atomicAdd(y + x[i], 1)] = i;",
+    "room for each tile": """for (int i = t; i < n; i += 64) {
+        __syncthreads(); if (!t) *s = 0; __syncthreads(); int mine = x[i] ? atomicAdd(s, 1) : -1; __syncthreads();
+        if (!t && *s) s[1] = atomicAdd(y, *s); __syncthreads(); if (mine >= 0) y[s[1] + mine] = i; }""",
+    "no loop": "s[t] = x[t]; __syncthreads(); if (s[n]) s[t] = atomicAdd(y, 1); __syncthreads(); y[t] = s[1];",
     "compare-and-swap": "for (int old = *y, was = ~old; old != was;) was = old, old = atomicCAS(y, was, was * n);",
 }
 
@@ -132,6 +143,10 @@ WRITTEN = {
     "in a call": f"__device__ int v[4]; {APART} void f(int* p) {{ ++*p; }} @ f(v + t); f(y);",
     "through a result": f"__device__ int v; {APART} int* f(int* y) {{ return *y ? &v : y; }} @ *f(y) = 1;",
     "through a pointer's initial value": "__device__ int v; __device__ int* p = &v; @ *p = 1;",
+    "through a table of pointers": "static __device__ int v[4]; __device__ int* p[] = {v + 1, v + 3}; @ *p[n] = 1;",
+    "through a constant pointer": "__device__ int v[2]; __constant__ int* p[] = {v, v + 1}; @ *p[n] = 1;",
+    "by a virtual function": f"__device__ int v; {SHAPES % 'v++'} @ A a; B b; *y = (n ? &a : &b)->f();",
+    "by a constructor": f"__device__ int v; struct S {{ {APART} S(int* p) {{ *p = 1; }} }}; @ S a(&v), b(y);",
     "through a stored pointer": "__device__ int v; @ *(int**)y = &v;",
     "by another kernel": "__device__ int v; __global__ void other() { v++; } @ *y = v;",
     "by a static kernel": "static __device__ int v; static __global__ void other(int* y) { v = *y; } @ *y = v;",
@@ -142,6 +157,10 @@ WRITTEN = {
 NOT_WRITTEN = {
     "a table": "__device__ int v[4] = {1, 2, 3}; @ for (int* p = v; p < v + n; p++) *y += *p;",
     "in a callee": f"__device__ int v[4]; {APART} int f(const int* p) {{ return *p; }} @ *y = f(v + t) + f(x);",
+    "the source of a copy": "__device__ int v[99] = {1}; @ memcpy(y, v, n);",
+    "a table of functions": """__device__ int f() { return 1; } __device__ int g() { return 2; }
+        __device__ int (*table[])() = {f, g}; @ *y = table[n]();""",
+    "beside strings": '__device__ const char* w[] = {"a", "b"}; __device__ int v[] = {1, 2}; @ printf(w[n], v[t]);',
     "another kernel's own": "__global__ void other(int* y) { static int v; *y = v++; } @ *y = 1;",
     "constants and literals": '__constant__ int c[4]; @ printf("%f", sinf(c[t]));',
 }
@@ -170,6 +189,16 @@ def test_a_variable_has_one_name_in_every_process():
     assert variable.name == "_ZN1aE"
 
 
+def test_instances_of_a_template_may_each_have_the_virtual_tables():
+    source = SHAPES % 2 + "template <int N> __global__ void k(int* y) { A a; B b; *y = (*y > N ? &a : &b)->f(); }"
+    shared = SharedModules()
+    for name in ("k<0>", "k<1>"):
+        program = build(Kernel(source, name), nvrtc(), batched=False)
+        assert program.variables
+        shared.load(name, program, mock.Mock())
+    assert len(shared.modules) == 2
+
+
 def test_a_librarys_inline_ptx_knows_a_threads_position():
     assert not obeys_position_macros(kernel_of("#include <cuda/ptx>\n @ *y = cuda::ptx::get_sreg_laneid();"), nvrtc())
 
@@ -177,3 +206,13 @@ def test_a_librarys_inline_ptx_knows_a_threads_position():
 def test_a_parameter_that_only_looks_const_is_refused(toolchain):
     with pytest.raises(CompileError, match=r"seems only to read parameter 0.* int\*"):
         build(Kernel("#define const\n__global__ void k(const int* y) { *y = 1; }"), toolchain, batched=False)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="g++ is not installed")
+def test_a_dump_that_could_not_be_written_is_no_verdict(monkeypatch, tmp_path):
+    monkeypatch.setenv("CXX", f"g++ -fdump-tree-cfg={tmp_path}/later/dump")
+    kernel, toolchain = kernel_of("y[t] = 1;"), HostToolchain()
+    with pytest.raises(CompileError, match="could not open dump file"):
+        obeys_position_macros(kernel, toolchain)
+    (tmp_path / "later").mkdir()
+    assert obeys_position_macros(kernel, toolchain)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 _SECTION_TABLE = struct.Struct("<40xQ10xHHH")
 _SECTION = struct.Struct("<I4xQ8xQQ")
 _SYMBOL = struct.Struct("<IBxHQQ")
+_RELOCATION = struct.Struct("<12xI8x")
 _THREAD_LOCAL = 0x400
 _OBJECT_TYPES = (1, 6)  # ordinary and thread-local
 
@@ -20,7 +21,7 @@ class Section(NamedTuple):
 
 
 class Symbol(NamedTuple):
-    """A data object that the file defines."""
+    """Where the file defines something."""
 
     section: str
     address: int
@@ -37,13 +38,16 @@ def sections(file: bytes) -> Iterator[Section]:
 
 def objects(file: bytes) -> dict[str, Symbol]:
     """By name, the local ones included."""
+    return {name: symbol for name, kind, symbol in _symbols(file) if kind in _OBJECT_TYPES and symbol.section}
+
+
+def _symbols(file: bytes) -> Iterator[tuple[str, int, Symbol]]:
+    """Each with its name and type. One that the file does not define has no section."""
     listed = list(sections(file))
     table, names = (next(each for each in listed if each.name == name) for name in (".symtab", ".strtab"))
-    return {
-        _string(file, names.start + name): Symbol(listed[index].name, address, size)
-        for name, info, index, address, size in _SYMBOL.iter_unpack(file[table.start : table.start + table.size])
-        if info & 0xF in _OBJECT_TYPES and 0 < index < len(listed)
-    }
+    for name, info, index, address, size in _SYMBOL.iter_unpack(file[table.start : table.start + table.size]):
+        section = listed[index].name if index < len(listed) else ""
+        yield _string(file, names.start + name), info & 0xF, Symbol(section, address, size)
 
 
 def _string(file: bytes, start: int) -> str:
@@ -70,10 +74,15 @@ def code_digest(file: bytes) -> bytes:
     return hashlib.sha256(b"".join(code)).digest()
 
 
-def has_pointers_in_data(file: bytes) -> bool:
-    """Whether an initial value of an object file is an address, other than those that the unit exports."""
-    names = (section.name for section in sections(file))
-    return any(name.startswith((".rela.data", ".rela.aiogpu")) and "aiogpu_symbol_" not in name for name in names)
+def sections_in_data(file: bytes) -> set[str]:
+    """Those that initial values of an object file point into, other than the addresses that the unit exports."""
+    targets = [symbol.section for _, _, symbol in _symbols(file)]
+    return {
+        targets[index]
+        for name, _, start, size in sections(file)
+        if name.startswith((".rela.data", ".rela.aiogpu")) and "aiogpu_symbol_" not in name
+        for (index,) in _RELOCATION.iter_unpack(file[start : start + size])
+    }
 
 
 def words(file: bytes, name: str) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 Names = tuple[str, ...]
 Node = TypeVar("Node", bound=Hashable)
+Other = TypeVar("Other")
 
 
 class Op(enum.Enum):
@@ -110,7 +111,7 @@ def result_of(function: str) -> str:
     return f"{function} returns"
 
 
-def graph_of(edges: Iterable[tuple[Node, Node]]) -> dict[Node, list[Node]]:
+def graph_of(edges: Iterable[tuple[Node, Other]]) -> dict[Node, list[Other]]:
     graph = defaultdict(list)
     for start, end in edges:
         graph[start].append(end)
@@ -127,3 +128,35 @@ def closure(roots: Iterable[Node], graph: Mapping[Node, Iterable[Node]]) -> set[
                 reached.add(node)
                 unvisited.append(node)
     return reached
+
+
+def postorder(roots: Iterable[Node], graph: Mapping[Node, Iterable[Node]]) -> list[Node]:
+    """The same nodes as `closure`, in the order in which a depth-first search leaves them."""
+    left: list[Node] = []
+    path: list[Node] = []
+    seen, choices = set[Node](), [iter(roots)]
+    while choices:
+        for node in choices[-1]:
+            if node not in seen:
+                seen.add(node)
+                path.append(node)
+                choices.append(iter(graph.get(node, ())))
+                break
+        else:
+            choices.pop()
+            if path:
+                left.append(path.pop())
+    return left
+
+
+def cycles(edges: Collection[tuple[Node, Node]]) -> dict[Node, Node]:
+    """For each node on a cycle, one that stands for its strongly connected component. It is Kosaraju's algorithm."""
+    forward, backward = graph_of(edges), graph_of((end, start) for start, end in edges)
+    components: dict[Node, Node] = {}
+    for root in reversed(postorder(forward, forward)):
+        unvisited = [root]
+        while unvisited:
+            if (node := unvisited.pop()) not in components:
+                components[node] = root
+                unvisited += backward.get(node, ())
+    return {start: components[start] for start, end in edges if components[start] == components[end]}

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from aiogpu.backends.ir import Code, Instruction, Names, Op, closure, graph_of
-from aiogpu.backends.uniformity import Dependences
+from aiogpu.backends.ir import Code, Instruction, Names, Op, closure, cycles, graph_of
+from aiogpu.backends.uniformity import Dependences, Edge, stored
 
 _CARRIES_AN_ADDRESS = (Op.COMPUTE, Op.SELECT)
 
@@ -33,10 +33,12 @@ def polls(code: Code) -> bool:
         return True
     accesses = [each for each in code.instructions() if each.is_volatile]
     if any(each.op is Op.ATOMIC and code.names.intersection(each.targets) for each in code.instructions()):
-        flows = graph_of(_flows(code))
+        shared = list(_between_threads(code))
+        repeated = list(Dependences(code).repeated_atomics(shared))
         # One that computes its operand from its last result is an update by compare-and-swap.
-        repeated = Dependences(code).repeated_atomics()
-        accesses += (each for each in repeated if closure(each.targets, flows).isdisjoint(each.sources))
+        operands = [(source, target) for each in repeated for source in each.sources for target in each.targets]
+        updated = cycles([*_flows(code), *shared, *operands]) if repeated else {}
+        accesses += (each for each in repeated if updated.keys().isdisjoint(each.targets))
     return bool(_outside(code, accesses))
 
 
@@ -58,6 +60,21 @@ def _flows(code: Code) -> Iterator[tuple[str, str]]:
             yield from ((source, target) for source in each.sources for target in each.targets)
 
 
+def _between_threads(code: Code) -> Iterator[Edge]:
+    """The ways of a value through a barrier's vote, or through an object: back along one address, and out along any."""
+    yield from ((stored(name), ("loaded", name)) for name in code.objects)
+    for source, target in _flows(code):
+        yield stored(target), stored(source)
+        yield ("loaded", source), ("loaded", target)
+    for each in code.instructions():
+        if each.op is Op.STORE:
+            yield from ((source, stored(name)) for source in each.sources for name in each.address)
+        elif each.op is Op.LOAD:
+            yield from ((("loaded", name), target) for name in each.address for target in each.targets)
+        elif each.op is Op.BARRIER:
+            yield from ((source, target) for source in each.sources for target in each.targets)
+
+
 def _outside(code: Code, accesses: list[Instruction]) -> list[Instruction]:
     """Those that may touch memory other than the module's own variables, shared memory and stack."""
     if not accesses:
@@ -70,6 +87,10 @@ def _outside(code: Code, accesses: list[Instruction]) -> list[Instruction]:
         elif each.op is not Op.CALL:
             rules += ((each.sources if each.op is Op.COMPUTE else (), target) for target in each.targets)
     inside = closure(code.objects, graph_of(_flows(code)))
-    while refuted := {target for sources, target in rules if target in inside and inside.isdisjoint(sources)}:
-        inside -= refuted
+    readers = graph_of((source, (sources, target)) for sources, target in rules for source in sources)
+    while rules:
+        sources, target = rules.pop()
+        if target in inside and inside.isdisjoint(sources):
+            inside.remove(target)
+            rules += readers.get(target, ())
     return [each for each in accesses if inside.isdisjoint(each.address)]

@@ -4,15 +4,17 @@ A thread that skips a barrier and ends counts as having reached it, but only if 
 goes on to the next step, so a kernel can only be fused if all its barriers are in uniform control flow.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from aiogpu.backends.ir import Code, Function, Instruction, Op, closure, graph_of, result_of
+from aiogpu.backends.ir import Code, Function, Instruction, Op, closure, cycles, graph_of, postorder, result_of
 
 _ENDS = (Op.BRANCH, Op.RETURN, Op.EXIT, Op.TRAP)
 _DIVERGES = (Op.ATOMIC, Op.WARP, Op.UNKNOWN)
 _CALLED, _END = -2, -1  # the blocks ahead of a function, and after every return
 _DOUBT = "doubt"
+
+Edge = tuple[Hashable, Hashable]
 
 
 class _Block(NamedTuple):
@@ -28,24 +30,27 @@ class Dependences:
     def __init__(self, code: Code) -> None:
         self._code = code
         self._placed: list[tuple[Instruction, _Block]] = []
-        edges: list[tuple[Hashable, Hashable]] = [*code.transfers()]
+        self._edges: list[Edge] = [*code.transfers()]
         for name, function in code.functions.items():
-            edges += self._edges(name, function)
-        self._graph = graph_of(edges)
+            self._edges += self._edges_in(name, function)
 
     def has_divergent_barrier(self) -> bool:
         """Or a warp operation. All threads are taken to load one value from one address, unless it is volatile."""
         results = (each.targets for each, _ in self._placed if each.op in _DIVERGES or each.is_volatile)
-        divergent = closure(self._code.per_thread.union([_DOUBT], *results), self._graph)
+        divergent = closure(self._code.per_thread.union([_DOUBT], *results), graph_of(self._edges))
         return any(each.op in (Op.BARRIER, Op.WARP) and block in divergent for each, block in self._placed)
 
-    def repeated_atomics(self) -> Iterator[Instruction]:
-        """Those whose result decides whether they run again."""
+    def repeated_atomics(self, shared: Iterable[Edge]) -> Iterator[Instruction]:
+        """Those in a loop whose result decides whether they run again. `shared` are the ways to other threads."""
+        control = [edge for edge in self._edges if not any(isinstance(node, str) for node in edge)]
+        stores = [(block, stored(name)) for each, block in self._placed if each.op is Op.STORE for name in each.address]
+        in_loops, components = closure(cycles(control), graph_of(control)), cycles([*self._edges, *shared, *stores])
         for each, block in self._placed:
-            if each.op is Op.ATOMIC and block in closure(each.targets, self._graph):
+            is_candidate = each.op is Op.ATOMIC and block in in_loops and block in components
+            if is_candidate and components[block] in map(components.get, each.targets):
                 yield each
 
-    def _edges(self, name: str, function: Function) -> Iterator[tuple[Hashable, Hashable]]:
+    def _edges_in(self, name: str, function: Function) -> Iterator[Edge]:
         blocks = _split(function)
         numbers = {block[0].labels[0]: n for n, block in enumerate(blocks) if block[0].op is Op.LABEL}
         successors = [_successors(blocks, n, numbers) for n in range(len(blocks))]
@@ -81,6 +86,11 @@ class Dependences:
                 yield from ((cause, target) for cause in causes for target in each.targets)
 
 
+def stored(address: str) -> Hashable:
+    """A node that stands for what is stored there."""
+    return "stored", address
+
+
 def _split(function: Function) -> list[list[Instruction]]:
     blocks: list[list[Instruction]] = []
     for each in (*function.instructions, Instruction(Op.RETURN)):
@@ -101,15 +111,7 @@ def _successors(blocks: list[list[Instruction]], number: int, numbers: dict[str,
 def _post_dominators(successors: list[list[int]]) -> dict[int, int]:
     """The immediate one of each block that can reach the end, by the algorithm of Cooper, Harvey and Kennedy."""
     predecessors = graph_of((after, number) for number, each in enumerate(successors) for after in each)
-    ranks: dict[int, int] = {}  # in postorder, from the end backwards
-    path, seen = [(_END, iter(predecessors[_END]))], {_END}
-    while path:
-        if (number := next((each for each in path[-1][1] if each not in seen), None)) is None:
-            ranks[path.pop()[0]] = len(ranks)
-        else:
-            seen.add(number)
-            path.append((number, iter(predecessors[number])))
-
+    ranks = {number: rank for rank, number in enumerate(postorder([_END], predecessors))}
     dominators, has_changed = {_END: _END}, True
     while has_changed:
         has_changed = False

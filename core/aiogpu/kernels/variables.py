@@ -9,6 +9,8 @@ from aiogpu.kernels.program import Entries, Program
 
 Values = Mapping[str, bytes]  # by name
 
+_VIRTUAL_TABLE = "_ZTV"  # Objects point to it, so it counts as written, but it never changes and may have copies.
+
 
 class _Instance(NamedTuple):
     """A variable, the module that holds it, and the kernel for which that was loaded."""
@@ -30,7 +32,8 @@ class SharedModules:
         instances = {each.name: _Instance(each, program.image, label) for each in program.variables}
         for name, new in instances.items():
             old = self._instances.get(name, new)
-            if old.image != new.image and (old.variable.is_written or new.variable.is_written):
+            is_written = old.variable.is_written or new.variable.is_written
+            if old.image != new.image and is_written and not name.startswith(_VIRTUAL_TABLE):
                 raise CompileError(
                     f"{label} and {old.label} use the variable {name}, but were compiled apart and cannot share it; "
                     "declare both in the source, as in `template __global__ void k<float>(float*);`"

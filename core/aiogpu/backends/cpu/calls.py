@@ -22,6 +22,8 @@ def call(callee: str, targets: Names, arguments: Names, functions: Collection[st
         return Instruction(Op.ATOMIC, targets, arguments[1:], arguments[:1])
     if callee == "aiogpu_dynamic_shared_address":
         return Instruction(Op.COMPUTE, targets, (DYNAMIC_SHARED,))
+    if callee.removeprefix("__builtin_") in ("memcpy", "memmove"):  # It only reads through its second argument.
+        return Instruction(Op.UNKNOWN, targets, arguments[:1])
     if callee in functions or callee.startswith("_Z"):  # With no body, it is an alias of one that has.
         return Instruction(Op.CALL, targets, arguments, (callee,))
     return Instruction(_RUNTIME.get(callee, Op.UNKNOWN), targets, (callee, *arguments))

@@ -14,8 +14,11 @@ from typing import NamedTuple
 from aiogpu.backends.interface import SourceError
 from aiogpu.errors import CompileError
 
-# An error at a place in the source. A full disk is a "fatal error", and a crash an "internal compiler error".
-_DIAGNOSTIC = re.compile(r"^.*:\d+: (?:error: |fatal error: .*(?:file not found|No such file))", re.MULTILINE)
+# An error at a place in the source. A full disk is a "fatal error", unless g++ meets it as it opens its dump, and a
+# crash is an "internal compiler error".
+_DIAGNOSTIC = re.compile(
+    r"^.*:\d+: (?:error: (?!could not open dump file)|fatal error: .*(?:file not found|No such file))", re.MULTILINE
+)
 
 
 class Compiler(NamedTuple):

@@ -152,8 +152,10 @@ def _read_ir(folder: Path, object_file: bytes, unit: Unit) -> Code:
     code.per_thread.add(calls.THREAD_INDEX)
     callees = {each.address[0] for each in code.instructions() if each.op is Op.CALL}
     has_aliases = any(" " not in name for name in callees - code.functions.keys())
-    if has_aliases or elf.has_pointers_in_data(object_file):  # Neither says to what it refers.
-        code.in_data = {*code.functions, *elf.objects(object_file)}
+    pointed_to = elf.sections_in_data(object_file)
+    code.in_data = {name for name, each in elf.objects(object_file).items() if each.section in pointed_to}
+    if has_aliases or pointed_to:  # Neither says which function it means.
+        code.in_data.update(code.functions)
     return code
 
 

@@ -1,10 +1,12 @@
-"""An app whose worker can be made to fail at storing, or to hang as it starts."""
+"""An app whose worker can be made to fail at storing or at a handover, or to hang as it starts."""
 
 import os
 import time
 
 import aiogpu
 from aiogpu.memory.data import Data
+from aiogpu_service.worker import handover
+from aiogpu_service.worker.snapshot import SnapshotWriter
 
 if os.environ.get("FLAKY_APP_HANGS"):
     time.sleep(60)
@@ -20,3 +22,15 @@ def fail_next_store(method):
         raise aiogpu.OutOfMemoryError("on purpose")
 
     setattr(Data, method, fail)
+
+
+@aiogpu.function
+def spoil_next_snapshot(mishap):
+    """It goes wrong once its file is there."""
+    write = SnapshotWriter.write
+
+    def spoilt(*arguments):
+        write(*arguments)
+        {"fail": lambda: os.close(-1), "hang": lambda: time.sleep(60), "die": lambda: os._exit(1)}[mishap]()
+
+    SnapshotWriter.write, handover._STALL_TIME = spoilt, 0.2

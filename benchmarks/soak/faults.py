@@ -1,4 +1,4 @@
-"""Three ways to lose the worker."""
+"""Three ways to have the worker replaced."""
 
 import asyncio
 from typing import Any
@@ -24,7 +24,8 @@ async def null_write(server: Server) -> None:
 
 
 async def overrun(server: Server) -> None:
-    await _guilty(server, JobTimeoutError, tick, out(1, "uint32"), 0, 4000 * MILLISECOND, timeout=0.05)
+    """It ends in a handover, which excuses no error."""
+    await _guilty(server, JobTimeoutError, tick, out(1, "uint32"), 0, 30_000 * MILLISECOND, timeout=0.05)
 
 
 async def sigkill(server: Server) -> None:

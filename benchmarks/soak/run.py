@@ -99,7 +99,7 @@ class Soak:
         fault = next(self._faults)
         await asyncio.sleep(0.7 * (end - monotonic()) * self._fault_times.random())
         await victim.until_busy()
-        with self._record.faults.under_way():
+        with contextlib.nullcontext() if fault is faults.overrun else self._record.faults.under_way():
             await self._must(fault.__name__, lose_worker())
 
     async def _settle(self, find: Callable[[dict[str, Any]], dict[str, int]]) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from cluster_kit import await_nodes, nodes_of, serve, start_nodes
+from cluster_kit import WITH_A_DEVICE, await_nodes, nodes_of, serve, start_nodes
+from service_kit import doubling_graph, refused, spin, spinning
 
 from benchmarks.server_process import is_alive
 from serving import DEADLINE, Server, eventually
-from support import ON_GPU, inc
+from support import ON_GPU, inc, twice
 
 APP = """
 from pathlib import Path
@@ -185,3 +186,14 @@ def test_a_front_that_does_not_match_the_cluster(nodes, change, words):
 def test_without_the_flag_ray_is_never_imported():
     with Server(prelude="import sys; sys.modules['ray'] = None") as server:
         assert server.get("/readyz").status == 200
+
+
+def test_a_handover_keeps_what_a_nodes_worker_had():
+    with start_nodes(**WITH_A_DEVICE) as nodes, serve(nodes, max_run_time=1) as server:
+        kernel, data = server.kernel(spin), server.create("data", {"values": [1], "dtype": "float32"})
+        graph = server.create("graphs", doubling_graph(server.kernel(twice)))
+        assert server.post("/v1/jobs", spinning(kernel, 0, {"data": data})).status == 200
+        refused(server.post("/v1/jobs", spinning(kernel, 20)), 422, "JobTimeoutError")
+        assert server.get(f"/v1/data/{data}").body["values"] == [2]
+        assert server.post(f"/v1/graphs/{graph}/step", {"inputs": {"x": [1, 2, 3]}}).body["outputs"] == {"y": [2, 4, 6]}
+        assert server.get("/v1/status").body["restarts"] == 1

@@ -191,6 +191,7 @@ async def test_a_long_poll_does_not_hold_up_the_trial_of_a_suspect(connect):
     async with bystander.resident(graph) as resident:
         with pytest.raises(DataLostError):
             await asyncio.wait_for(resident.result_ready(wait=600), 30)
+    assert {type(each) for each in await asyncio.gather(*faults[:3], return_exceptions=True)} == {DeviceFaultError}
     for job in faults:
         assert job.cancel() or isinstance(job.exception(), DeviceFaultError)
 

@@ -60,6 +60,15 @@ class Engine(NamedTuple):
     start: Callable[[Queue], None]
 
 
+class DeviceRange(NamedTuple):
+    """Bytes of a device's memory, and what keeps them allocated."""
+
+    device: "Device"
+    address: int
+    nbytes: int
+    owner: object
+
+
 class _Duty(enum.IntFlag):
     START = 1
     PUBLISH = 2
@@ -118,6 +127,21 @@ class Premises:
         for slot, block in zip(copied, blocks, strict=True):
             self._inner[slot] = block.address
             await self._copy_constant(slot, block, task)
+
+    def memory(self) -> list[NDArray[Any] | DeviceRange]:
+        """All its arrays. Two residents of one graph list theirs in the same order."""
+        hosts = {array.ctypes.data for array in self.arrays.values()}
+        slots = (slot for slot in self._blueprint.slots if slot in self._inner and slot.nbytes)
+        ranges = (DeviceRange(self.device, self._inner[slot], slot.nbytes, self) for slot in slots)
+        return [*self.arrays.values(), *(each for each in ranges if each.address not in hosts)]
+
+    async def overwrite(self, contents: Sequence[NDArray[np.uint8]], task: "Task") -> None:
+        """Takes the bytes of another resident's `memory`."""
+        for target, source in zip(self.memory(), contents, strict=True):
+            if isinstance(target, DeviceRange):
+                await transfers.upload(self.device, target.address, source, self, task)
+            else:
+                await transfers.copy_on_host(self.device.dispatcher, target.reshape(-1).view(np.uint8), source)
 
     async def _copy_constant(self, slot: Slot, block: Block, task: "Task") -> None:
         """The resident has its own, so that jobs on the original neither wait for it nor change it."""

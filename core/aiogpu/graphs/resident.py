@@ -2,21 +2,21 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from time import perf_counter as clock
 from time import sleep
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.arguments import Layout
-from aiogpu.errors import BusyError, ClosedError
+from aiogpu.errors import ArgumentError, BusyError, ClosedError
 from aiogpu.graphs import signals
 from aiogpu.graphs.blueprint import Blueprint
 from aiogpu.graphs.buffers import Buffer, fetch
-from aiogpu.graphs.engines import Premises, Terms
+from aiogpu.graphs.engines import DeviceRange, Premises, Terms
 from aiogpu.graphs.graph import Graph, check_inputs
 from aiogpu.graphs.signals import DEVICE_READY, DONE, HOST_READY, LEFT, TEAR_DOWN, TIMES, TIMES_KEPT
 from aiogpu.graphs.tenancy import Tenancy
@@ -36,9 +36,18 @@ if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
 
 _NEVER = 2**64
+_LONGEST_WATCHED_LEASE = 1
 _LOOKS = (None,) * 32
 _FAULT_CHECK_INTERVAL = 0.02
 _STREAK = 0.0005  # the longest that steps run without a turn of the loop
+
+
+class ResidentState(NamedTuple):
+    """What lets a resident go on where one of the same graph, in another process, has left off."""
+
+    memory: Sequence[NDArray[np.uint8]]
+    counts: tuple[int, int, int]  # iterations that the host has asked for, that the device has, and that have ended
+    lifetime: float | None  # that remains
 
 
 class Resident:
@@ -59,6 +68,7 @@ class Resident:
         self._ports: dict[str, Any] = {name: slot.source for name, slot in self._blueprint.ports.items()}
         self._starting: asyncio.Future[Any] | None = None
         self._tenancy: Tenancy | None = None
+        self._premises: Callable[[], Premises | None] = lambda: None
         self._words = np.zeros(TIMES, np.uint64).data
         self._buffer_addresses: dict[str, Address] = {}
         self._raised = 0  # by the host
@@ -161,6 +171,7 @@ class Resident:
         if not self._asked_for():
             await self._until_ended(1)
         async with lock_for(self):
+            self._check_unpaused()
             await self._until_ended(self._asked_for())
             return await self._copy_outputs()
 
@@ -175,6 +186,7 @@ class Resident:
             async with lock_for(self):
                 while self._asked_for() > self._words[DONE]:
                     await self._until_ended(self._asked_for())
+                self._check_unpaused()
                 self._set_stepping(True)
                 try:
                     for name, array in zip(names, arrays, strict=True):
@@ -207,12 +219,12 @@ class Resident:
             "latency": {name: float(np.quantile(times, q)) if len(times) else None for name, q in quantiles.items()},
         }
 
-    def _start(self) -> asyncio.Future[Any]:
+    def _start(self, state: ResidentState | None = None) -> asyncio.Future[Any]:
         self._dispatcher.admit()
         blueprint, self._blueprint = self._blueprint, None
         if blueprint is None:
             raise ClosedError("the resident has been torn down")
-        routine = Routine(self._dispatcher, "a resident", lambda: self._move_in(blueprint, routine))
+        routine = Routine(self._dispatcher, "a resident", lambda: self._move_in(blueprint, routine, state))
         constants: list[Any] = [slot.source for slot in blueprint.slots if isinstance(slot.source, Data | GpuArray)]
         routine.operands = [DeviceArray(each, READ) for each in constants if isinstance(each, GpuArray)]
         routine.arguments = [each for each in constants if isinstance(each, Data)]
@@ -229,13 +241,22 @@ class Resident:
             data._order(routine, READ)
         return routine.enter_as_job()
 
-    async def _move_in(self, blueprint: Blueprint, routine: Routine) -> None:
+    async def _move_in(self, blueprint: Blueprint, routine: Routine, state: ResidentState | None) -> None:
         routine.device = device = routine.device or placement.in_turn(routine)
         terms = self._terms
+        if device.backend.has_watchdog and (terms.lease is None or terms.lease > _LONGEST_WATCHED_LEASE):
+            raise ArgumentError(
+                f"{device.name} has a watchdog that kills long kernels, so a resident there needs a lease of at most "
+                f"{_LONGEST_WATCHED_LEASE} s, got {terms.lease}"
+            )
         routine.prepared = True
         await blueprint.compile(device)
         premises = Premises(device, blueprint)
         await premises.furnish(routine)
+        if state is not None:
+            await premises.overwrite(state.memory, routine)
+            premises.words[[HOST_READY, DEVICE_READY, DONE]], self._raised = state.counts, state.counts[0]
+        self._premises = weakref.ref(premises)
         engine = await premises.choose_engine(terms.engine)
         self._engine = engine.name, engine.reason
         self._inputs, self._outputs = (
@@ -256,10 +277,24 @@ class Resident:
             return tenancy.abandon()
         await device.offload(lambda: tenancy.move_in(stays=self._is_driven))
         if terms.lifetime is not None:
-            tenancy.end_after(terms.lifetime)
+            tenancy.end_after(terms.lifetime, None if state is None else state.lifetime)
         if not isinstance(tenancy.error, ClosedError):  # A handler may already have ended it, which is no failure.
             raise tenancy.fresh_error()
         return None
+
+    def _is_still(self) -> bool:
+        """Whether it is between two iterations, with no handler running."""
+        tenancy = self._started()
+        return tenancy.is_off_device or (not self._is_driven and self._words[DONE] >= self._raised)
+
+    def _memory(self) -> list[NDArray[Any] | DeviceRange]:
+        if (premises := self._premises()) is None:
+            raise ClosedError("the resident has been torn down")
+        return premises.memory()
+
+    def _check_unpaused(self) -> None:
+        if self._started().is_paused:
+            raise self._started().fresh_error()
 
     def _dismiss(self) -> None:
         self._is_dismissed, self._blueprint = True, None
@@ -273,7 +308,7 @@ class Resident:
 
     def _launched(self) -> Tenancy:
         tenancy = self._started()
-        if self._words[TEAR_DOWN]:
+        if self._words[TEAR_DOWN] or tenancy.is_paused:
             raise tenancy.fresh_error()
         return tenancy
 
@@ -322,7 +357,7 @@ class Resident:
         has_left = tenancy.is_gone  # Read first: once it has left, `DONE` is final.
         if (done := words[DONE]) >= number:
             return True
-        if has_left and words[TEAR_DOWN]:
+        if has_left and (words[TEAR_DOWN] or tenancy.is_paused):
             raise tenancy.fresh_error()
         if words[LEFT] >= tenancy.launches and self._asked_for() > done:
             tenancy.launch()
@@ -367,4 +402,5 @@ class Resident:
         async with lock_for(self):
             if not self._is_driven and not self._words[TEAR_DOWN]:
                 await self._until_ended(self._raised)
+            self._check_unpaused()
             return await action(tenancy)

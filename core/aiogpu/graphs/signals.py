@@ -10,6 +10,7 @@ LEAVE: Final = 33  # launches that are to leave the device at once
 LEASE: Final = 34  # nanoseconds
 LEFT: Final = 35  # launches that have left
 COPIED: Final = 36  # copies between launches that have ended
+BEGUN: Final = 37  # launches that have begun to run
 TIMES: Final = 64  # a ring of the nanoseconds that iterations took
 TIMES_KEPT: Final = 4096
 WORDS: Final = TIMES + TIMES_KEPT

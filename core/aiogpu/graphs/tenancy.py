@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from aiogpu.backends.interface import Queue
 from aiogpu.errors import ClosedError, DeviceFaultError, Error
-from aiogpu.graphs.signals import COPIED, LEASE, LEAVE, LEFT, TEAR_DOWN
+from aiogpu.graphs.signals import BEGUN, COPIED, LEASE, LEAVE, LEFT, TEAR_DOWN
 from aiogpu.workers import notify
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Tenancy:
         self._lease = _FOR_EVER if lease is None else min(int(lease * 1e9), _FOR_EVER)
         self._launches_ahead = int(lease is None)  # that are kept in the stream even when it is idle
         self._copies = 0
-        self._is_broken = self._is_closed = False
+        self.is_paused = self._is_broken = self._is_closed = False
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._keeper: threading.Thread | None = None
@@ -56,6 +56,18 @@ class Tenancy:
     def is_gone(self) -> bool:
         """Whether nothing of it is on the device or on its way there."""
         return self._is_broken or (self.words[LEFT] >= self.launches and self.words[COPIED] >= self._copies)
+
+    @property
+    def is_off_device(self) -> bool:
+        """Whether no launch is running. One may be waiting for room on the device."""
+        return self.words[BEGUN] <= self.words[LEFT]
+
+    def pause(self, error: Exception) -> None:
+        """It leaves after the iteration that is under way, and is never launched again. Its memory stays."""
+        with self._lock:
+            self.words[LEAVE] = self.launches
+            if not self.words[TEAR_DOWN]:
+                self.is_paused, self.error = True, error
 
     def move_in(self, *, stays: bool) -> None:
         """The first launch can block."""
@@ -78,7 +90,7 @@ class Tenancy:
     def launch(self, up_to: int = 1) -> None:
         """Unless that many launches have yet to leave."""
         with self._lock:
-            while self.launches - self.words[LEFT] < up_to and not self.words[TEAR_DOWN]:
+            while self.launches - self.words[LEFT] < up_to and not self.words[TEAR_DOWN] and not self.is_paused:
                 self.launches += 1
                 self.device.call(self._launch_now, self.launches)
 
@@ -160,16 +172,16 @@ class Tenancy:
         """An iteration that has been raised still runs."""
         if isinstance(error, DeviceFaultError):
             self.error, self._is_broken = error, True
-        elif error is not None and not self.words[TEAR_DOWN]:
+        elif error is not None and not self.words[TEAR_DOWN] and not self.is_paused:
             self.error = error
         self.words[TEAR_DOWN] = 1
         self._ended.set()
 
-    def end_after(self, seconds: float) -> None:
+    def end_after(self, seconds: float, remaining: float | None = None) -> None:
         """By a thread, since the caller may be keeping the loop busy."""
 
         def expire() -> None:
-            if not self._ended.wait(min(seconds, threading.TIMEOUT_MAX)):
+            if not self._ended.wait(min(seconds if remaining is None else remaining, threading.TIMEOUT_MAX)):
                 self.end(ClosedError(f"the resident has reached its lifetime of {seconds:g} s"))
                 self.abandon()
 

@@ -9,17 +9,18 @@ from aiogpu import Error
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import encode
 from aiogpu.protocol.errors import rebuild
-from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
+from aiogpu.protocol.messages import Decoder, Hello, Message
 from aiogpu.workers import notify
 from aiogpu_service import installed_version
 from aiogpu_service.cluster.connection import helpers
 from aiogpu_service.cluster.loads import DIRECT, END, LINGER, MOST_CROSSINGS, START, Load, Parcel, Sequencer
+from aiogpu_service.control import FromWorker
 from aiogpu_service.front.children import Listener
 
 if TYPE_CHECKING:
     from aiogpu_service.cluster.quay import Quay
 
-_decode = Decoder(Reply | Fault).decode
+_decode = Decoder(FromWorker).decode
 
 
 class RemoteWorker:

@@ -1,13 +1,14 @@
 """Whoever causes one fault after another sits out for a while, so that the others get the worker."""
 
 import asyncio
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from time import monotonic
 
 from aiogpu.protocol.messages import Barrier
 from aiogpu_service.front.records import Call, KernelRecord
 
 _RESTS = (0, 2, 4, 8)  # seconds, after the first fault and after each of the next
+_MOST_TIMEOUTS = 4096
 _MEMORY = 30  # Faults that are further apart are not held against anyone.
 
 
@@ -16,6 +17,7 @@ class Bench:
         self._readmit = readmit
         self._room = room  # Calls that wait here must not fill the server's queue.
         self._strikes: dict[Hashable, tuple[int, float]] = {}
+        self._timeouts: dict[int, Hashable] = {}  # who made the latest calls that timed out, by their numbers
         self._resting: set[Hashable] = set()
         self._calls: list[Call] = []
         self._data: set[str] = set()  # and graphs, that those calls use
@@ -24,8 +26,22 @@ class Bench:
     def is_idle(self) -> bool:
         return not self._resting
 
+    def note_timeout(self, call: Call) -> None:
+        """It counts only if its work has to be stopped, and by then the call is gone."""
+        self._timeouts[call.request.call] = _offender(call)
+        if len(self._timeouts) > _MOST_TIMEOUTS:
+            del self._timeouts[next(iter(self._timeouts))]
+
+    def strike_timeouts(self, numbers: Iterable[int]) -> None:
+        for offender in {self._timeouts[number] for number in numbers if number in self._timeouts}:
+            self._strike(offender)
+        self._timeouts.clear()
+
     def strike(self, call: Call) -> None:
-        now, offender = monotonic(), _offender(call)
+        self._strike(_offender(call))
+
+    def _strike(self, offender: Hashable) -> None:
+        now = monotonic()
         self._strikes = {who: entry for who, entry in self._strikes.items() if now - entry[1] < _MEMORY}
         count = self._strikes.get(offender, (0, now))[0]
         self._strikes[offender] = count + 1, now

@@ -17,8 +17,9 @@ from aiogpu.backends.discovery import device_names
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.errors import rebuild
-from aiogpu.protocol.messages import Decoder, Fault, Hello, Message, Reply
+from aiogpu.protocol.messages import Decoder, Hello, Message
 from aiogpu_service.arena import Arena
+from aiogpu_service.control import FromWorker
 from aiogpu_service.link import Link
 from aiogpu_service.mailbox import Mailbox, create_mailbox
 from aiogpu_service.processes import command
@@ -52,7 +53,7 @@ class Child(Link):
     process: subprocess.Popen[bytes]
 
     def __init__(self, flusher: Flusher, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
-        super().__init__(Decoder(Reply | Fault), flusher, ours, theirs, mailbox)
+        super().__init__(Decoder(FromWorker), flusher, ours, theirs, mailbox)
         self.listener: Listener | None = None
         self.started: asyncio.Future[Any] = flusher.loop.create_future()
 

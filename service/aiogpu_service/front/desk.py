@@ -185,11 +185,13 @@ class Desk:
         if type(reply) is wire.Compiled:
             info, variables = reply.kernel, None
             if info.stateful:
-                variables = self._variables.setdefault(info.module, Variables(info.name))
+                variables = self._variables.setdefault(info.module, Variables(info.name, info.module))
                 if call.request.afresh:
                     variables.renew(self.supervisor.latest)
             info.id = new_id()
-            self.kernels[info.id] = KernelRecord(call.request.source, info, variables)
+            self.kernels[info.id] = record = KernelRecord(call.request.source, info, variables)
+            if call.post is not None:
+                call.post.define(record)
             call.caller.own(info.id)
         return reply
 

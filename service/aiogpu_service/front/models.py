@@ -42,6 +42,11 @@ class Model:
 
 
 class FunctionModel(Model):
+    """One of the operator's functions. It is ready once a worker has run its setup."""
+
+    def is_ready(self, desk: Desk) -> bool:
+        return desk.is_ready and any(self.name in post.loaded for post in desk.supervisor.posts)
+
     async def run(self, exchange: Exchange, inputs: Inputs) -> Outputs:
         for array in (arrays := tuple(inputs().values())):
             array.access = "read"
@@ -92,15 +97,19 @@ class GraphModel(Model):
         is_unchanged = all(each and each.revisions == revisions and not each.is_lost for each, revisions in records)
         return is_unchanged and not self._has_buffers and self._kernels <= desk.kernels.keys()
 
+    def _check_restart(self, desk: Desk, replacing: str) -> None:
+        if replacing and not self._can_restart(desk):
+            raise DataLostError(f"the model {show(self.name)} has lost its graph; put it again")
+
     async def launch(self, exchange: Exchange, replacing: str = "") -> None:
         async with self._lock:
             if self.resident != replacing:
                 return
             # A copy, since sources are replaced by the ids of kernels, and those may be evicted.
             desk, graph = exchange.desk, copy.deepcopy(self._graph)
+            self._check_restart(desk, replacing)
             await exchange.rest.inline.compile(exchange, graph.all_steps)
-            if replacing and not self._can_restart(desk):
-                raise DataLostError(f"the model {show(self.name)} has lost its graph; put it again")
+            self._check_restart(desk, replacing)
             named = (each.data for step in graph.all_steps for each in step.args + step.uses if type(each) is Array)
             self._revisions = {each: desk.data[each].revisions for each in named if each in desk.data}
             self.resident = (await exchange.ask(wire.Launch(0, graph))).outcome.graph.id

@@ -93,4 +93,4 @@ def _placed(request: Any) -> Any:
 
 
 def _busyness(post: Post) -> float:
-    return float("inf") if post.worker is None else post.load
+    return float("inf") if not post.takes_calls else post.load

@@ -1,4 +1,4 @@
-"""The place of one worker. After a fault it replaces the worker, finds the guilty call, and runs the others again."""
+"""The place of one worker. It replaces the worker, by a handover or after a fault, and runs unanswered calls again."""
 
 import asyncio
 import itertools
@@ -13,8 +13,10 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.errors import CancelledError, describe
 from aiogpu.protocol.messages import Delete, Drive, Failed, Fault, Heard, Hello, Launch, Stats
 from aiogpu.workers import notify
+from aiogpu_service import control
 from aiogpu_service.front.bench import Bench
 from aiogpu_service.front.children import Worker
+from aiogpu_service.front.handover import Handover
 from aiogpu_service.front.records import Call, DataRecord, Record, Term
 from aiogpu_service.link import Link, Vigil
 from aiogpu_service.settings import Settings
@@ -41,6 +43,7 @@ class Post:
         self.term = Term(self._forget_soon)  # that worker's, or else the next one's
         self.first_device = 0  # its index among those of all workers
         self.residents: set[str] = set()
+        self.loaded: set[str] = set()  # the models that its worker can run
         self.flying: dict[int, Call] = {}
         self._loop = asyncio.get_running_loop()
         self._launch = launch
@@ -48,6 +51,7 @@ class Post:
         self._settle, self._fail = supervisor.settle, supervisor.fail
         self._wants_spare = settings.spare
         self._patience = settings.max_run_time + _GRACE  # with a worker that says nothing at all
+        self._start_time = settings.start_time
         self.vigil = Vigil(settings.spin)
         self._queue: deque[Call] = deque()
         self._bench = Bench(self._readmit, room=settings.max_pending // 8)
@@ -57,6 +61,8 @@ class Post:
         self._has_spoken = False  # A spare may have died with its worker, and would take a suspect's blame.
         self._spare: asyncio.Future[Worker] | None = None
         self._replacing: asyncio.Task[None] | None = None
+        self._handover: Handover | None = None
+        self._stale_snapshots: list[str] = []
 
     async def start(self) -> None:
         self._employ(await self._launch())
@@ -68,7 +74,8 @@ class Post:
                 task.cancel()
         if self.worker is not None:
             self.worker.kill()
-        self.worker, self._is_clear, self.term.is_over = None, False, True
+        self.worker, self._is_clear, self._handover = None, False, None
+        self.term.end()
         return self._take_calls()
 
     def _take_calls(self) -> list[Call]:
@@ -84,9 +91,19 @@ class Post:
     def load(self) -> int:
         return len(self.flying) + len(self._queue)
 
+    @property
+    def takes_calls(self) -> bool:
+        return self.worker is not None and self._handover is None
+
+    def define(self, kernel: Record) -> None:
+        """For a kernel that its worker has just compiled, and would otherwise unload."""
+        if self.worker is not None and self._handover is None and kernel.reminder is not None:
+            self.worker.send(*kernel.reminder)
+            kernel.arrive(self.term)
+
     def submit(self, call: Call) -> None:
         call.post = self
-        if self._is_clear:
+        if self._is_clear or (self._handover is not None and self.worker is not None and type(call.request) is Stats):
             self._transmit(call)
         else:
             self._queue.append(call)
@@ -103,8 +120,10 @@ class Post:
 
     def check_pulse(self) -> None:
         """Called now and then. A worker that is stopped, or stuck in native code, would hold its calls for ever."""
-        if self.worker is None or (self._has_spoken and not self.flying):
+        if self.worker is None or (self._has_spoken and not self.flying and self._handover is None):
             self._silent_since = None
+        elif self._handover is not None and self._handover.restore_time > self._start_time:
+            self._recover(Fault(0, *describe(Error("the handover took longer than AIOGPU_START_TIME")), []))
         elif self._silent_since is None:
             self._silent_since = monotonic()
             self.worker.send(Stats(0))
@@ -115,7 +134,7 @@ class Post:
         queue, bench = self._queue, self._bench
         if self._on_trial is not None and self._on_trial.request is None:
             self._on_trial = None
-        while queue and self.worker is not None and self._on_trial is None:
+        while queue and self.takes_calls and self._on_trial is None:
             call = queue[0]
             if call.request is None:
                 queue.popleft()
@@ -128,7 +147,7 @@ class Post:
                 break
             elif self._transmit(queue.popleft()) and call.is_suspect:
                 self._on_trial = call
-        self._is_clear = self.worker is not None and not queue and self._on_trial is None and bench.is_idle
+        self._is_clear = self.takes_calls and not queue and self._on_trial is None and bench.is_idle
 
     def _readmit(self, calls: list[Call]) -> None:
         self._queue.extendleft(reversed(calls))
@@ -153,8 +172,8 @@ class Post:
             call.makes.arrive(self.term)
             if type(request) is Launch and request.is_resident:
                 self.residents.add(call.makes.id)
-        elif call.makes is not None and self.term not in call.makes.keepers:
-            call.makes.keepers += (self.term,)
+        elif call.makes is not None:
+            call.makes.keep_in(self.term)
         self.vigil.keep()
         return True
 
@@ -175,15 +194,51 @@ class Post:
                     self.worker.send(Heard(reply.call))
                     if reply.type in _WANT_OF_DATA:
                         self._doubt_copies(call, reply)
+                    elif reply.type == "JobTimeoutError":
+                        self._bench.note_timeout(call)
                 if call.variables:
                     for variables in call.variables:
                         variables.hear(call, reply, self.term)
                 self._settle(call, reply, attachments)
             elif type(reply) is Fault:
                 return self._recover(reply)
+            elif not reply.call and self.worker is not None:
+                self._hear(self.worker, reply)
         if not self._is_clear:
             self._advance()
         return self.vigil.keep()
+
+    def _hear(self, worker: Worker, message: object) -> None:
+        """For what a worker says by itself."""
+        match message, self._handover:
+            case control.Loaded(functions=functions), _:
+                self.loaded = set(functions)
+            case control.Unused(module=module), None:
+                if (variables := self.term.variables.get(module)) is None or not variables.kernels:
+                    if variables is not None:
+                        variables.drop(self.term)
+                    worker.send(control.Unload(0, module))
+            case control.Overran(), _:
+                self.hand_over("it has work that must be stopped")
+            case control.Drained(), Handover() as handover:
+                worker.send(handover.save())
+            case control.Saved(stopped=stopped, suspects=suspects), Handover():
+                self._bench.strike_timeouts(stopped)
+                for number in self.flying.keys() & suspects:
+                    self.flying[number].is_suspect = True
+                self._requeue(self._end_worker())
+            case control.Restored() as restored, Handover() as handover:
+                self.term, self._handover = Term(self._forget_soon), None
+                self.residents &= set(restored.ids)
+                handover.complete(restored, self.term)
+                worker.send(control.Serve(0))
+
+    def hand_over(self, reason: str) -> None:
+        """Replaces a healthy worker with one that has its state. Calls wait meanwhile."""
+        if self.worker is not None and self._handover is None:
+            _log.warning("replacing the worker by a handover, with %d calls in flight: %s", len(self.flying), reason)
+            self._handover, self._is_clear = Handover(self.term), False
+            self.worker.send(control.Drain(0))
 
     def _doubt_copies(self, call: Call, reply: Failed) -> None:
         """A reminder has no reply, and may have failed. The next call repeats it, unless that could undo a write."""
@@ -198,14 +253,12 @@ class Post:
             self._recover(Fault(0, *describe(DeviceFaultError("it killed the worker's process")), []))
 
     def _recover(self, fault: Fault) -> None:
-        assert self.worker is not None
         _log.warning("replacing the worker, with %d calls in flight: %s: %r", len(self.flying), fault.type, fault.error)
-        self.worker.kill()
-        calls, graphs = list(self.flying.values()), self.residents
-        self.worker, self._on_trial, self._is_clear, self.flying, self.residents = None, None, False, {}, set()
-        self._silent_since = None
-        self.term.is_over, self.term = True, Term(self._forget_soon)
-        self._supervisor.restarts += 1
+        calls, graphs, self.residents = self._end_worker(), self.residents, set()
+        self.term.end()
+        if self._handover is not None:
+            self._stale_snapshots.append(self._handover.snapshot)
+        self.term, self._handover = Term(self._forget_soon), None
         named = set(fault.suspects)
         suspects = [call for call in calls if call.request.call in named]
         if len(suspects) == 1 and (fault.type == "JobTimeoutError" or graphs <= _graph_of(suspects[0])):
@@ -215,12 +268,26 @@ class Post:
         else:
             for call in suspects or (() if graphs else calls):  # A resident may have done it with no call at all.
                 call.is_suspect = True
-        for call in reversed(calls):
-            if call.is_cancelled:
-                self._fail(call, CancelledError("the job was cancelled"))
+        for call in calls:
             call.interruptions += 1
             if call.interruptions >= _MOST_INTERRUPTIONS:  # Alone, it gets to its end whatever others send.
                 call.is_suspect = True
+        self._requeue(calls)
+
+    def _end_worker(self) -> list[Call]:
+        """Returns the calls that it has not answered."""
+        assert self.worker is not None
+        self.worker.kill()
+        calls, self.flying, self.loaded = list(self.flying.values()), {}, set()
+        self.worker, self._on_trial, self._is_clear, self._silent_since = None, None, False, None
+        self._supervisor.restarts += 1
+        return calls
+
+    def _requeue(self, calls: list[Call]) -> None:
+        """They go first to the next worker, which is started now."""
+        for call in reversed(calls):
+            if call.is_cancelled:
+                self._fail(call, CancelledError("the job was cancelled"))
             self._queue.appendleft(call)
         self._replacing = asyncio.create_task(self._replace())
 
@@ -249,6 +316,9 @@ class Post:
         self.worker, self.hello, worker.listener = worker, worker.hello, self
         self._has_spoken = False
         worker.send(Stats(0))
+        while self._stale_snapshots:
+            worker.send(control.Discard(0, self._stale_snapshots.pop()))
+        worker.send(control.Serve(0) if self._handover is None else self._handover.restore())
         self.vigil.link = worker if isinstance(worker, Link) else None
         if self._wants_spare:
             self._spare = asyncio.ensure_future(self._launch())

@@ -1,5 +1,6 @@
 """What the front remembers, so that a new worker can take over."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any, Protocol
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from aiogpu_service.front.post import Post
 
 _MOST_SPOILT = 16
+_DROPPED = "dropped some time after the last kernel of their source was deleted"
+_CAUSES = "after a fault, the loss of a node, or a job that had to be stopped"
 
 Reminder = tuple[Message, Sequence[Attachment]]
 
@@ -24,12 +27,29 @@ class Term:
     def __init__(self, forget: Callable[["Term", str], None]) -> None:
         self.is_over = False
         self.forget = forget  # for a finalizer, which may run at any moment
+        self.records: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()  # that it keeps
+        self.variables: dict[str, Variables] = {}  # that it may have changed, by module
+
+    def end(self) -> None:
+        self.is_over = True
+        self.variables.clear()
 
 
 class Record:
     """A thing that lives in workers. They drop it when its id has been deleted and no call needs it."""
 
-    __slots__ = ("holders", "id", "keepers", "makers", "reminder", "revisions", "since", "spoilt", "stored")
+    __slots__ = (
+        "__weakref__",
+        "holders",
+        "id",
+        "keepers",
+        "makers",
+        "reminder",
+        "revisions",
+        "since",
+        "spoilt",
+        "stored",
+    )
     noun: str
 
     def __init__(self, identifier: str) -> None:
@@ -54,7 +74,7 @@ class Record:
         return not self.holders or self.holders[-1].is_over  # With no reminder, only one worker has it.
 
     def lost(self) -> DataLostError:
-        return DataLostError(f"this {self.noun} was lost with its worker, after a fault or the loss of a node")
+        return DataLostError(f"this {self.noun} was lost with its worker, {_CAUSES}")
 
     def spoil(self, calls: range) -> None:
         """Those of an earlier failure may still be waiting."""
@@ -74,32 +94,41 @@ class Record:
         return 0
 
     def arrive(self, term: Term) -> None:
-        self.holders, self.keepers = (
-            (*(each for each in terms if each is not term and not each.is_over), term)
-            for terms in (self.holders, self.keepers)
-        )
+        self.holders = _ending_with(term, self.holders)
+        self.keep_in(term)
+
+    def keep_in(self, term: Term) -> None:
+        self.keepers, term.records[self.id] = _ending_with(term, self.keepers), self
+
+
+def _ending_with(term: Term, terms: tuple[Term, ...]) -> tuple[Term, ...]:
+    return *(each for each in terms if each is not term and not each.is_over), term
 
 
 class Variables:
-    """The `__device__` variables of a source. Workers keep them when its kernels are deleted, so this stays too."""
+    """The `__device__` variables of a source. This outlives its kernels, so that a loss is never overlooked."""
 
-    __slots__ = ("_renewed", "_terms", "name")
+    __slots__ = ("_is_dropped", "_renewed", "_terms", "kernels", "module", "name")
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, module: str) -> None:
         self.name = name  # of one of those kernels
+        self.module = module
+        self.kernels: weakref.WeakSet[KernelRecord] = weakref.WeakSet()
+        self._is_dropped = False
         self._terms: set[Term] = set()  # in which they may have left their first values
         self._renewed = 0  # the last call that counted on values that were lost
 
     @property
     def are_lost(self) -> bool:
-        return any(term.is_over for term in self._terms)
+        return self._is_dropped or any(term.is_over for term in self._terms)
 
     def check(self, call: "Call") -> None:
         if self.are_lost or call.request.call <= self._renewed:
+            fate = _DROPPED if self._is_dropped else f"lost with their worker, {_CAUSES}"
             raise DataLostError(
-                f"the __device__ variables of {self.name} were lost with their worker, after a fault or the loss of a "
-                "node; to go on from their first values, call compile(kernel, afresh=True), send the source to "
-                "POST /v1/kernels?afresh=1, or give aiogpu run --afresh"
+                f"the __device__ variables of {self.name} were {fate}; to go on from their first values, call "
+                "compile(kernel, afresh=True), send the source to POST /v1/kernels?afresh=1, "
+                "or give aiogpu run --afresh"
             )
 
     def hear(self, call: "Call", reply: Message, term: Term) -> None:
@@ -107,10 +136,22 @@ class Variables:
         has_not_run = type(call.request) is Launch and call.request.graph.handler is None
         if not has_not_run and (type(reply) is not Failed or reply.may_have_run):
             self._terms.add(term)
+            term.variables[self.module] = self
+
+    def move(self, term: Term, successor: Term) -> None:
+        self._terms = self._terms - {term} | {successor}
+        successor.variables[self.module] = self
+
+    def drop(self, term: Term) -> None:
+        """That worker is about to unload them."""
+        self._terms.discard(term)
+        self._is_dropped = True
+        del term.variables[self.module]
 
     def renew(self, latest: int) -> None:
         if self.are_lost:
             self._terms, self._renewed = {term for term in self._terms if not term.is_over}, latest
+            self._is_dropped = False
 
 
 class KernelRecord(Record):
@@ -124,6 +165,8 @@ class KernelRecord(Record):
         self.parameters = info.parameters
         self.source_hash = hash(source.source)
         self.reminder = Define(0, source, info), ()
+        if variables is not None:
+            variables.kernels.add(self)
 
 
 class DataRecord(Record):

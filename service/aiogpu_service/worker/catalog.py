@@ -1,20 +1,21 @@
 """What ids and names mean in this worker, and from the wire's arguments to the scheduler's."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
-from aiogpu import ArgumentError, Data, DataLostError, Function, Kernel, Parameter, Port
+from aiogpu import ArgumentError, Data, DataLostError, Error, Function, Kernel, Parameter, Port
 from aiogpu.arguments import Access, Out, with_padding
 from aiogpu.kernels.values import show
 from aiogpu.ordering import READ, READ_WRITE, WRITE
 from aiogpu.protocol.arrays import Attachment, from_numbers, plain_numbers, spell, to_layout, to_value, unpack
-from aiogpu.protocol.bodies import Array, DType, FunctionInfo, Job, KernelInfo, Shape, Source, Tensor
+from aiogpu.protocol.bodies import Array, DType, FunctionInfo, Job, Shape, Source, Tensor
 from aiogpu.protocol.errors import NotFoundError
+from aiogpu.protocol.messages import Define
 from aiogpu.tasks.task import Task
 
 _MODES = {"read": READ, "write": WRITE, "rw": READ_WRITE}
@@ -30,6 +31,14 @@ def _out(shape: Shape, dtype: DType | np.dtype[Any]) -> Out:
     return Out(*to_layout(shape, spell(dtype) if isinstance(dtype, np.dtype) else dtype))
 
 
+def layout_of(data: Data) -> Array:
+    return Array(spell(data.dtype), data.shape)
+
+
+class Deferred(Error):
+    """The error of a call that has had no effect, and is left to the next worker. No client sees it."""
+
+
 class FailedStore(NamedTuple):
     error: Exception
 
@@ -38,12 +47,18 @@ class Catalog:
     def __init__(self, functions: Mapping[str, Function]) -> None:
         self.functions = functions
         self.kernels: dict[object, tuple[Kernel, tuple[Parameter, ...]]] = {}
+        self.definitions: dict[object, Define] = {}  # of those kernels
         self.data: dict[str, Data] = {}
         # The last store of each, unless it is known to have succeeded. A task shows its failure before an await does.
         self.stores: dict[str, Task | FailedStore] = {}
 
-    def define(self, source: Source, info: KernelInfo) -> None:
-        self.kernels[info.id] = to_kernel(source), info.signature().parameters
+    def define(self, definition: Define) -> Kernel:
+        kernel, info = to_kernel(definition.source), definition.kernel
+        self.kernels[info.id], self.definitions[info.id] = (kernel, info.signature().parameters), definition
+        return kernel
+
+    def kernels_of(self, jobs: Iterable[Job]) -> list[Kernel]:
+        return [self.kernels[each][0] for each in {job.kernel for job in jobs} if each in self.kernels]
 
     def declared(self) -> dict[str, FunctionInfo]:
         def spelt(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -72,6 +87,13 @@ class Catalog:
         """After a store has failed, the data holds zeros, an old value or part of the new one."""
         if (store := self.stores.get(identifier)) is not None and store.error is not None:
             raise DataLostError(f"the value of this data did not reach the device: {store.error}")
+
+    def is_intact(self, identifier: str) -> bool:
+        """False if a store of this data has failed, or is half done."""
+        store = self.stores.get(identifier)
+        if store is None or isinstance(store.error, Deferred):
+            return True
+        return isinstance(store, Task) and store.ended and store.error is None
 
     def written_data(self, job: Job) -> Iterator[str]:
         parameters = self.kernels[job.kernel][1] if job.kernel in self.kernels else ()

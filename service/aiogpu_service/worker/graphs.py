@@ -2,30 +2,48 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Container, Mapping, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from aiogpu import (
     ArgumentError,
     BusyError,
     ClosedError,
+    Data,
     DataLostError,
     DeviceFaultError,
     Error,
     Graph,
+    Kernel,
     Port,
     Resident,
 )
 from aiogpu.graphs.graph import SIGNALS
+from aiogpu.graphs.replay import Replayable
+from aiogpu.graphs.resident import ResidentState
+from aiogpu.graphs.signals import DEVICE_READY, LEFT
 from aiogpu.kernels.values import show
+from aiogpu.memory.locks import is_locked
 from aiogpu.protocol import bodies
-from aiogpu.protocol.arrays import INLINE, Attachment, pack, spell, to_layout, to_value
+from aiogpu.protocol.arrays import Attachment, pack, spell, to_layout, to_value
 from aiogpu.protocol.bodies import Array, GraphInfo
-from aiogpu.protocol.errors import NotFoundError, TornDownError
+from aiogpu.protocol.errors import CancelledError, NotFoundError, TornDownError
 from aiogpu.protocol.messages import Done, Drive, Iteration, Launch, Message, Replay, Status
 from aiogpu.workers import release_frames
+from aiogpu_service.worker.catalog import Catalog, Deferred
 from aiogpu_service.worker.runs import ReplayRun
+from aiogpu_service.worker.served import Replayed, Served, define
+from aiogpu_service.worker.snapshot import (
+    EndedResident,
+    SavedReplay,
+    SavedResident,
+    SnapshotReader,
+    SnapshotWriter,
+    is_settled,
+)
 
 if TYPE_CHECKING:
     from aiogpu_service.worker.worker import Answer, Worker
@@ -34,77 +52,172 @@ _SIGNALS = {f"${port.name}": port for port in SIGNALS}
 _REPLAY_OPTIONS = ("device", "priority", "timeout", "name")
 
 
-class _Served:
-    def __init__(self, resident: Resident, ports: Mapping[str, Port], terms: bodies.Graph) -> None:
-        self.resident = resident
-        self.ports = ports
-        self.asked = 0  # the last iteration that data_ready started
-        self.steps: dict[int, None] = {}  # the calls that are in `step`, of which the first is running
-        self.is_light = (
-            terms.handler is None and sum(port.nbytes for port in ports.values() if port.kind != "buffer") <= INLINE
-        )
-        self._lease = terms.lease if terms.handler else None  # if it is launched anew at each
-        self._progress: object = None
-        self._since = 0.0
-
-    @property
-    def latest(self) -> int:
-        return max(self.asked, self.resident.iterations)
-
-    def has_reached(self, iteration: int) -> bool:
-        self.resident.result_ready()  # That launches it again if need be, and notices a fault.
-        return self.resident.iterations >= iteration
-
-    def stuck_for(self) -> float:
-        resident = self.resident
-        progress = resident.iterations, self._lease and resident.stats()["launches"]
-        is_busy = self.steps or not self.has_reached(self.asked) or (self._lease and resident.is_launched)
-        if progress != self._progress or not is_busy:
-            self._progress, self._since = progress, monotonic() + (self._lease or 0)
-        return monotonic() - self._since
-
-
 class Graphs:
+    """The graphs of a worker by id, and the calls that use them."""
+
     def __init__(self, worker: "Worker") -> None:
+        self.stopped: list[int] = []  # the step that ran past the limit
         self._worker = worker
-        self._residents: dict[str, _Served] = {}
-        self._replayed: dict[str, tuple[Graph, Sequence[bodies.Job], set[str]]] = {}  # with the data that it holds
+        self._residents: dict[str, Served] = {}
+        self._leaving: set[Served] = set()  # deleted, and perhaps still on the device
+        self._ended: dict[str, EndedResident] = {}  # in an earlier worker
+        self._replayed: dict[str, Replayed] = {}
+
+    def _served(self) -> list[Served]:
+        return [*self._residents.values(), *self._leaving]
 
     def suspects(self) -> list[int]:
-        return [next(iter(served.steps)) for served in self._residents.values() if served.steps]
+        return [next(iter(served.steps)) for served in self._served() if served.steps]
 
     def residents(self) -> list[dict[str, Any]]:
         launched = {name: each.resident for name, each in self._residents.items() if each.resident.is_launched}
         return [{"id": identifier, **resident.stats()} for identifier, resident in launched.items()]
 
     def watch(self) -> None:
-        for served in self._residents.values():
+        worker = self._worker
+        for served in self._served():
             with contextlib.suppress(Error):  # A fault reaches the worker by way of the scheduler.
-                if served.stuck_for() > self._worker.config.max_run_time:
-                    self._worker.overran([*served.steps][:1])
+                if served.stuck_for() > worker.config.max_run_time and (error := worker.watchdog.stop()):
+                    self.stopped = [*served.steps][:1]
+                    for call in self.stopped:
+                        worker.fail(call, error, may_have_run=True)
+
+    def pause(self) -> None:
+        for served in self._served():
+            served.resident._started().pause(Deferred())
+
+    def progress(self) -> object:
+        return [
+            (each.resident.iterations, each.resident._is_still(), each.resident._words[LEFT]) for each in self._served()
+        ]
+
+    def is_running(self) -> bool:
+        """Whether a paused resident is on its way off the device, and within its time."""
+        limit = self._worker.config.max_run_time
+        return any(not each.resident._is_still() and each.stuck_for() <= limit for each in self._served())
+
+    def is_answering(self) -> bool:
+        return any(each.resident._is_still() and is_locked(each.resident) for each in self._served())
+
+    def running_kernels(self) -> list[Kernel]:
+        return [kernel for each in self._served() if not each.resident._is_still() for kernel in each.kernels]
+
+    def save(self, ids: Sequence[str], writer: SnapshotWriter, torn: Container[Data], lost: Container[str]) -> None:
+        """Leaves out what was stopped half way, and residents that use the variables of a `lost` module."""
+        manifest = writer.manifest
+        for identifier in ids:
+            if (replayed := self._replayed.get(identifier)) is not None:
+                state = self._worker.dispatcher.replayables.get(replayed.graph)
+                if state is None or state.arena is None:
+                    manifest.replays[identifier] = SavedReplay(replayed.definition)
+                elif state.arena not in torn and is_settled(state.arena):
+                    memory = writer.add_value(state.arena)
+                    manifest.replays[identifier] = SavedReplay(replayed.definition, state.device.index, memory)
+            elif identifier in self._ended:
+                manifest.ended[identifier] = self._ended[identifier]
+            elif (served := self._residents.get(identifier)) is not None and served.resident._is_still():
+                resident, tenancy = served.resident, served.resident._started()
+                if not resident.is_launched:
+                    reason = str(tenancy.error) or "the resident has ended"
+                    manifest.ended[identifier] = EndedResident(_info(identifier, resident), reason)
+                elif served.can_move() and not any(kernel.module_key in lost for kernel in served.kernels):
+                    counts = served.raised, tenancy.words[DEVICE_READY], resident.iterations
+                    arrays = [writer.add(each) for each in resident._memory()]
+                    manifest.residents[identifier] = SavedResident(
+                        served.definition, tenancy.device.index, arrays, counts, served.asked, served.expiry
+                    )
+
+    async def restore(self, identifier: str, reader: SnapshotReader) -> None:
+        """Builds the graph with zeros for its arrays, and gives it the saved memory before it runs."""
+        worker, manifest = self._worker, reader.manifest
+        if identifier in manifest.ended:
+            self._ended[identifier] = manifest.ended[identifier]
+            return
+        saved = manifest.replays.get(identifier) or manifest.residents[identifier]
+        definition = saved.definition
+        # A resident has its own copies, and may have outlived the ids of its data and kernels.
+        catalog = worker.catalog if isinstance(saved, SavedReplay) else Catalog(worker.catalog.functions)
+        for kernel in definition.kernels:
+            (worker.define if catalog is worker.catalog else catalog.define)(kernel)
+        for name, layout in definition.data.items():
+            catalog.data.setdefault(name, worker.scheduler.zeros(*to_layout(layout.shape, layout.dtype)[:2]))
+        attachments = [
+            np.zeros(each, np.uint8) if isinstance(each, int) else np.frombuffer(each, np.uint8)
+            for each in definition.attachments
+        ]
+        if isinstance(saved, SavedResident):
+            remaining = None if saved.expiry is None else max(saved.expiry - monotonic(), 0)
+            state = ResidentState([reader[span] for span in saved.memory], saved.counts, remaining)
+            served = await self._start_resident(definition.launch, attachments, catalog, saved.device, state)
+            served.raised, served.asked, served.expiry = saved.counts[0], saved.asked, saved.expiry
+            return
+        graph = self._add_replayed(definition.launch, attachments)
+        if saved.device is not None:
+            replayable = worker.dispatcher.replayables[graph] = Replayable(worker.dispatcher, graph)
+            replayable.device = worker.scheduler.devices[saved.device]
+            replayable.compiling = worker.dispatcher.spawn(replayable.compile(replayable.device))
+            await replayable.compiling
+            assert replayable.arena is not None
+            replayable.arena._replace(
+                None if saved.memory is None else await asyncio.to_thread(reader[saved.memory].copy)
+            )
 
     def launch(self, request: Launch, attachments: Sequence[Attachment]) -> None:
-        terms, worker, identifier = request.graph, self._worker, request.id or ""
-        graph = self._build(terms, attachments, {})
+        worker, identifier = self._worker, request.id or ""
         if not request.is_resident:
-            arrays = (each for step in terms.steps for each in step.args if type(each) is Array)
-            self._replayed[identifier] = graph, terms.steps, {each.data for each in arrays if each.data is not None}
+            self._add_replayed(request, attachments)
             return worker.reply(Status(request.call, GraphInfo(identifier, False, 0, {})))
-        handler = None if terms.handler is None else self._build(terms.handler, attachments, graph.ports)
-        resident = worker.scheduler.resident(
-            graph, handler=handler, lifetime=terms.lifetime, lease=terms.lease, device=terms.device, engine=terms.engine
-        )
-        resident._starting = resident._start()  # It takes its place among the jobs now, and not in the next turn.
+        starting = self._start_resident(request, attachments, worker.catalog, request.graph.device)
 
         async def launched() -> Message:
-            ports = graph.ports if handler is None else handler.ports | graph.ports
-            self._residents[identifier] = _Served(await resident, ports, terms)
-            return _status(request.call, identifier, resident)
+            return Status(request.call, _info(identifier, (await starting).resident))
 
-        return worker.answer(request.call, launched())
+        worker.answer(request.call, launched())
+        return None
 
-    def _build(self, described: bodies.Steps, attachments: Sequence[Attachment], shared: Mapping[str, Port]) -> Graph:
-        graph, catalog = Graph(), self._worker.catalog
+    def _add_replayed(self, request: Launch, attachments: Sequence[Attachment]) -> Graph:
+        catalog = self._worker.catalog
+        graph, kernels = self._build(request.graph, attachments, {}, catalog), catalog.kernels_of(request.graph.steps)
+        self._worker.modules.hold(kernels)
+        self._replayed[request.id or ""] = Replayed(graph, define(request, attachments, catalog), kernels)
+        return graph
+
+    def _start_resident(
+        self,
+        request: Launch,
+        attachments: Sequence[Attachment],
+        catalog: Catalog,
+        device: int | None,
+        state: ResidentState | None = None,
+    ) -> Awaitable[Served]:
+        """It takes its place among the jobs now, and not when it is awaited."""
+        terms, worker = request.graph, self._worker
+        graph = self._build(terms, attachments, {}, catalog)
+        handler = None if terms.handler is None else self._build(terms.handler, attachments, graph.ports, catalog)
+        resident = worker.scheduler.resident(
+            graph, handler=handler, lifetime=terms.lifetime, lease=terms.lease, device=device, engine=terms.engine
+        )
+        ports = graph.ports if handler is None else handler.ports | graph.ports
+        served = Served(resident, ports, define(request, attachments, catalog), catalog.kernels_of(terms.all_steps))
+        resident._starting = resident._start(state)
+        worker.modules.hold(served.kernels)
+
+        async def started() -> Served:
+            try:
+                await resident
+            except Exception:
+                worker.modules.release(served.kernels)
+                raise
+            served.expiry = None if terms.lifetime is None else monotonic() + terms.lifetime
+            self._residents[request.id or ""] = served
+            return served
+
+        return started()
+
+    def _build(
+        self, described: bodies.Steps, attachments: Sequence[Attachment], shared: Mapping[str, Port], catalog: Catalog
+    ) -> Graph:
+        graph = Graph()
         for ports, declare in ((described.inputs, graph.input), (described.outputs, graph.output)):
             for name, port in ports.items():
                 if port.init is not None:
@@ -132,7 +245,8 @@ class Graphs:
     def replay(self, request: Replay, attachments: Sequence[Attachment]) -> None:
         if request.graph not in self._replayed:
             raise ArgumentError("a resident graph cannot be replayed")
-        (graph, steps, held), worker = self._replayed[request.graph], self._worker
+        (graph, definition, _), worker = self._replayed[request.graph], self._worker
+        steps, held = definition.launch.graph.steps, definition.data
         if worker.spoilage:
             worker.spoilage.check(steps, request.inputs.values())
         try:
@@ -156,12 +270,21 @@ class Graphs:
         return {**options, **data, **values}
 
     async def delete(self, identifier: str) -> None:
-        self._replayed.pop(identifier, None)
+        self._ended.pop(identifier, None)
+        if (replayed := self._replayed.pop(identifier, None)) is not None:
+            self._worker.modules.release(replayed.kernels)
         if (served := self._residents.pop(identifier, None)) is not None:
-            try:
-                await asyncio.wait_for(served.resident.tear_down(), self._worker.config.max_run_time)
-            except TimeoutError:
-                self._worker.overran([*served.steps][:1])
+            self._leaving.add(served)
+            await served.resident.tear_down()
+            self._leaving.remove(served)
+            self._worker.modules.release(served.kernels)
+
+    def cancel_step(self, call: int) -> None:
+        """Drops a step that is waiting behind another."""
+        for served in self._residents.values():
+            if (task := served.steps.get(call)) is not None and call != next(iter(served.steps)):
+                task.cancel()
+                self._worker.fail(call, CancelledError("the step was cancelled"), may_have_run=False)
 
     def step_at_once(self, request: Drive, attachments: Sequence[Attachment]) -> bool:
         """A short step takes less time than a task would. False, with nothing done, if it is no such step."""
@@ -178,6 +301,7 @@ class Graphs:
             while not resident.result_ready() and monotonic() < deadline:
                 pass
         if resident.iterations >= number:
+            served.raised = resident._raised
             outputs = {name: pack(array, []) for name, array in resident.outputs.items()}
             worker.reply(Iteration(request.call, number, True, outputs))
         else:
@@ -187,21 +311,26 @@ class Graphs:
 
     async def drive(self, request: Drive, attachments: Sequence[Attachment]) -> "Answer":
         if (served := self._residents.get(request.graph)) is None:
-            raise TornDownError("the graph is not resident")
+            if (ended := self._ended.get(request.graph)) is not None and request.action == "status":
+                return Status(request.call, ended.info)
+            raise TornDownError("the graph is not resident" if ended is None else ended.reason)
         call, action, resident = request.call, request.action, served.resident
         values = self._values(request.values, served.ports, attachments) if action != "get" else {}
         try:
             if action == "step":
-                is_begun, served.steps[call] = call in served.steps, None
+                is_begun, served.steps[call] = call in served.steps, asyncio.current_task()
                 outputs = await (resident.result() if is_begun else resident.step(**values))
+                served.raised = resident._raised
+                del served.steps[call]
                 return await self.outputs(call, resident.iterations, outputs)
             if action == "data_ready":
                 if served.steps:
                     raise BusyError("a step is under way: wait for it, or use step")
                 served.asked = resident.data_ready(**values)
+                served.raised = resident._raised
                 return Iteration(call, served.asked, False)
             if action == "status":
-                return _status(call, request.graph, resident)
+                return Status(call, _info(request.graph, resident))
             if action in ("get", "set"):
                 return await self._use_buffers(request, resident, values)
             return await self._result(request, served)
@@ -224,7 +353,7 @@ class Graphs:
             await buffers[name].set(value)
         return Done(request.call)
 
-    async def _result(self, request: Drive, served: _Served) -> "Answer":
+    async def _result(self, request: Drive, served: Served) -> "Answer":
         resident, number = served.resident, request.iteration or served.latest or 1
         if request.iteration == 0:
             raise ArgumentError("iterations count from 1")
@@ -251,5 +380,5 @@ class Graphs:
         return Iteration(call, iteration, True, dict(zip(outputs, packed, strict=True))), attachments
 
 
-def _status(call: int, identifier: str, resident: Resident) -> Status:
-    return Status(call, GraphInfo(identifier, resident.is_launched, resident.iterations, resident.stats()))
+def _info(identifier: str, resident: Resident) -> GraphInfo:
+    return GraphInfo(identifier, resident.is_launched, resident.iterations, resident.stats())

@@ -14,29 +14,31 @@ from typing import Any, NoReturn
 import msgspec
 import uvloop
 
-from aiogpu import ArgumentError, Error, Function, Scheduler
+from aiogpu import ArgumentError, Error, Scheduler
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.errors import describe
-from aiogpu.protocol.messages import Decoder, Define, Failed, Heard, Request
+from aiogpu.protocol.messages import Decoder, Failed
 from aiogpu_service.arena import Arena
+from aiogpu_service.control import ToWorker
 from aiogpu_service.link import Link, Vigil
 from aiogpu_service.mailbox import Mailbox
-from aiogpu_service.processes import die_with_parent
+from aiogpu_service.processes import die_with_parent, end_descendants_with_us
+from aiogpu_service.worker.app import load_functions
 from aiogpu_service.worker.compiler import confine_compilers
 from aiogpu_service.worker.config import Config
+from aiogpu_service.worker.snapshot import DeviceReader
+from aiogpu_service.worker.starts import StartMarks
 from aiogpu_service.worker.worker import Outlet, Worker
 
 _STARE = 20e-6  # A request that comes during a turn of the loop must wait for that turn's system call.
-
-_log = logging.getLogger("aiogpu")
 
 
 class FrontLink(Link):
     worker: Worker
 
     def __init__(self, config: Config, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
-        super().__init__(Decoder(Request | Define | Heard), Flusher(), ours, theirs, mailbox)
+        super().__init__(Decoder(ToWorker), Flusher(), ours, theirs, mailbox)
         self._vigil = Vigil(config.spin, self)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
@@ -62,24 +64,8 @@ def _exit() -> NoReturn:
     os._exit(0)
 
 
-def _functions(module: str | None) -> dict[str, Function]:
-    if module is None:
-        return {}
-    sys.path.insert(0, os.getcwd())
-    try:
-        found = {each for each in vars(importlib.import_module(module)).values() if isinstance(each, Function)}
-    except Exception as error:
-        if not isinstance(error, ModuleNotFoundError):
-            _log.exception("the app %s did not import", module)
-        raise ArgumentError(f"the app {module} did not import: {error!r}") from None
-    functions = {each.name: each for each in found}
-    if not found or len(functions) < len(found):
-        raise ArgumentError(f"the app {module} must have one or more @aiogpu.function objects, with different names")
-    return functions
-
-
 async def start_worker(config: Config, outlet: Outlet) -> Worker:
-    functions, scheduler = _functions(config.app), Scheduler(config.devices)
+    functions, scheduler = load_functions(config.app), Scheduler(config.devices)
     await scheduler.start()
     if config.is_exposed and config.devices is None and scheduler.devices[0].backend.kind == "cpu":
         raise ArgumentError(
@@ -89,8 +75,12 @@ async def start_worker(config: Config, outlet: Outlet) -> Worker:
     await asyncio.gather(*(device.open() for device in scheduler.devices))
     if functions and any(device.backend.kind == "cuda" for device in scheduler.devices):
         importlib.import_module("cupy")  # It takes a second, which a spare worker can afford.
+    readers, marks = {each: await each.offload(DeviceReader, each) for each in scheduler.devices}, StartMarks()
+    for device in scheduler.devices:
+        if device.backend.kind == "cuda":  # On the CPU device, no kernel can keep another from starting.
+            await marks.attach(device)
     confine_compilers(scheduler.devices, config)
-    return Worker(scheduler, functions, config, outlet)
+    return Worker(scheduler, functions, config, outlet, readers, marks)
 
 
 async def _serve(config: Config, connection: int, theirs: int, ours: int, mail: int) -> None:
@@ -114,4 +104,7 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     logging.basicConfig(format="%(levelname)s worker: %(message)s")
-    uvloop.run(_serve(msgspec.json.decode(sys.argv[1], type=Config), *descriptors))
+    config = msgspec.json.decode(sys.argv[1], type=Config)
+    if config.app is not None:
+        end_descendants_with_us()
+    uvloop.run(_serve(config, *descriptors))

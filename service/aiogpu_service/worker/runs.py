@@ -28,12 +28,11 @@ class Run:
         return False
 
     def set_exception(self, error: Exception) -> None:
-        if isinstance(error, JobTimeoutError) and self.task.started:  # Only the end of the process stops it.
-            return self.worker.give_up(error, [self.call])
+        if isinstance(error, JobTimeoutError) and self.task.started:
+            self.worker.watchdog.follow(self.call, self.task, self.jobs)
         self.worker.spoilage.add(self.call, self.jobs)
         self.worker.fail(self.call, error, may_have_run=self.task.started)
         self.worker.tasks.pop(self.call, None)
-        return None
 
 
 class JobRun(Run):
@@ -53,11 +52,14 @@ class JobRun(Run):
         elif type(result) is np.ndarray and not outputs and result.dtype.kind in "biuf":
             array, returned = result, _FIRST
         else:
-            return worker.answer(self.call, self._collect(result))
+            return self._answer_later(result)
         if array is not None and array.nbytes > INLINE:
-            return worker.answer(self.call, self._collect(result))
+            return self._answer_later(result)
         done = wire.Done(self.call, () if array is None else (pack(array, []),), task.place, task.elapsed, returned)
         return worker.outlet.send(done, (), not worker.tasks)
+
+    def _answer_later(self, result: Any) -> None:
+        self.worker.answer(self.call, self._collect(result))
 
     async def _collect(self, result: Any) -> tuple[wire.Message, list[Attachment]]:
         count = sum(each is None for each in self.outputs)

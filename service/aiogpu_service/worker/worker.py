@@ -4,31 +4,35 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from time import perf_counter as clock
 from typing import Any, Protocol
 
 import numpy as np
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from aiogpu import ArgumentError, DeviceFaultError, Function, JobTimeoutError, Parameter, Scheduler
+from aiogpu import ArgumentError, Device, DeviceFaultError, Function, Kernel, Parameter, Scheduler
 from aiogpu.memory.foreign import to_host
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment, pack, to_layout, unpack
 from aiogpu.protocol.bodies import Array, DeviceInfo, Job, KernelInfo
 from aiogpu.protocol.errors import CancelledError, TooLargeError, describe
-from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.tasks.ledger import Cancelled
 from aiogpu.tasks.recipe import Recipe
 from aiogpu.tasks.task import Task
-from aiogpu_service.worker.catalog import Catalog, FailedStore, to_kernel
+from aiogpu_service import control
+from aiogpu_service.worker.catalog import Catalog, Deferred, FailedStore, to_kernel
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.graphs import Graphs
+from aiogpu_service.worker.handover import Handover
 from aiogpu_service.worker.lookout import Lookout
-from aiogpu_service.worker.runs import JobRun
+from aiogpu_service.worker.modules import Modules
+from aiogpu_service.worker.runs import JobRun, Run
+from aiogpu_service.worker.setups import Setups
+from aiogpu_service.worker.snapshot import DeviceReader
 from aiogpu_service.worker.spoilage import Spoilage
+from aiogpu_service.worker.starts import StartMarks
+from aiogpu_service.worker.watchdog import Watchdog
 
-_WATCH_INTERVAL = 0.1
 _MOST_RECIPES = 4096
 _QUICK_COPY = 2 << 20  # To wake a thread would take as long.
 _COPY_CHUNK = 8 << 20
@@ -49,7 +53,15 @@ Answer = wire.Message | tuple[wire.Message, list[Attachment]]
 
 
 class Worker:
-    def __init__(self, scheduler: Scheduler, functions: Mapping[str, Function], config: Config, outlet: Outlet) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        functions: Mapping[str, Function],
+        config: Config,
+        outlet: Outlet,
+        readers: dict[Device, DeviceReader],
+        marks: StartMarks,
+    ) -> None:
         self.scheduler = scheduler
         self.config = config
         self.outlet = outlet
@@ -59,16 +71,21 @@ class Worker:
         self.spoilage = Spoilage(self.catalog.written_data)
         self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
         self.dispatcher = scheduler._admitted()
+        self.modules = Modules(self.dispatcher, outlet.send)
+        self.watchdog = Watchdog(self, marks)
+        self.packing = 0  # results that are being copied
+        handover = Handover(self, readers)
         self._recipes: dict[tuple[Any, ...], tuple[Recipe, tuple[Parameter, ...] | None]] = {}
         self._answers: set[asyncio.Task[None]] = set()
+        self._repeatable: set[asyncio.Task[None]] = set()  # those of them that have no effect, and may wait long
         self._waits: dict[int, asyncio.Timeout] = {}
         self._has_ended = False
         self._handlers: dict[type, Callable[[Any, Sequence[Attachment]], object]] = {
             wire.Submit: self._submit,
             wire.Cancel: self._cancel,
             wire.Heard: lambda request, _: self.spoilage.clear_call(request.call),
-            wire.Compile: lambda request, _: self.answer(request.call, self._compile(request)),
-            wire.Define: lambda request, _: self.catalog.define(request.source, request.kernel),
+            wire.Compile: lambda request, _: self._answer_repeatably(request.call, self._compile(request)),
+            wire.Define: lambda request, _: self.define(request),
             wire.Store: self._store,
             wire.Fetch: self._fetch,
             wire.Delete: self._delete,
@@ -77,12 +94,31 @@ class Worker:
             wire.Drive: self._drive,
             wire.Barrier: lambda request, _: self._acknowledge(request.call, scheduler.barrier()),
             wire.Stats: Lookout(self).answer,
+            control.Serve: Setups(self).start,
+            control.Unload: self.modules.unload,
+            control.Drain: handover.drain,
+            control.Save: handover.save,
+            control.Restore: handover.restore,
+            control.Discard: handover.discard,
         }
-        self._watchdog = asyncio.create_task(self._watch())
 
     @property
     def is_idle(self) -> bool:
         return not self.tasks and not self._answers
+
+    @property
+    def load(self) -> int:
+        """The calls that it has yet to answer."""
+        return len(self.tasks) + len(self._answers)
+
+    def kernels_of(self, task: Task) -> Sequence[Kernel]:
+        if task in self.watchdog.timed_out:
+            return self.watchdog.timed_out[task].kernels
+        return self.catalog.kernels_of(task.recipient.jobs) if isinstance(task.recipient, Run) else ()
+
+    def define(self, request: wire.Define) -> None:
+        if request.kernel.id not in self.catalog.kernels:
+            self.modules.hold([self.catalog.define(request)])
 
     def hello(self) -> wire.Hello:
         devices = [
@@ -145,6 +181,7 @@ class Worker:
     def _end_wait(self, call: int) -> None:
         if (wait := self._waits.get(call)) is not None and not wait.expired():
             wait.reschedule(0)
+        self.graphs.cancel_step(call)
 
     @contextlib.asynccontextmanager
     async def patience(self, call: int, seconds: float) -> AsyncIterator[None]:
@@ -157,8 +194,12 @@ class Worker:
 
     async def _compile(self, request: wire.Compile) -> Answer:
         kernel = await asyncio.to_thread(to_kernel, request.source)
-        info = KernelInfo.of("", kernel.label, await self.scheduler.compile(kernel))
-        if self.dispatcher.plans.variables.is_stateful(kernel):
+        is_stateful = None
+        while is_stateful is None:  # Its source may have been unloaded meanwhile.
+            info = KernelInfo.of("", kernel.label, await self.scheduler.compile(kernel))
+            is_stateful = self.dispatcher.plans.variables.is_stateful(kernel)
+        self.modules.review(kernel)
+        if is_stateful:
             info.stateful, info.module = True, kernel.module_key
         return wire.Compiled(request.call, info)
 
@@ -195,8 +236,10 @@ class Worker:
     def _delete(self, request: wire.Delete, _: object) -> None:
         self.catalog.data.pop(request.id, None)  # A graph may still hold it.
         self.catalog.stores.pop(request.id, None)
-        if self.catalog.kernels.pop(request.id, None):
+        if deleted := self.catalog.kernels.pop(request.id, None):
+            del self.catalog.definitions[request.id]
             self._recipes.clear()
+            self.modules.release([deleted[0]])
         self._acknowledge(request.call, self.graphs.delete(request.id))
 
     def _acknowledge(self, call: int, work: Awaitable[object]) -> None:
@@ -207,12 +250,26 @@ class Worker:
         self.answer(call, acknowledged())
 
     def _drive(self, request: wire.Drive, attachments: Sequence[Attachment]) -> None:
-        if self._answers or not self.graphs.step_at_once(request, attachments):  # It must not overtake an earlier call.
+        if request.action == "result_ready":
+            self._answer_repeatably(request.call, self.graphs.drive(request, attachments))
+        elif self._answers or not self.graphs.step_at_once(
+            request, attachments
+        ):  # It must not overtake an earlier call.
             self.answer(request.call, self.graphs.drive(request, attachments))
 
-    def answer(self, call: int, work: Awaitable[Answer]) -> None:
+    def answer(self, call: int, work: Awaitable[Answer]) -> asyncio.Task[None]:
         self._answers.add(task := self.dispatcher.loop.create_task(self._answer(call, work)))
         task.add_done_callback(self._answers.discard)
+        return task
+
+    def _answer_repeatably(self, call: int, work: Awaitable[Answer]) -> None:
+        self._repeatable.add(task := self.answer(call, work))
+        task.add_done_callback(self._repeatable.discard)
+
+    def stop_waits(self) -> None:
+        """Leaves compiles and long polls to the next worker."""
+        for task in self._repeatable:
+            self.dispatcher.loop.call_soon(task.cancel)  # Each has begun by then.
 
     async def _answer(self, call: int, work: Awaitable[Answer]) -> None:
         try:
@@ -228,6 +285,13 @@ class Worker:
     async def pack(self, arrays: Sequence[Any]) -> tuple[list[Array], list[Attachment]]:
         if (nbytes := sum(each.nbytes for each in arrays)) > self.config.max_output:
             raise TooLargeError(f"a result of {nbytes:,} bytes is over the limit of {self.config.max_output:,}")
+        self.packing += 1
+        try:
+            return await self._pack(arrays, nbytes)
+        finally:
+            self.packing -= 1
+
+    async def _pack(self, arrays: Sequence[Any], nbytes: int) -> tuple[list[Array], list[Attachment]]:
         attachments: list[Attachment] = []
         helpers = self.dispatcher.helpers
         hosted = [each if type(each) is np.ndarray else await helpers.run(to_host, each) for each in arrays]
@@ -246,42 +310,18 @@ class Worker:
     def fail(self, call: int, error: Exception, *, may_have_run: bool) -> None:
         if self.dispatcher.error is not None or isinstance(error, DeviceFaultError):
             self.give_up(self.dispatcher.error or error)
-        else:
+        elif not isinstance(error, Deferred):
             error = CancelledError("the job was cancelled") if type(error) is Cancelled else error
             self.reply(wire.Failed(call, *describe(error), may_have_run))
 
     def give_up(self, error: Exception, suspects: list[int] | None = None) -> None:
         """The front settles every call that is still open."""
+        if suspects is None:
+            suspects = [call for call, task in self.tasks.items() if task.started] + self.graphs.suspects()
+        self.end(wire.Fault(0, *describe(error), suspects))
+
+    def end(self, last_words: wire.Message) -> None:
         if not self._has_ended:
             self._has_ended = True
-            if suspects is None:
-                suspects = [call for call, task in self.tasks.items() if task.started] + self.graphs.suspects()
-            self.outlet.send(wire.Fault(0, *describe(error), suspects))
+            self.outlet.send(last_words)
             self.outlet.end()
-
-    async def _watch(self) -> None:
-        """Enforces the limit on run time. A job that had a timeout of its own could not be batched."""
-        dispatcher, first_seen = self.dispatcher, dict[Flight, float]()
-        while dispatcher.error is None:
-            await asyncio.sleep(_WATCH_INTERVAL)
-            now, heads = clock(), (stream.flights[0] for stream in dispatcher.poller.streams if stream.flights)
-            first_seen = {flight: first_seen.get(flight, now) for flight in heads if _is_running(flight)}
-            for flight, since in first_seen.items():
-                if now - since > self.config.max_run_time:
-                    self.overran([call for call, task in self.tasks.items() if task in flight.tasks])
-            self.graphs.watch()
-        self.give_up(dispatcher.error)
-
-    def overran(self, suspects: list[int]) -> None:
-        limit = self.config.max_run_time
-        self.give_up(JobTimeoutError(f"it ran past the server's limit of {limit:g} s, and was stopped"), suspects)
-
-
-def _is_running(flight: Flight) -> bool:
-    """The first in its stream may still be waiting for another stream, or for a function's setup."""
-    awaited = (producer for task in flight.tasks for producer in task.producers or () if not producer.ended)
-    return (
-        flight.begun != NOT_YET
-        and not flight.has_ended
-        and all(each.flight is flight or (each.flight and each.flight.has_ended) for each in awaited)
-    )

@@ -15,7 +15,8 @@ _RESIDENT_BLOCKS = 128  # Each block of a cooperative grid is a host thread.
 
 class CpuFunction:
     def __init__(self, library: ctypes.CDLL, symbol: str, static_shared_memory: int) -> None:
-        self._entry = library[symbol]
+        # A function pointer of ctypes is a cycle, which would keep the library loaded until a collection.
+        self._entry = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.in_dll(library, symbol)))
         self._library = library  # so that the code outlives every queued launch
         self.max_threads = min(runtime.launch_bound(self._entry), runtime.LIMITS.threads_per_block)
         self.static_shared_memory = static_shared_memory

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
 
@@ -36,11 +36,14 @@ class CpuQueue:
 
     def __init__(self) -> None:
         self._work: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self.block_index: Sequence[int] | None = None  # of the block that is running
         threading.Thread(target=self._run, name="aiogpu-cpu-queue", daemon=True).start()
 
     def launch(self, function: Function, geometry: Geometry, arguments: bytes) -> None:
         assert isinstance(function, CpuFunction)
         function.validate(geometry)
+        if self.block_index is None:  # The native half is there once a kernel has been loaded.
+            self._add(lambda: setattr(self, "block_index", runtime.block_index()))
         self._add(partial(function.run, geometry, bytes(arguments)))
 
     def run(self, executable: object) -> None:

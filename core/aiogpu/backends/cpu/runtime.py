@@ -4,7 +4,7 @@ import ctypes
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aiogpu.backends.interface import Geometry, Limits, Toolchain, Unit
@@ -55,6 +55,13 @@ def launch(entry: object, geometry: Geometry, arguments: bytes) -> None:
     assert _native is not None
     extents = (ctypes.c_uint * 6)(*geometry.grid, *geometry.block)
     _native.aiogpu_launch(entry, extents, int(geometry.cooperative), arguments, len(arguments))
+
+
+def block_index() -> Sequence[int]:
+    """The calling thread's `blockIdx`, which other threads can watch for as long as that thread lives."""
+    assert _native is not None
+    _native.aiogpu_find_block_index(ctypes.byref(address := ctypes.c_size_t()))
+    return (ctypes.c_uint * 3).from_address(address.value)  # type: ignore[return-value]
 
 
 def launch_bound(entry: object) -> int:

@@ -66,6 +66,8 @@ AIOGPU_EXPORT void aiogpu_launch(Entry entry, const dim3 extents[2], int coopera
     if (!faulted()) fflush(stdout);  // A fault inside `printf` leaves the stream locked.
 }
 
+AIOGPU_EXPORT void aiogpu_find_block_index(const void** address) { *address = &blockIdx; }
+
 AIOGPU_EXPORT unsigned aiogpu_launch_bound(Entry entry) {
     alignas(256) static const char unread[argument_limit] = {};
     unsigned bound = 0;

@@ -1,0 +1,46 @@
+"""The front's side of a handover, in which a healthy worker passes its state to the next.
+
+The state goes through a file on the workers' machine, so none of it crosses the front or a cluster's network.
+"""
+
+from time import monotonic
+
+from aiogpu_service import control
+from aiogpu_service.front.ids import new_id
+from aiogpu_service.front.records import Term
+
+
+class Handover:
+    """One handover, from `Drain` to `Restored`. Until its end, the old worker's term stays open."""
+
+    def __init__(self, term: Term) -> None:
+        self.snapshot = new_id()
+        self._term = term
+        self._records = list(term.records.values())  # One that is deleted meanwhile is dropped by the next worker.
+        self._restoring_since: float | None = None
+
+    def save(self) -> control.Save:
+        """Asks for what the front could not send again by itself."""
+        wanted = [each.id for each in self._records if each.reminder is None and self._term in each.holders]
+        return control.Save(0, self.snapshot, wanted)
+
+    def restore(self) -> control.Restore:
+        self._restoring_since = monotonic()
+        return control.Restore(0, self.snapshot)
+
+    @property
+    def restore_time(self) -> float:
+        return 0 if self._restoring_since is None else monotonic() - self._restoring_since
+
+    def complete(self, restored: control.Restored, successor: Term) -> None:
+        """Ends the old term. What has not been restored is lost with it, unless the front has a copy."""
+        ids, term = set(restored.ids), self._term
+        for record in self._records:
+            if record.id in ids and term in record.holders:
+                record.arrive(successor)
+            else:  # A graph that was restored may have brought its kernels and data along.
+                record.keep_in(successor)
+        for module in restored.modules:
+            if module in term.variables:
+                term.variables[module].move(term, successor)
+        term.end()

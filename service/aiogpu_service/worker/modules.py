@@ -1,0 +1,79 @@
+"""Unloads the sources that no kernel id, graph or job uses any more."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from aiogpu import Kernel
+from aiogpu.dispatcher import Dispatcher
+from aiogpu_service import control
+
+_DELAY = 1  # seconds. A source is often sent again at once, and an unload holds up the driver.
+_KEPT_SOURCES, _KEPT_BYTES = 256, 64 << 20  # of variables whose kernels have all been deleted
+
+
+class Modules:
+    """Counts the users of each source.
+
+    A client's kernels are deleted when it leaves, so the latest variables are kept for the next one. Older ones are
+    dropped only with the front's consent, since from then on it must report them as lost.
+    """
+
+    def __init__(self, dispatcher: Dispatcher, send: Callable[[control.Unused], None]) -> None:
+        self._dispatcher = dispatcher
+        self._send = send
+        self._users = Counter[str]()
+        self._sizes: dict[str, int] = {}  # of the variables of each source that has any
+        self._unused: dict[str, int] = {}  # those of them with no user, the oldest first
+        self._unloading: dict[str, asyncio.Task[None]] = {}
+
+    def hold(self, kernels: Iterable[Kernel]) -> None:
+        for module in (kernel.module_key for kernel in kernels):
+            self._users[module] += 1
+            self._unused.pop(module, None)
+            if (unloading := self._unloading.pop(module, None)) is not None:
+                unloading.cancel()
+
+    def release(self, kernels: Iterable[Kernel]) -> None:
+        for kernel in kernels:
+            self._users[kernel.module_key] -= 1
+            self.review(kernel)
+
+    def review(self, kernel: Kernel) -> None:
+        """For a kernel that may be loaded, and may have no user."""
+        module = kernel.module_key
+        for loaded in filter(None, (device.library.find(kernel) for device in self._dispatcher.devices)):
+            if loaded.program.traits.has_mutable_globals:
+                self._sizes[module] = max(
+                    self._sizes.get(module, 0), sum(each.size for each in loaded.program.variables)
+                )
+        if not self._users[module]:
+            del self._users[module]
+            if module in self._sizes:
+                self.adopt(module, self._sizes[module])
+            else:
+                self._unload_after(module, _DELAY)
+
+    def adopt(self, module: str, nbytes: int) -> None:
+        """Takes variables that have no user. The latest stay, whatever their size."""
+        self._sizes[module] = self._unused[module] = nbytes
+        count, total = len(self._unused), sum(self._unused.values())
+        for oldest, size in self._unused.items():
+            if count == 1 or (count <= _KEPT_SOURCES and total <= _KEPT_BYTES):
+                break
+            self._send(control.Unused(0, oldest))
+            count, total = count - 1, total - size
+
+    def unload(self, request: control.Unload, _: object) -> None:
+        if self._unused.pop(request.module, None) is not None:
+            self._unload_after(request.module, 0)
+
+    def _unload_after(self, module: str, seconds: float) -> None:
+        async def unload() -> None:
+            await asyncio.sleep(seconds)
+            await self._dispatcher.plans.unload(module)
+            self._sizes.pop(module, None)
+            del self._unloading[module]
+
+        if module not in self._unloading:
+            self._unloading[module] = self._dispatcher.spawn(unload())

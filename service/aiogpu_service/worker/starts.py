@@ -1,0 +1,44 @@
+"""Whether a job that is first in its stream has begun. Beside a kernel that fills the GPU, it may never get to."""
+
+import functools
+import struct
+
+from aiogpu import Device, Kernel
+from aiogpu.backends.interface import Function, Geometry
+from aiogpu.memory.pages import Pages
+from aiogpu.streams.flight import Flight
+from aiogpu.streams.stream import Stream
+
+_MARK = Kernel("""__global__ void mark(unsigned long long* word, unsigned long long ticket) {
+    *word = ticket;
+    __threadfence_system();
+}""")
+_ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1))
+_pack = struct.Struct("QQ").pack
+
+
+class StartMarks:
+    """A one-thread kernel goes ahead of each job that starts beside long work. Until that has run, the job has not."""
+
+    def __init__(self) -> None:
+        self._words: dict[Stream, memoryview] = {}  # the ticket of the last mark that has run
+        self._marked: dict[Stream, int] = {}  # and of the last that was sent
+        self._keeps: list[object] = []
+
+    async def attach(self, device: Device) -> None:
+        loaded, pages = await device.library.load(_MARK), Pages.allocate(8 * len(device.computes.streams))
+        await device.offload(pages.pin, device.backend)
+        self._keeps.append(loaded)
+        for index, stream in enumerate(device.computes.streams):
+            self._words[stream] = memoryview(pages)[8 * index : 8 * index + 8].cast("Q")
+            stream.on_new_flight = functools.partial(self._mark, loaded.entries.plain, pages.address + 8 * index)
+
+    def _mark(self, kernel: Function, address: int, flight: Flight) -> None:
+        stream = flight.stream
+        if stream.device.gpu.hazards and len(stream.flights) == 1 and stream.device.gpu.long_flights():
+            self._marked[stream] = flight.ticket
+            stream.send(flight, stream.queue.launch, kernel, _ONE_THREAD, _pack(address, flight.ticket))
+
+    def is_waiting(self, flight: Flight) -> bool:
+        """True only if it is certain that the flight has not begun."""
+        return self._marked.get(flight.stream) == flight.ticket and self._words[flight.stream][0] < flight.ticket

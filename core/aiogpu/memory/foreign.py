@@ -110,9 +110,13 @@ def current_streams(ordinal: int) -> dict[int, object]:
         stream = cupy.cuda.get_current_stream(ordinal)
         streams[stream.ptr] = stream
     if torch is not None and torch.cuda.is_initialized():
-        stream = torch.cuda.current_stream(ordinal)
-        streams[stream.cuda_stream] = stream
+        streams.setdefault(_torch_stream(ordinal), None)
     return streams
+
+
+def _torch_stream(ordinal: int) -> int:
+    """As Triton asks for it: `torch.cuda.current_stream` takes ten times as long. PyTorch never destroys a stream."""
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal)  # type: ignore[no-any-return]
 
 
 def _from_cupy(array: Any) -> GpuArray:
@@ -122,7 +126,6 @@ def _from_cupy(array: Any) -> GpuArray:
 
 
 def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
-    torch = sys.modules["torch"]
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("its memory holds other values than it shows; call resolve_conj() and resolve_neg() first")
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
@@ -130,9 +133,8 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
         return from_cpu_tensor(tensor.detach(), dtype)
     strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
     ordinal = tensor.device.index
-    stream = torch.cuda.current_stream(ordinal)
     return GpuArray(
-        tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, {stream.cuda_stream: stream}
+        tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, {_torch_stream(ordinal): None}
     )
 
 

@@ -1,6 +1,7 @@
 """The driver's errors as ours, and each GPU's context."""
 
 import contextlib
+import functools
 import threading
 from typing import Any
 
@@ -58,6 +59,7 @@ def is_capturing(stream: Any) -> bool:
     return bool(status or state)
 
 
+@functools.cache
 def count_gpus() -> int:
     """Starts CUDA in this process."""
     (status,) = cu.cuInit(0)
@@ -127,7 +129,7 @@ def has_context(ordinal: int) -> bool:
 
 def started_ordinals() -> list[int]:
     """The GPUs on which any library has started."""
-    return [ordinal for ordinal in range(call(cu.cuDeviceGetCount)) if has_context(ordinal)]
+    return [*filter(has_context, range(count_gpus()))]
 
 
 def current_ordinal() -> int | None:

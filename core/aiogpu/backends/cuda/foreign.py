@@ -1,8 +1,7 @@
 """Streams of the caller's: marking them and making them wait, without harm to a capture in them."""
 
-import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -12,21 +11,20 @@ from aiogpu.backends.cuda.events import CudaMarker
 from aiogpu.backends.interface import Marker
 from aiogpu.errors import BusyError
 
-_DEFAULT_STREAMS = (0, 1, 2)  # These handles mean a stream of whichever context is current.
-_LEGACY = 1  # What CuPy and PyTorch mean by 0. To cuda-python, that can mean the per-thread stream.
+_LEGACY, _PER_THREAD = cu.CUstream(1), cu.CUstream(2)
+# These handles mean a stream of whichever context is current. CuPy and PyTorch mean the legacy one by 0.
+_DEFAULT_STREAMS = {0: _LEGACY, 1: _LEGACY, 2: _PER_THREAD}
 _CAPTURE_POLL = 0.001
 
 
-@contextlib.contextmanager
-def entered(handle: int, ordinal: int) -> Iterator[Any]:
-    """Yields the stream, with its context current."""
-    stream = cu.CUstream(handle or _LEGACY)
-    context = context_of(ordinal).handle if handle in _DEFAULT_STREAMS else call(cu.cuStreamGetCtx, stream)
+def enter(handle: int, ordinal: int) -> Any:
+    """Returns the stream, and makes its context current until `cuCtxPopCurrent`. A `with` would cost as much again."""
+    if handle in _DEFAULT_STREAMS:
+        stream, context = _DEFAULT_STREAMS[handle], context_of(ordinal).handle
+    else:
+        context = call(cu.cuStreamGetCtx, stream := cu.CUstream(handle))
     call(cu.cuCtxPushCurrent, context)
-    try:
-        yield stream
-    finally:
-        cu.cuCtxPopCurrent()
+    return stream
 
 
 def stream_behind(stream: Any, context: Context) -> Any:
@@ -34,7 +32,7 @@ def stream_behind(stream: Any, context: Context) -> Any:
 
     Work in the default stream would also wait for every function's stream, and make each of them wait in turn.
     """
-    is_shared = int(stream) == _LEGACY and any(queue.is_busy() for queue in context.function_queues.copy())
+    is_shared = stream is _LEGACY and any(queue.is_busy() for queue in context.function_queues.copy())
     return context.blocking_stream if is_shared else stream
 
 
@@ -42,19 +40,25 @@ def mark_foreign(handle: int, ordinal: int) -> Marker | None:
     """The end of what is now in a stream of the caller's, or None if it is idle."""
     if handle in _DEFAULT_STREAMS and not has_context(ordinal):
         return None
-    with entered(handle, ordinal) as stream:
+    stream = enter(handle, ordinal)
+    try:
         if is_capturing(stream):
             return _AfterCapture(handle, ordinal)
         return None if is_done(cu.cuStreamQuery, stream) else CudaMarker(stream_behind(stream, context_of(ordinal)))
+    finally:
+        cu.cuCtxPopCurrent()
 
 
 def hold_foreign(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> None:
     """Makes a stream of the caller's wait."""
     for marker in markers:
-        with entered(handle, ordinal) as stream:
+        stream = enter(handle, ordinal)
+        try:
             if is_capturing(stream):
                 raise BusyError("a stream cannot be made to wait for a job while a CUDA graph is being captured in it")
             call(cu.cuStreamWaitEvent, stream, marker.event[1], 0)
+        finally:
+            cu.cuCtxPopCurrent()
 
 
 class _AfterCapture:

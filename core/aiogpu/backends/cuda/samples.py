@@ -1,99 +1,102 @@
 """A few bytes of a GPU array, copied to the host at two moments, to tell whether it was written in between."""
 
 import ctypes
+import functools
 from collections import deque
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from aiogpu.backends.cuda.driver import call, context_of, is_capturing
-from aiogpu.backends.cuda.foreign import entered, stream_behind
+from aiogpu.backends.cuda.foreign import enter, stream_behind
 from aiogpu.memory.foreign import GpuArray
 
 _SIZE = 1024  # bytes; an array no larger is copied whole
 _ROWS = 64
-_HALF = _SIZE + 64  # a copy, and the word that says that it has arrived
+_HALF = _SIZE + 64
 _SLOTS_A_SLAB = 256
 _PORTABLE_AND_MAPPED = 3
 _LONGEST_PITCH = 2**31 - 1
-_DEVICE, _HOST = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, cu.CUmemorytype.CU_MEMORYTYPE_HOST
 
 
-class _Slot:
-    """Pinned memory for the two copies. It is never freed, and is used again only once both have arrived."""
+class _Half:
+    """Pinned memory for one copy, and for the word that says that it has arrived."""
 
     def __init__(self, address: int) -> None:
-        self.address = address
-        self.bytes = memoryview((ctypes.c_char * (2 * _HALF)).from_address(address)).cast("B")
-        self.words = self.bytes.cast("Q")
+        self.address, self.word_address = address, cu.CUdeviceptr(address + _SIZE)
+        self.bytes = memoryview((ctypes.c_char * _HALF).from_address(address)).cast("B")
+        self.arrived = self.bytes[_SIZE : _SIZE + 8].cast("Q")
         self.sent = 0
 
-    @property
-    def is_still(self) -> bool:
-        return self.words[_SIZE // 8] + self.words[(_HALF + _SIZE) // 8] == self.sent
+
+_slots: deque[tuple[_Half, _Half]] = deque()  # They are never freed, and are used again once their copies have arrived.
 
 
-_slots: deque[_Slot] = deque()
+def _take_slot() -> tuple[_Half, _Half]:
+    if _slots:
+        first, second = slot = _slots.popleft()
+        if first.arrived[0] == first.sent and second.arrived[0] == second.sent:
+            return slot
+        _slots.append(slot)
+    start = int(call(cu.cuMemHostAlloc, size := 2 * _HALF * _SLOTS_A_SLAB, _PORTABLE_AND_MAPPED))
+    ctypes.memset(start, 0, size)
+    _slots.extendleft((_Half(address), _Half(address + _HALF)) for address in range(start, start + size, 2 * _HALF))
+    return _slots.popleft()
 
 
-def _take_slot() -> _Slot:
-    if not _slots or not _slots[0].is_still:
-        _slots.rotate(-1)
-    if not _slots or not _slots[0].is_still:
-        address = int(call(cu.cuMemHostAlloc, 2 * _HALF * _SLOTS_A_SLAB, _PORTABLE_AND_MAPPED))
-        _slots.extendleft(_Slot(address + 2 * _HALF * n) for n in range(_SLOTS_A_SLAB))
-    slot = _slots.popleft()
-    slot.words[_SIZE // 8] = slot.words[(_HALF + _SIZE) // 8] = slot.sent = 0
-    return slot
+@functools.lru_cache(maxsize=256)
+def _description(address: int, pitch: int, width: int, rows: int, target: int) -> Any:
+    """To fill one in takes longer than the call that uses it."""
+    copy = cu.CUDA_MEMCPY2D()
+    copy.srcMemoryType, copy.srcDevice, copy.srcPitch = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, address, pitch
+    copy.dstMemoryType, copy.dstHost, copy.dstPitch = cu.CUmemorytype.CU_MEMORYTYPE_HOST, target, width
+    copy.WidthInBytes, copy.Height = width, rows
+    return copy
 
 
 class Sample:
     """Neither copy waits for anything, so that the loop can ask for them."""
 
-    _slot: _Slot | None = None
+    _slot: tuple[_Half, ...] = ()
+    _is_taken_again = False
 
     def __init__(self, array: GpuArray) -> None:
-        self._context = context_of(array.ordinal)
-        self._copy = copy = cu.CUDA_MEMCPY2D()
-        start, pitch, width, rows = pattern(array)
-        copy.srcMemoryType, copy.dstMemoryType = _DEVICE, _HOST
-        copy.srcDevice, copy.srcPitch, copy.WidthInBytes, copy.dstPitch, copy.Height = start, pitch, width, width, rows
-        self._nbytes = width * rows
+        self._context, self._pattern = context_of(array.ordinal), pattern(array)
 
     def __del__(self) -> None:
-        if self._slot is not None:
-            _slots.append(self._slot)
+        if self._slot:
+            (_slots.appendleft if self.is_complete else _slots.append)(self._slot)  # type: ignore[arg-type]
 
     def take(self, handle: int) -> bool:
         """The first copy, in a stream of the caller's. False if a graph is being captured there."""
-        with entered(handle, self._context.ordinal) as stream:
-            if is_capturing(stream):
-                return False
-            self._slot = _take_slot()
-            self._send(0, stream_behind(stream, self._context))
-        return True
+        stream = enter(handle, self._context.ordinal)
+        try:
+            if not is_capturing(stream):
+                self._slot = _take_slot()
+                self._send(self._slot[0], stream_behind(stream, self._context))
+        finally:
+            cu.cuCtxPopCurrent()
+        return bool(self._slot)
 
     def take_again(self) -> None:
         with self._context:
-            self._send(_HALF, self._context.samples)
+            self._send(self._slot[1], self._context.samples)
+        self._is_taken_again = True
 
     @property
     def is_complete(self) -> bool:
-        assert self._slot is not None
-        return self._slot.sent == 2 and self._slot.is_still
+        first, second = self._slot
+        return self._is_taken_again and first.arrived[0] == first.sent and second.arrived[0] == second.sent
 
     @property
     def differs(self) -> bool:
-        assert self._slot is not None
-        both = self._slot.bytes
-        return self.is_complete and bytes(both[: self._nbytes]) != bytes(both[_HALF : _HALF + self._nbytes])
+        (first, second), (*_, width, rows) = self._slot, self._pattern
+        return self.is_complete and bytes(first.bytes[: width * rows]) != bytes(second.bytes[: width * rows])
 
-    def _send(self, offset: int, stream: Any) -> None:
-        assert self._slot is not None
-        self._copy.dstHost = target = self._slot.address + offset
-        call(cu.cuMemcpy2DAsync, self._copy, stream)
-        self._slot.sent += 1
-        call(cu.cuStreamWriteValue64, stream, target + _SIZE, 1, 0)
+    def _send(self, half: _Half, stream: Any) -> None:
+        call(cu.cuMemcpy2DAsync, _description(*self._pattern, half.address), stream)
+        half.sent += 1
+        call(cu.cuStreamWriteValue64, stream, half.word_address, half.sent, 0)
 
 
 def pattern(array: GpuArray) -> tuple[int, int, int, int]:

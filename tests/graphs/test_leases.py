@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from graph_kit import N, a_moment, doubler, equal, eventually, frame, soon, spin, summer
 
-from aiogpu import Graph, Kernel, Scheduler, each, out, read
-from support import DEVICE, INDEX, ON_GPU, twice
+from aiogpu import ArgumentError, Graph, Kernel, Scheduler, each, out, read
+from support import DEVICE, INDEX, ON_GPU, inc, twice
 
 _fresh = itertools.count(1)
 
@@ -182,3 +182,14 @@ async def test_a_barrier_and_a_synchronize_do_not_wait_for_it(scheduler):
     async with scheduler.resident(doubler(), lease=None) as resident:
         await soon(asyncio.gather(scheduler.barrier(), scheduler.devices[0].synchronize()))
         assert equal((await resident.step(x=frame(1)))["y"], 2 * frame(1))
+
+
+@pytest.mark.parametrize("lease", [None, 2])
+async def test_a_gpu_with_a_watchdog_refuses_a_long_lease(scheduler, monkeypatch, lease):
+    graph = Graph()
+    graph.add(inc, graph.buffer(1, "float32"), 1, threads=1)
+    monkeypatch.setattr(scheduler.devices[0].backend, "has_watchdog", True)
+    with pytest.raises(ArgumentError, match="watchdog"):
+        await scheduler.resident(graph, lease=lease)
+    async with scheduler.resident(graph) as resident:
+        await resident.step()

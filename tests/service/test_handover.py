@@ -243,3 +243,11 @@ def test_a_handover_that_fails_ends_as_a_fault_does(mishap, tmp_path):
         refused(server.get(f"/v1/data/{written}"), 410, "DataLostError")
         assert server.get(f"/v1/data/{kept}").body["values"] == [1]
         eventually(lambda: not any(tmp_path.rglob("snapshot-*")))
+
+
+async def test_a_fault_of_work_that_has_timed_out_is_not_laid_to_another_job(client):
+    late = Kernel(spin.source.replace("if (x) *x += 1;", "*x = 1;"))
+    await client.compile(late)
+    with pytest.raises(JobTimeoutError):
+        await client.submit(late, TICKS // 2, None, threads=1, timeout=0.05)
+    assert await client.submit(spin, TICKS, ONE, threads=1) == 1

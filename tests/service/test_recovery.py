@@ -1,6 +1,7 @@
 """The service outlives any kernel."""
 
 import asyncio
+import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -207,3 +208,14 @@ def test_calls_end_when_no_worker_starts_and_work_when_one_does(tmp_path):
         broken.unlink()
         eventually(lambda: server.get("/readyz").status == 200)
         assert server.post("/v1/jobs", {"function": "echo"}).status == 200
+
+
+def test_a_step_whose_caller_has_left_is_dropped_unless_it_has_begun(server):
+    graph = server.create("graphs", {"steps": [spinning(server.kernel(spin), 0.5)]})
+    with contextlib.ExitStack() as connections:
+        for _ in range(10):
+            connection = connections.enter_context(server.connection())
+            connection.request("POST", f"/v1/graphs/{graph}/step", "{}", {"Authorization": f"Bearer {TOKEN}"})
+        eventually(lambda: server.get(f"/v1/graphs/{graph}").body["iterations"])
+    assert server.post(f"/v1/graphs/{graph}/step", {}).body["iteration"] < 6
+    server.delete(f"/v1/graphs/{graph}")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from aiogpu.backends.interface import Queue
 from aiogpu.errors import ClosedError, DeviceFaultError, Error
-from aiogpu.graphs.signals import BEGUN, COPIED, LEASE, LEAVE, LEFT, TEAR_DOWN
+from aiogpu.graphs.signals import BEGUN, COPIED, DEVICE_READY, DONE, HOST_READY, LEASE, LEAVE, LEFT, TEAR_DOWN
 from aiogpu.workers import notify
 
 if TYPE_CHECKING:
@@ -61,6 +61,12 @@ class Tenancy:
     def is_off_device(self) -> bool:
         """Whether no launch is running. One may be waiting for room on the device."""
         return self.words[BEGUN] <= self.words[LEFT]
+
+    def watch_iteration(self) -> Callable[[], bool]:
+        """A condition that holds once the iteration that is running now, if there is one, has ended."""
+        words = self.words
+        awaited = min(words[HOST_READY] + words[DEVICE_READY], words[DONE] + 1)
+        return lambda: words[DONE] >= awaited or self.is_off_device or self._is_broken
 
     def pause(self, error: Exception) -> None:
         """It leaves after the iteration that is under way, and is never launched again. Its memory stays."""

@@ -18,7 +18,7 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Hello, Message
-from aiogpu_service.arena import Arena
+from aiogpu_service.arena import Arena, create_shared
 from aiogpu_service.control import FromWorker
 from aiogpu_service.link import Link
 from aiogpu_service.mailbox import Mailbox, create_mailbox
@@ -87,6 +87,7 @@ class Children:
         self._start_time = config.start_time
         self._environment = {name: value for name, value in os.environ.items() if name.upper() != "AIOGPU_TOKEN"}
         self._environment["TMPDIR"] = folder  # A worker that is killed cannot clean up.
+        self._code = create_shared(0)  # for the workers' copy of the app
         self._reapers: dict[subprocess.Popen[bytes], threading.Thread] = {}
 
     async def list_devices(self) -> Sequence[str | None]:
@@ -109,7 +110,7 @@ class Children:
         ours, theirs = socket.socketpair()
         with theirs, create_mailbox() as mail:
             child = Child(self._flusher, self._arena, results, Mailbox(mail.fileno(), is_front=True))
-            descriptors = theirs.fileno(), self._arena.descriptor, results.descriptor, mail.fileno()
+            descriptors = theirs.fileno(), self._arena.descriptor, results.descriptor, mail.fileno(), self._code
             child.process = process = subprocess.Popen(
                 command("aiogpu_service.worker", msgspec.json.encode(config).decode(), *descriptors),
                 pass_fds=descriptors,
@@ -141,3 +142,4 @@ class Children:
             process.kill()
         for reaper in self._reapers.values():
             reaper.join(_EXIT_TIME)
+        os.close(self._code)

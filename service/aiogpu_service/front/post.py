@@ -259,11 +259,11 @@ class Post:
         if self._handover is not None:
             self._stale_snapshots.append(self._handover.snapshot)
         self.term, self._handover = Term(self._forget_soon), None
-        named = set(fault.suspects)
+        named = set(fault.suspects)  # It may name work that has been answered with a timeout.
         suspects = [call for call in calls if call.request.call in named]
-        if len(suspects) == 1 and (fault.type == "JobTimeoutError" or graphs <= _graph_of(suspects[0])):
+        if len(suspects) == len(named) == 1 and graphs <= _graph_of(suspects[0]):
             self._convict(suspects[0], fault)
-        elif len(calls) == 1 and calls[0].is_suspect and not graphs:
+        elif len(calls) == 1 and calls[0].is_suspect and not graphs and named <= {calls[0].request.call}:
             self._convict(calls[0], fault)
         else:
             for call in suspects or (() if graphs else calls):  # A resident may have done it with no call at all.

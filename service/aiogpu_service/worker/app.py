@@ -1,9 +1,10 @@
 """The operator's `--app`. Every worker imports it as it was when the first one started, whatever happens to its files.
 
-The first worker copies the source of the operator's own modules to the workers' folder, and all import from that copy.
+The first worker copies the source of the operator's own modules to shared memory, and all import from that copy.
 """
 
 import contextlib
+import fcntl
 import importlib
 import importlib.util
 import linecache
@@ -14,7 +15,6 @@ import re
 import site
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -76,11 +76,12 @@ class _Loader(SourceFileLoader):
         return code
 
 
-def load_functions(app: str | None) -> dict[str, Function]:
+def load_functions(app: str | None, descriptor: int) -> dict[str, Function]:
+    """`descriptor` is that of a file in memory, which all the workers of a front or an actor share."""
     if app is None:
         return {}
     try:
-        copy = _shared_copy(app)
+        copy = _shared_copy(app, descriptor)
         sys.path.insert(0, copy.folder)
         sys.meta_path.insert(0, _Importer(copy.modules))
         found = {each for each in vars(importlib.import_module(app)).values() if isinstance(each, Function)}
@@ -94,15 +95,14 @@ def load_functions(app: str | None) -> dict[str, Function]:
     return functions
 
 
-def _shared_copy(app: str) -> _Copy:
-    """Of workers that start together, the first to finish its copy decides."""
-    path = Path(tempfile.gettempdir(), "app.msgpack")
-    if not path.exists():
-        with tempfile.NamedTemporaryFile() as draft, contextlib.suppress(FileExistsError):
-            draft.write(msgspec.msgpack.encode(_copy(app)))
-            draft.flush()
-            os.link(draft.name, path)
-    return msgspec.msgpack.decode(path.read_bytes(), type=_Copy)
+def _shared_copy(app: str, descriptor: int) -> _Copy:
+    """The first worker to get the lock fills the file."""
+    with open(descriptor, "r+b") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if not (encoded := file.read()):
+            file.write(encoded := msgspec.msgpack.encode(_copy(app)))
+    return msgspec.msgpack.decode(encoded, type=_Copy)
 
 
 def _copy(app: str) -> _Copy:

@@ -64,8 +64,8 @@ def _exit() -> NoReturn:
     os._exit(0)
 
 
-async def start_worker(config: Config, outlet: Outlet) -> Worker:
-    functions, scheduler = load_functions(config.app), Scheduler(config.devices)
+async def start_worker(config: Config, outlet: Outlet, code: int) -> Worker:
+    functions, scheduler = load_functions(config.app, code), Scheduler(config.devices)
     await scheduler.start()
     if config.is_exposed and config.devices is None and scheduler.devices[0].backend.kind == "cpu":
         raise ArgumentError(
@@ -83,11 +83,11 @@ async def start_worker(config: Config, outlet: Outlet) -> Worker:
     return Worker(scheduler, functions, config, outlet, readers, marks)
 
 
-async def _serve(config: Config, connection: int, theirs: int, ours: int, mail: int) -> None:
+async def _serve(config: Config, connection: int, theirs: int, ours: int, mail: int, code: int) -> None:
     link = FrontLink(config, Arena(ours, writable=True), Arena(theirs, writable=False), Mailbox(mail, is_front=False))
     await link.flusher.loop.connect_accepted_socket(lambda: link, socket.socket(fileno=connection))
     try:
-        link.worker = await start_worker(config, link)
+        link.worker = await start_worker(config, link, code)
         link.send(link.worker.hello())
     except Error as error:
         link.send(Failed(0, *describe(error)))

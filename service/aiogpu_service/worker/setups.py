@@ -5,7 +5,7 @@ import logging
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from aiogpu import Function, SetupError
+from aiogpu import Error, Function, SetupError
 from aiogpu.tasks.python_call import PythonCall
 from aiogpu.tasks.task import Task
 from aiogpu_service import control
@@ -42,7 +42,9 @@ class Setups:
             try:
                 await self._worker.scheduler.compile(model)
                 break
-            except SetupError as error:
+            except Error as error:
+                if self._worker.dispatcher.error is not None:
+                    return
                 _log.error("the model %s is not ready: %s", model.name, error)
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)

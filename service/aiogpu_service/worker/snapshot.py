@@ -132,6 +132,7 @@ class SnapshotWriter:
 
     def write(self, snapshot: str) -> None:
         """Blocks."""
+        path_of(snapshot).touch(0o600)
         with path_of(snapshot).open("wb") as file:
             for start, source in self._sources:
                 file.seek(start)

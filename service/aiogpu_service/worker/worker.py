@@ -318,6 +318,7 @@ class Worker:
         """The front settles every call that is still open."""
         if suspects is None:
             suspects = [call for call, task in self.tasks.items() if task.started] + self.graphs.suspects()
+            suspects += [each.call for task, each in self.watchdog.timed_out.items()]
         self.end(wire.Fault(0, *describe(error), suspects))
 
     def end(self, last_words: wire.Message) -> None:

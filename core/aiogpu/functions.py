@@ -4,7 +4,15 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from types import (
+    AsyncGeneratorType,
+    BuiltinMethodType,
+    CoroutineType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
@@ -142,16 +150,18 @@ def identity(work: Any) -> object:
 def check_callable(work: Any) -> None:
     """Refuses a function whose body would not run when it is called."""
     body = work.body if isinstance(work, Function) else work
-    if inspect.iscoroutinefunction(body):
-        raise ArgumentError(f"{name_of(work)} is a coroutine function; a job must be a plain function")
-    if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
-        raise ArgumentError(f"{name_of(work)} is a generator function; a job must be a plain function")
+    while isinstance(body, functools.partial):
+        body = body.func
+    flags = body.__code__.co_flags if hasattr(body, "__code__") else 0
+    if flags & (inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+        kind = "coroutine" if flags & inspect.CO_COROUTINE else "generator"
+        raise ArgumentError(f"{name_of(work)} is a {kind} function; a job must be a plain function")
 
 
 def check_returned(returned: object, label: str) -> None:
     """Refuses a result whose work would be done later, outside the job."""
-    if inspect.iscoroutine(returned):
+    if type(returned) is CoroutineType:
         returned.close()
         raise ArgumentError(f"{label} returned a coroutine; a job must be a plain function")
-    if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+    if type(returned) in (GeneratorType, AsyncGeneratorType):
         raise ArgumentError(f"{label} returned a generator, whose work would run after the job; return a list")

@@ -26,10 +26,11 @@ DEFAULT_MODES = Modes()
 def current_modes() -> Modes:
     if (torch := imported("torch")) is None:
         return DEFAULT_MODES
-    autocast = [
-        torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in _AUTOCAST_DEVICES
-    ]
-    return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), tuple(autocast))
+    is_on, grad, inference = torch.is_autocast_enabled, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    if grad and not inference and not any(map(is_on, _AUTOCAST_DEVICES)):
+        return DEFAULT_MODES
+    autocast = (torch.get_autocast_dtype(each) if is_on(each) else None for each in _AUTOCAST_DEVICES)
+    return Modes(grad, inference, tuple(autocast))
 
 
 def in_modes(modes: Modes) -> contextlib.AbstractContextManager[object]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from aiogpu.arguments import refuse_mask
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.values import show
-from aiogpu.libraries import imported
+from aiogpu.libraries import imported, torch_stream
 from aiogpu.memory.borrowing import from_cpu_tensor
 
 _DLPACK_GPU = (2, 13)  # device and managed memory
@@ -110,13 +110,8 @@ def current_streams(ordinal: int) -> dict[int, object]:
         stream = cupy.cuda.get_current_stream(ordinal)
         streams[stream.ptr] = stream
     if torch is not None and torch.cuda.is_initialized():
-        streams.setdefault(_torch_stream(ordinal), None)
+        streams.setdefault(torch_stream(ordinal), None)
     return streams
-
-
-def _torch_stream(ordinal: int) -> int:
-    """As Triton asks for it: `torch.cuda.current_stream` takes ten times as long. PyTorch never destroys a stream."""
-    return sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal)  # type: ignore[no-any-return]
 
 
 def _from_cupy(array: Any) -> GpuArray:
@@ -134,7 +129,7 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
     strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
     ordinal = tensor.device.index
     return GpuArray(
-        tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, {_torch_stream(ordinal): None}
+        tensor, tensor.data_ptr(), tuple(tensor.shape), dtype, strides, ordinal, {torch_stream(ordinal): None}
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from aiogpu.containers import leaves
@@ -21,31 +21,23 @@ if TYPE_CHECKING:
 _guarded: dict[int, dict[int, object]] = {}  # the streams that may use an array, by its id
 
 
-@contextlib.contextmanager
-def calling(own: "Stream | None", *, uses_gpus: bool) -> Iterator[None]:
-    """Around the user's code, on its thread. After it, its GPU work has ended or is ordered with the stream `own`."""
+def run_to_its_end(work: Callable[[], object], own: "Stream | None", *, uses_gpus: bool) -> None:
+    """Runs the user's code, and waits for the default and current streams of every GPU that is in use.
+
+    A function's `own` stream needs no wait, and its queue sees to the default streams of that GPU.
+    """
     repair_graph_tables()
     try:
-        yield
+        work()
     finally:
         repair_graph_tables()
-        if uses_gpus:
-            _wait_for_other_streams(own)
-
-
-def _wait_for_other_streams(own: "Stream | None") -> None:
-    """Waits for the default and current streams of every GPU in use.
-
-    Its own stream needs no wait, and neither does the default stream of that GPU, with which it is ordered.
-    """
-    cuda = cuda_backend()
-    for ordinal in cuda.started_ordinals():
-        handles = {0, PER_THREAD_STREAM, *current_streams(ordinal)}
-        if own is not None and own.device.backend.ordinal == ordinal:
-            handles -= {0, own.queue.handle}
-        for handle in handles:
-            if (marker := cuda.mark_foreign(handle, ordinal)) is not None:
-                marker.wait()
+        for ordinal in cuda_backend().started_ordinals() if uses_gpus else ():
+            handles = {0, PER_THREAD_STREAM, *current_streams(ordinal)}
+            if own is not None and own.device.backend.ordinal == ordinal:
+                handles -= {0, PER_THREAD_STREAM, own.queue.handle}
+            for handle in handles:
+                if (marker := cuda_backend().mark_foreign(handle, ordinal)) is not None:
+                    marker.wait()
 
 
 def wait_for_jax(returned: object, *, may_read_ours: bool) -> None:

@@ -1,9 +1,8 @@
 """A Python function as a job on a device, on the thread and the stream of one of its instances."""
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
@@ -110,8 +109,7 @@ class FunctionTask(PythonCall):
             stream.queue.copy(address, operand.address, operand.nbytes)
         views: list[weakref.ref[_View]] = []
         try:
-            with _working_in(stream):
-                self.call(self._values(arguments, blocks, views))
+            _run_in(stream, lambda: self.call(self._values(arguments, blocks, views)))
         finally:
             if stream.device.backend.kind == "cuda":
                 self._guard_memory(stream.device, views)
@@ -157,16 +155,14 @@ async def set_up(function: Function, device: "Device", instance: Instance) -> No
 
 
 def _set_up_now(function: Function, instance: Instance, stream: FunctionStream) -> None:
-    with _working_in(stream):
-        instance.bind(function)
+    _run_in(stream, lambda: instance.bind(function))
     stream.queue.mark().wait()  # Unlike a bare wait, a marker also follows the default stream.
     instance.is_set_up = True
 
 
-@contextlib.contextmanager
-def _working_in(stream: Stream) -> Iterator[None]:
-    with stream.queue.current(), function_work.calling(stream, uses_gpus=stream.device.backend.kind == "cuda"):
-        yield
+def _run_in(stream: Stream, work: Callable[[], object]) -> None:
+    with stream.queue.current():
+        function_work.run_to_its_end(work, stream, uses_gpus=stream.device.backend.kind == "cuda")
 
 
 def _block_of(argument: object) -> Block | None:

@@ -96,8 +96,8 @@ class HostTask(PythonCall):
         return [operand for operand in self.own_operands() if type(operand) in (HostArray, Result)]
 
     def _call_with(self, pairs: list[tuple[Any, int]], arrays: dict[object, NDArray[Any]]) -> None:
-        with function_work.calling(None, uses_gpus=bool(self.dispatcher.gpus)):
-            self.call([self._value(argument, mode, arrays) for argument, mode in pairs])
+        values = [self._value(argument, mode, arrays) for argument, mode in pairs]
+        function_work.run_to_its_end(lambda: self.call(values), None, uses_gpus=bool(self.dispatcher.gpus))
 
     def _value(self, argument: Any, mode: int, arrays: dict[object, NDArray[Any]]) -> Any:
         if type(argument) is Data:

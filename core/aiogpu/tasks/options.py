@@ -48,6 +48,8 @@ class Options(NamedTuple):
 
     @classmethod
     def of(cls, dispatcher: "Dispatcher", device: Any, given: Mapping[str, Any]) -> "Options":
+        if not given and device is None:
+            return _NONE
         after, timeout, name = given.get("after"), given.get("timeout"), given.get("name")
         if name is not None and not isinstance(name, str):
             raise ArgumentError(f"name must be a string, got {show(name)}")
@@ -80,3 +82,6 @@ class Options(NamedTuple):
                 task.follow(earlier, True)
         for waiting in self.waits:
             Wait(task.dispatcher, "what it was to run after", waiting).hold(task)
+
+
+_NONE = Options(None, [], [], 0, None, None, False)

@@ -15,7 +15,14 @@ _NOT_READY = 600
 _NO_GPU = (34, 100)  # a stub of the driver; a driver with no device
 _ORDERED_WITH_A_CAPTURE = 906
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    """What has been done to the current thread."""
+
+    is_relaxed = False
+
+
+_thread = _Thread()
 
 
 def failure(status: Any, doing: str) -> Error:
@@ -26,17 +33,16 @@ def failure(status: Any, doing: str) -> Error:
     return _KINDS.get(int(status), Error)(f"{doing} failed with {cause}")
 
 
-def relax_capture_mode() -> None:
+def _relax_capture_mode() -> None:
     """By default, a query, a wait or an allocation on any thread fails during a graph capture, and voids it."""
-    if not hasattr(_thread, "is_relaxed"):
-        status, _ = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        if not status:
-            _thread.is_relaxed = True
+    status, _ = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    _thread.is_relaxed = not status
 
 
 def call(function: Any, *arguments: object) -> Any:
     """Returns the first result, if there is one."""
-    relax_capture_mode()
+    if not _thread.is_relaxed:
+        _relax_capture_mode()
     results = function(*arguments)
     if results[0]:
         raise failure(results[0], function.__name__)
@@ -44,7 +50,8 @@ def call(function: Any, *arguments: object) -> Any:
 
 
 def is_done(query: Any, subject: object) -> bool:
-    relax_capture_mode()
+    if not _thread.is_relaxed:
+        _relax_capture_mode()
     (status,) = query(subject)
     if status and int(status) != _NOT_READY:
         raise failure(status, query.__name__)

@@ -11,9 +11,9 @@ from aiogpu.backends.cuda.events import CudaMarker
 from aiogpu.backends.interface import Marker
 from aiogpu.errors import BusyError
 
-_LEGACY, _PER_THREAD = cu.CUstream(1), cu.CUstream(2)
+LEGACY, PER_THREAD = cu.CUstream(1), cu.CUstream(2)
 # These handles mean a stream of whichever context is current. CuPy and PyTorch mean the legacy one by 0.
-_DEFAULT_STREAMS = {0: _LEGACY, 1: _LEGACY, 2: _PER_THREAD}
+_DEFAULT_STREAMS = {0: LEGACY, 1: LEGACY, 2: PER_THREAD}
 _CAPTURE_POLL = 0.001
 
 
@@ -32,7 +32,7 @@ def stream_behind(stream: Any, context: Context) -> Any:
 
     Work in the default stream would also wait for every function's stream, and make each of them wait in turn.
     """
-    is_shared = stream is _LEGACY and any(queue.is_busy() for queue in context.function_queues.copy())
+    is_shared = stream is LEGACY and any(queue.is_busy() for queue in context.function_queues.copy())
     return context.blocking_stream if is_shared else stream
 
 
@@ -42,11 +42,16 @@ def mark_foreign(handle: int, ordinal: int) -> Marker | None:
         return None
     stream = enter(handle, ordinal)
     try:
-        if is_capturing(stream):
-            return _AfterCapture(handle, ordinal)
-        return None if is_done(cu.cuStreamQuery, stream) else CudaMarker(stream_behind(stream, context_of(ordinal)))
+        return mark_entered(stream, ordinal)
     finally:
         cu.cuCtxPopCurrent()
+
+
+def mark_entered(stream: Any, ordinal: int) -> Marker | None:
+    """As `mark_foreign`, with the stream's context current."""
+    if is_capturing(stream):
+        return _AfterCapture(int(stream), ordinal)
+    return None if is_done(cu.cuStreamQuery, stream) else CudaMarker(stream_behind(stream, context_of(ordinal)))
 
 
 def hold_foreign(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> None:

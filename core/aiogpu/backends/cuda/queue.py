@@ -5,17 +5,17 @@ import ctypes
 import functools
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from cuda.bindings import driver as cu
 
 from aiogpu.backends.cuda.driver import Context, call, context_of, is_capturing, is_done
 from aiogpu.backends.cuda.events import CudaMarker, libc
-from aiogpu.backends.cuda.foreign import mark_foreign
+from aiogpu.backends.cuda.foreign import LEGACY, PER_THREAD, mark_entered
 from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.interface import Geometry
 from aiogpu.errors import ArgumentError
-from aiogpu.libraries import imported
+from aiogpu.libraries import imported, torch_stream
 
 _PARAMETER_SPACE = 32 << 10
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
@@ -92,8 +92,11 @@ class CudaQueue:
         """It also raises the error of a kernel that has faulted."""
         return not is_done(cu.cuStreamQuery, self.stream)
 
+    def current(self) -> contextlib.AbstractContextManager[object]:
+        return self._made_current()
+
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def _made_current(self) -> Iterator[None]:
         """The context selects the GPU. To leave `cupy.cuda.Device` would select GPU 0, and make a context there."""
         self._context.adopt_thread()
         torch = imported("torch")
@@ -117,7 +120,10 @@ class CudaQueue:
     @functools.cached_property
     def _in_torch(self) -> Any:
         torch = imported("torch")
-        return torch.cuda.ExternalStream(self.handle, self._context.ordinal) if torch.cuda.is_available() else None
+        if not torch.cuda.is_available():
+            return None
+        torch.cuda.init()
+        return torch.cuda.ExternalStream(self.handle, self._context.ordinal)
 
     def close(self) -> None:
         """The stream is kept for the next queue: CuPy and PyTorch cache memory by stream, and would strand it."""
@@ -147,18 +153,31 @@ class FunctionQueue(CudaQueue):
         finally:
             self._in_use.release()
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> Self:
+        """For the queue's own thread, where it stays current afterwards: to switch would add a fifth to a short job."""
+        return self
+
+    def __enter__(self) -> None:
         """Earlier work ends first, since the function may reach its arrays from any stream or GPU."""
-        self._context.call(cu.cuStreamSynchronize, self.stream)
-        if (marker := mark_foreign(0, self._context.ordinal)) is not None:
+        ordinal = self._context.ordinal
+        call(cu.cuCtxSetCurrent, self._context.handle)
+        call(cu.cuStreamSynchronize, self.stream)
+        if (marker := mark_entered(LEGACY, ordinal)) is not None:
             marker.wait()
-        with self._in_use, super().current():
-            try:
-                yield
-            finally:
-                was_capturing = self._end_capture()
-        if was_capturing:
+        self._in_cupy.use()
+        torch = imported("torch")
+        if torch is not None and self._in_torch is not None and torch_stream(ordinal) != self.handle:
+            torch.cuda.set_stream(self._in_torch)
+        self._in_use.acquire()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            was_capturing = self._end_capture()
+        finally:
+            self._in_use.release()
+        call(cu.cuCtxSetCurrent, self._context.handle)
+        call(cu.cuStreamSynchronize, PER_THREAD)  # Unlike the legacy default stream, it is not ordered with this one.
+        if was_capturing and kind is None:
             raise ArgumentError("the function began to capture a CUDA graph in its stream, and did not end the capture")
 
     def _end_capture(self) -> bool:

@@ -20,6 +20,7 @@ def scrape(server):
 
 def test_what_happened_is_counted_and_names_make_no_series(server):
     kernel = server.kernel(twice)
+    server.post("/v1/jobs", {"function": "nap", "args": [0]})  # Its stream has a series.
     graph, before = server.create("graphs", doubling_graph(kernel)), scrape(server)
     for n in range(5):
         server.post("/v1/jobs", doubling(kernel) | {"name": f"{ODD}{n}"})

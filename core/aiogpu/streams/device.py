@@ -180,14 +180,17 @@ class Device:
     async def lull(self) -> None:
         """Waits for a moment at which a load or an unpin would not shut other jobs out of the driver for long.
 
-        That is when the long kernels of this moment have ended, and no kernel is waiting for the host.
+        That is when the long kernels and iterations of this moment have ended, and no kernel is waiting for the host.
         """
         if self.backend.stalls:
             earlier = {flight for flight in self.gpu.long_flights() if flight.signalled}
-            await self.dispatcher.poller.until(
-                lambda: not any(flight in earlier or flight.open_ended for flight in self.gpu.long_flights()),
-                eager=False,
-            )
+            iterations = [tenancy.watch_iteration() for tenancy in self.tenancies]
+
+            def is_quiet() -> bool:
+                is_held = any(flight in earlier or flight.open_ended for flight in self.gpu.long_flights())
+                return not is_held and all(has_ended() for has_ended in iterations)
+
+            await self.dispatcher.poller.until(is_quiet, eager=False)
 
     def ask_for_fault(self) -> None:
         if self.is_open and not self._driver.backlog:

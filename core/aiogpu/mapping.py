@@ -93,11 +93,10 @@ class Run:
         self._window = self._count = self._nbytes = 0
         self._changed, self._has_room = asyncio.Event(), asyncio.Event()
         self._taken = 0  # rows
-        shared = (argument.target if type(argument) is Access else argument for argument in args)
-        self._watch = ArgumentWatch(shared, self._columns.values())
+        self._watch = ArgumentWatch(args, self._columns.values())
         self._modes = None if isinstance(work, Kernel) else current_modes()
         self._watch.start(0)
-        self._if_dropped = weakref.finalize(self, notify, dispatcher.loop, self._watch.stop)
+        self._if_dropped = weakref.finalize(self, notify, dispatcher.loop, self._watch.close)
         self._if_dropped.atexit = False
 
     async def gather(self) -> list[Any]:
@@ -144,7 +143,7 @@ class Run:
             self._stop()
 
     def _fed(self, _: object) -> None:
-        self._watch.stop()
+        self._watch.close()
         self._changed.set()
 
     def _on_error(self) -> None:
@@ -237,11 +236,13 @@ class Run:
         slot.task = sweep(self._dispatcher, self._recipe, slot, self._template, varying, len(rows))
         if slot.task is not None:
             self._add(slot)
+            self._watch.take(self._taken)
             rows.clear()
         return slot.task is not None
 
     def _submit(self, row: tuple[Any, ...]) -> None:
         self._dispatcher.admit()
+        self._watch.take(self._taken + 1)
         arguments = self._template.copy()
         for position, item in zip(self._columns, row, strict=True):
             if item is _END:
@@ -281,8 +282,12 @@ def gather(
 
 
 def _items(argument: Any) -> Iterable[Any] | AsyncIterable[Any] | None:
+    """A container is copied, since the caller may be filling it for the next call."""
     argument = argument.target if type(argument) is Access else argument
-    return argument.items if type(argument) is Each else None
+    if type(argument) is not Each:
+        return None
+    items = argument.items
+    return tuple(items) if type(items) in CONTAINERS and type(items) is not range else items
 
 
 def _can_read_ahead(items: object) -> bool:

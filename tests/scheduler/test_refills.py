@@ -212,6 +212,45 @@ async def test_the_consumer_of_imap_may_write_only_rows_that_have_been_taken(sch
         _ = [result async for result in results]
 
 
+@pytest.mark.parametrize("count", [1, 3, 1500])
+@pytest.mark.parametrize("wrap", [np.asarray, read])
+async def test_map_notices_a_refill_of_the_arrays_in_a_list(scheduler, wrap, count):
+    frames = np.ones((count, 4), "float32")
+    begun = scheduler.map(twice, each([wrap(frame) for frame in frames]), out(4, "float32"), 4, threads=4)
+    frames[-1, 2] = 5
+    with refused("while map held it"):
+        await begun
+
+
+async def test_imap_yields_nothing_from_a_list_that_was_refilled(scheduler):
+    frames, seen = np.ones((3000, 4), "float32"), set()
+    with refused("while map held it"):
+        async for result in scheduler.imap(twice, each(list(frames)), out(4, "float32"), 4, threads=4):
+            seen.add(result[0])
+            frames[:] = 5
+    assert seen == {2}
+
+
+async def test_a_list_and_its_items_that_have_been_taken_may_be_reused(scheduler):
+    frames = [np.ones(4, "float32") for _ in range(1500)]
+    batch = frames.copy()
+    results, count = scheduler.imap(twice, each(batch), out(4, "float32"), 4, threads=4), 0
+    batch.clear()
+    async for result in results:
+        frames[count][:] = result
+        count += 1
+    assert np.sum(frames) == 2 * 4 * 1500
+
+
+@all_sizes
+async def test_the_writes_of_jobs_to_the_items_of_a_list_are_no_refill(scheduler, n):
+    a, b = np.zeros((2, n), "float32")
+    scheduler.submit(inc, b, n, threads=n)
+    async for _ in scheduler.imap(inc, each([a, b] * 5), n, threads=n):
+        pass
+    assert (set(a), set(b)) == ({5}, {6})
+
+
 async def test_many_jobs_on_one_large_array_take_little_memory(scheduler):
     x, gate = np.ones((2, LARGE), "float32")[0], asyncio.Future()
     tracemalloc.start()

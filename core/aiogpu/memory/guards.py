@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
 from aiogpu.memory import borrowing
 from aiogpu.memory.copies import Copies
@@ -16,6 +17,8 @@ from aiogpu.memory.foreign import adopt, is_array
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.scratch import SMALL
 from aiogpu.ordering import Extent, Region, Regions
+
+_MOST_ITEMS = 8
 
 
 class _Guard(Fingerprint):
@@ -50,27 +53,62 @@ class Watch:
 class ArgumentWatch:
     """The host arrays of a `map`, which submits its jobs over time. It watches them whenever the caller's code can run.
 
-    An array in `each` is watched only from the first row that has yet to be taken.
+    An array in `each` is watched only from the first row that has yet to be taken. Of a list, a few items are watched
+    until they are taken, since to watch an item costs more than its job.
     """
 
-    def __init__(self, shared: Iterable[Any], columns: Iterable[Any]) -> None:
+    def __init__(self, shared: Iterable[Any], columns: Collection[Any]) -> None:
         self._shared, self._columns = _watchable(shared), _watchable(columns)
         self._watches: list[tuple[Watch, NDArray[Any]]] = []
+        lists = [each for each in columns if type(each) is tuple]
+        self._items = {  # by row, the last first
+            row: [_watch(array) for array in arrays]
+            for row in _some_rows(len(lists[0]) if lists else 0)
+            if (arrays := _watchable(each[row] for each in lists))
+        }
 
     def start(self, taken: int) -> None:
-        for array in (*self._shared, *(column[taken:] for column in self._columns)):
-            if array.size:
-                extent = Extent.of(array.ctypes.data, array.shape, array.strides, array.itemsize)
-                self._watches.append((Watch(current.guards, array, extent), array))
+        rest = (column[taken:] for column in self._columns)
+        self._watches += [_watch(array) for array in (*self._shared, *rest) if array.size]
 
     def check(self) -> None:
-        for watch, array in self._watches:
-            if watch.was_changed():
-                raise changed_error("map", is_tensor=write_counter(array) is not None)
+        """Of the items it looks only at the next, so that `imap` yields nothing from a list that has been refilled."""
+        _check(self._watches + next(reversed(self._items.values()), []))
+
+    def take(self, taken: int) -> None:
+        """Checks the items before that row for the last time."""
+        while self._items and (row := next(reversed(self._items))) < taken:
+            _check(self._items[row])
+            _close(self._items.pop(row))
 
     def stop(self) -> None:
-        while self._watches:
-            self._watches.pop()[0].close()
+        _close(self._watches)
+
+    def close(self) -> None:
+        self.stop()
+        while self._items:
+            _close(self._items.popitem()[1])
+
+
+def _some_rows(count: int) -> list[int]:
+    """From the last to the first."""
+    parts = min(count, _MOST_ITEMS)
+    return [part * (count - 1) // max(parts - 1, 1) for part in reversed(range(parts))]
+
+
+def _watch(array: NDArray[Any]) -> tuple[Watch, NDArray[Any]]:
+    return Watch(current.guards, array, Extent.of(array.ctypes.data, array.shape, array.strides, array.itemsize)), array
+
+
+def _check(watches: list[tuple[Watch, NDArray[Any]]]) -> None:
+    for watch, array in watches:
+        if watch.was_changed():
+            raise changed_error("map", is_tensor=write_counter(array) is not None)
+
+
+def _close(watches: list[tuple[Watch, NDArray[Any]]]) -> None:
+    while watches:
+        watches.pop()[0].close()
 
 
 def host_arrays(things: Iterable[Any]) -> Iterator[NDArray[Any]]:
@@ -86,7 +124,8 @@ def host_arrays(things: Iterable[Any]) -> Iterator[NDArray[Any]]:
 
 def _watchable(things: Iterable[Any]) -> list[NDArray[Any]]:
     """A kernel and the host may signal each other through a small pinned array."""
-    return [array for array in host_arrays(things) if array.nbytes > SMALL or Pages.under(array) is None]
+    arrays = host_arrays(thing.target if type(thing) is Access else thing for thing in things)
+    return [array for array in arrays if array.nbytes > SMALL or (array.size and Pages.under(array) is None)]
 
 
 class Guards:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import weakref
-from collections.abc import Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,8 +14,8 @@ from aiogpu.arguments import Access, integer
 from aiogpu.graphs.engines import Terms
 from aiogpu.graphs.graph import SIGNALS, Step, check_inputs
 from aiogpu.kernels.values import gather, show
-from aiogpu.memory.borrowing import Loan
 from aiogpu.memory.foreign import is_array
+from aiogpu.memory.loan import Loan
 from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.protocol import bodies
@@ -214,6 +214,7 @@ class RemoteResident:
         }
         self._inputs = graph.ports_of("input")
         self._starting: Job | None = None
+        self._sending = asyncio.Lock()
         self._handle: Handle | None = None
         self._has_ended = False
 
@@ -259,14 +260,14 @@ class RemoteResident:
 
     def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
         """One iteration, from inputs as they are now to outputs. Callers take turns."""
-        return self._step(inputs, Loan(self._check(inputs).values()))
+        return self._step(inputs, self._lend(self._check(inputs).values()))
 
     async def _step(self, names: Iterable[str], loan: Loan) -> dict[str, NDArray[Any]]:
         return _outputs(*await self._drive("step", names, loan))
 
     def data_ready(self, /, **inputs: Any) -> Coroutine[Any, Any, int]:
         """Starts an iteration and returns its number."""
-        return self._data_ready(inputs, Loan(self._check(inputs).values() if inputs else ()))
+        return self._data_ready(inputs, self._lend(self._check(inputs).values() if inputs else ()))
 
     async def _data_ready(self, names: Iterable[str], loan: Loan) -> int:
         reply, _ = await self._drive("data_ready", names, loan)
@@ -296,6 +297,9 @@ class RemoteResident:
             check_inputs(self._inputs, inputs)
         return {name: self._inputs[name].check(values) for name, values in inputs.items()}
 
+    def _lend(self, arrays: Collection[NDArray[Any]]) -> Loan:
+        return Loan(self._description.courier, arrays)
+
     async def _drive(self, action: Any, names: Iterable[str] = (), loan: Loan | None = None, wait: float = 0) -> Any:
         if (handle := self._handle) is None:
             raise ClosedError(
@@ -307,7 +311,9 @@ class RemoteResident:
         if handle.connection.is_closed:
             raise DataLostError("the resident was lost when the connection to the server ended")
         attachments: list[Attachment] = []
-        with (loan := loan or Loan(())) as lent:
+        with (loan := loan or self._lend(())):
+            async with self._sending:  # No later call is sent while this one waits for a job.
+                lent = await loan.read()
             loan.check()
             values: dict[str, Any] = {name: pack(array, attachments) for name, array in zip(names, lent, strict=True)}
             request = Drive(0, handle.id, action, values, None, wait)
@@ -333,11 +339,11 @@ class RemoteBuffer:
 
     async def get(self) -> NDArray[Any]:
         name = self._port.name
-        return _outputs(*await self._resident._drive("get", [name], Loan([np.empty(0)])))[name]
+        return _outputs(*await self._resident._drive("get", [name], self._resident._lend([np.empty(0)])))[name]
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
         """Takes the values as they are now."""
-        return self._set(Loan([self._port.check(values)]))
+        return self._set(self._resident._lend([self._port.check(values)]))
 
     async def _set(self, loan: Loan) -> None:
         await self._resident._drive("set", [self._port.name], loan)

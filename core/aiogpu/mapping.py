@@ -281,12 +281,12 @@ def gather(
     return Run(dispatcher, work, args, options, keeps_errors).gather()
 
 
-def _items(argument: Any) -> Iterable[Any] | AsyncIterable[Any] | None:
-    """A container is copied, since the caller may be filling it for the next call."""
+def _items(argument: Any) -> Any:
+    """Those of an `each`, or None. A container is copied, since the caller may be filling it for the next call."""
     argument = argument.target if type(argument) is Access else argument
     if type(argument) is not Each:
         return None
-    items = argument.items
+    items: Any = argument.items
     return tuple(items) if type(items) in CONTAINERS and type(items) is not range else items
 
 

@@ -300,6 +300,53 @@ async def test_a_wait_on_a_flag_ends_when_a_queued_job_or_replay_is_cancelled(sc
             await soon(waiting)
 
 
+def raising(flag):
+    graph = Graph()
+    graph.add(raise_flag, flag, 1, threads=1)
+    return graph
+
+
+async def test_a_wait_on_a_flag_ends_with_the_resident_that_sets_it(scheduler):
+    flag = scheduler.flag()
+    async with scheduler.resident(raising(flag), lifetime=20) as resident:
+        waiting = asyncio.create_task(flag.wait(2))
+        await resident.step()
+        assert not (await asyncio.wait([waiting], timeout=0.02))[0]
+    with skipped("a resident, which has ended.*torn down"):
+        await soon(waiting)
+    assert await flag.wait(1) == 1
+    async with scheduler.resident(raising(flag), lifetime=0.05):
+        with skipped("its lifetime"):
+            await soon(flag.wait(2))
+
+
+async def test_a_wait_on_a_flag_outlasts_a_resident_while_a_job_has_the_flag(scheduler):
+    flag, opened = scheduler.flag(), gate()
+    async with scheduler.resident(raising(flag), lifetime=20):
+        scheduler.submit(raise_flag, flag, 2, threads=1, after=opened)
+    waiting = asyncio.create_task(flag.wait(2))
+    await asyncio.sleep(0)
+    opened.set_result(None)
+    assert await soon(waiting) == 2
+
+
+async def test_a_wait_on_a_flag_outlasts_a_resident_that_only_reads_it(scheduler):
+    flag, graph = scheduler.flag(), Graph()
+    graph.add(Kernel("__global__ void look(const volatile unsigned long long* flag) {}"), flag, threads=1)
+    async with scheduler.resident(graph, lifetime=20):
+        pass
+    asyncio.get_running_loop().call_soon(setattr, flag, "value", 1)
+    assert await flag.wait() == 1
+
+
+async def test_a_wait_on_a_flag_ends_when_its_resident_cannot_start(scheduler):
+    flag, graph = scheduler.flag(), Graph()
+    graph.add(raise_flag, flag, 0.5, threads=1)
+    await asyncio.gather(scheduler.resident(graph, lifetime=20), return_exceptions=True)
+    with skipped(r"a resident, which failed.*0\.5"):
+        await soon(flag.wait())
+
+
 async def test_a_job_that_is_cancelled_while_it_runs_has_until_its_end(scheduler):
     await scheduler.compile(latch)
     never = scheduler.flag()

@@ -174,6 +174,27 @@ async def test_a_resident_takes_its_inputs_when_it_is_called(scheduler):
         assert ((await buffer.get())[0], resident.iterations) == (1, 1)
 
 
+@all_sizes
+async def test_a_resident_takes_its_inputs_as_earlier_jobs_leave_them(scheduler, n):
+    graph, x, gate = doubling(n), np.ones(n, "float32"), asyncio.Future()
+    graph.buffer(n, "float32", name="b")
+    async with scheduler.resident(graph, lifetime=20) as resident:
+        scheduler.submit(inc, x, n, threads=n, after=gate)
+        calls = asyncio.gather(resident.step(x=x), resident.buffers["b"].set(x), resident.step(x=7 * x))
+        last = scheduler.submit(inc, x, n, threads=n)
+        await asyncio.sleep(0)
+        gate.set_result(None)
+        assert set((await calls)[0]["y"]) == {4}
+        assert (set(await resident.buffers["b"].get()), set((await resident.result())["y"])) == ({2}, {14})
+        await last
+
+        scheduler.submit(inc, x, 0.5, threads=n)
+        await scheduler.barrier()
+        with pytest.raises(DependencyError, match=r"0\.5"):
+            await resident.step(x=x)
+        assert set((await resident.step(x=x))["y"]) == {6}
+
+
 async def test_a_step_may_take_the_last_ones_output_where_it_lies(scheduler):
     async with scheduler.resident(doubling(LARGE), lifetime=20) as resident:
         resident.inputs["x"][:] = 1

@@ -39,7 +39,8 @@ class Slot:
     source: Port | Data | GpuArray | NDArray[Any]
     pages: Pages | None = None  # if it is a flag or a pinned array, which steps use where it is
     mode: int = READ  # over all steps; until they are compiled, a guess
-    is_flag: bool = False
+    flag: Mapped | None = None
+    is_signalled: bool = False  # whether it is a flag that a step may write, which its `mode` does not show
 
     @property
     def nbytes(self) -> int:
@@ -218,7 +219,8 @@ class Blueprint:
             if argument not in self._known:
                 raise ArgumentError(f"{argument!r} is a port of another graph")
             return self.ports[argument.name]
-        source = argument._array if isinstance(argument, Mapped) else argument
+        flag = argument if isinstance(argument, Mapped) else None
+        source = argument if flag is None else flag._array
         if isinstance(source, Data):
             source._check_owner(self._dispatcher)
         elif not isinstance(source, Port | np.ndarray) and (source := adopt(source)) is None:
@@ -226,11 +228,11 @@ class Blueprint:
         check_dtype(source.dtype)
         pages = self._dispatcher.pinned.pages_of(source) if isinstance(source, np.ndarray) else None
         if pages is None and isinstance(source, np.ndarray) and Pages.under(source) is not None:
-            what = repr(argument) if isinstance(argument, Mapped) else "a pinned array"
+            what = "a pinned array" if flag is None else repr(flag)
             raise ArgumentError(f"{what} belongs to another scheduler, or to this one before it was closed")
         if pages is not None and isinstance(source, np.ndarray) and not source.flags.c_contiguous:
             raise ArgumentError("a pinned array in a graph must be contiguous")
-        return self._others.setdefault(id(argument), Slot(source, pages, is_flag=isinstance(argument, Mapped)))
+        return self._others.setdefault(id(argument), Slot(source, pages, flag=flag))
 
     async def _check(self, operation: Operation, device: "Device") -> None:
         if operation.step is not None and operation.step.request is not None:
@@ -244,7 +246,8 @@ class Blueprint:
             if type(value) is Slot:
                 is_port = isinstance(value.source, Port)
                 mode = operation.modes[position] = operation.modes[position] or (READ_WRITE if is_port else READ)
-                if value.is_flag or value.is_port("signal"):  # As among jobs, these order nothing.
+                if value.flag is not None or value.is_port("signal"):  # As among jobs, these order nothing.
+                    value.is_signalled |= mode != READ
                     operation.modes[position] = READ
                 elif mode != READ and value.is_constant and not isinstance(value.source, Data):
                     raise written_constant(position)

@@ -1,7 +1,7 @@
 """Reading and setting a resident's memory between two of its iterations."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,11 @@ from aiogpu.arguments import Layout
 from aiogpu.graphs.graph import Port
 from aiogpu.graphs.tenancy import Tenancy
 from aiogpu.kernels.signature import Address
-from aiogpu.memory.borrowing import Loan
+from aiogpu.memory.loan import Loan
 from aiogpu.memory.transfers import copy_on_host
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
 
 Turn = Callable[[Callable[[Tenancy], Awaitable[Any]]], Awaitable[Any]]
 
@@ -19,9 +22,10 @@ Turn = Callable[[Callable[[Tenancy], Awaitable[Any]]], Awaitable[Any]]
 class Buffer:
     """A named buffer of a resident. Its calls take their turn among those of `step`."""
 
-    def __init__(self, port: Port, address: Address, in_turn: Turn) -> None:
+    def __init__(self, dispatcher: "Dispatcher", port: Port, address: Address, in_turn: Turn) -> None:
         self.name, self.shape, self.dtype = port.name, port.shape, port.dtype
         self.device_address: int = address
+        self._dispatcher = dispatcher
         self._port = port
         self._in_turn = in_turn
 
@@ -34,16 +38,17 @@ class Buffer:
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
         """Takes the values as they are now."""
-        return self._set(Loan([self._port.check(values)]))
+        return self._set(Loan(self._dispatcher, [self._port.check(values)]))
 
     async def _set(self, loan: Loan) -> None:
         async def store(tenancy: Tenancy) -> None:
+            (array,) = await loan.read()
             staged = await _stage(tenancy, self._port)
-            await copy_on_host(tenancy.device.dispatcher, staged, array)
+            await copy_on_host(self._dispatcher, staged, array)
             loan.end_read()
             await tenancy.copy([(self.device_address, staged.ctypes.data, staged.nbytes)], staged)
 
-        with loan as (array,):
+        with loan:
             await self._in_turn(store)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any
 
-from aiogpu.arguments import Access, Out, integer, layout
+from aiogpu.arguments import Out, integer, layout
 from aiogpu.backends.interface import GraphBuilder
 from aiogpu.errors import ArgumentError
 from aiogpu.graphs import nodes
@@ -20,7 +20,7 @@ from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray, adopt
 from aiogpu.memory.operands import InPlace, Result
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
-from aiogpu.streams.flags import FlagUse, Mapped
+from aiogpu.streams.flags import FlagUse
 from aiogpu.streams.flight import UNKNOWN, Cost, Flight, Milestone
 from aiogpu.streams.stream import Stream
 from aiogpu.tasks import placement
@@ -51,12 +51,11 @@ class Replayable:
         if any(isinstance(slot.source, GpuArray) and slot.source.strides for slot in self.outside):
             raise ArgumentError("a GPU array in a graph that is replayed must be contiguous")
         self.pinned: list[tuple[Any, Slot]] = [
-            (slot.source, slot) for slot in blueprint.slots if slot.pages is not None and not slot.is_flag
+            (slot.source, slot) for slot in blueprint.slots if slot.pages is not None and slot.flag is None
         ]
         # Those that are not known to be stateless.
         self.kernels = list({step.work: None for step in graph.steps if isinstance(step.work, Kernel)})
-        given = (each.target if type(each) is Access else each for step in graph.steps for each in step.arguments)
-        self.flags = {each for each in given if isinstance(each, Mapped)}
+        self.flags = [slot.flag for slot in blueprint.slots if slot.flag is not None]
         self.functions = [step.work for step in graph.steps if not isinstance(step.work, Kernel)]
         self.history = History()
         self.mode = READ_WRITE if blueprint.ports_of("buffer") else WRITE

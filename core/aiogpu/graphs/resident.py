@@ -22,13 +22,14 @@ from aiogpu.graphs.signals import DEVICE_READY, DONE, HOST_READY, LEFT, TEAR_DOW
 from aiogpu.graphs.tenancy import Tenancy
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Address
-from aiogpu.memory.borrowing import Loan
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.loan import Loan
 from aiogpu.memory.locks import lock_for
 from aiogpu.memory.transfers import copy_on_host
 from aiogpu.ordering import READ
+from aiogpu.streams.flags import FlagUse
 from aiogpu.tasks import placement
 from aiogpu.tasks.routine import Routine
 
@@ -121,7 +122,10 @@ class Resident:
     @property
     def buffers(self) -> Mapping[str, Buffer]:
         """Those that have a name."""
-        return {name: Buffer(self._ports[name], at, self._in_turn) for name, at in self._buffer_addresses.items()}
+        return {
+            name: Buffer(self._dispatcher, self._ports[name], at, self._in_turn)
+            for name, at in self._buffer_addresses.items()
+        }
 
     @property
     def handler(self) -> Graph | None:
@@ -178,12 +182,13 @@ class Resident:
     def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
         """One iteration, from inputs as they are now to copies of the outputs. Callers take turns."""
         self._launched()
-        return self._step(inputs.keys(), Loan(self._check(inputs).values()))
+        return self._step(inputs.keys(), Loan(self._dispatcher, self._check(inputs).values()))
 
     async def _step(self, names: Iterable[str], loan: Loan) -> dict[str, NDArray[Any]]:
         self._launched()
-        with loan as arrays:
+        with loan:
             async with lock_for(self):
+                arrays = await loan.read()
                 while self._asked_for() > self._words[DONE]:
                     await self._until_ended(self._asked_for())
                 self._check_unpaused()
@@ -235,6 +240,7 @@ class Resident:
         held = [variables.record(routine, kernel) for kernel in {each for each in works if isinstance(each, Kernel)}]
         if not any(held):
             routine.device = routine.device or placement.in_turn(routine)
+        routine.operands += [FlagUse(slot.flag) for slot in blueprint.slots if slot.flag is not None]
         for operand in routine.operands:
             operand.borrow(routine)
         for data in routine.arguments:
@@ -267,6 +273,9 @@ class Resident:
         queue = await device.offload(device.backend.create_queue)
         self._tenancy = tenancy = Tenancy(device, queue, premises.words, terms.lease, engine.start, premises)
         weakref.finalize(self, tenancy.abandon)
+        for slot in blueprint.slots:
+            if slot.flag is not None and slot.is_signalled:
+                slot.flag._residents.append(tenancy)
         named = {name: slot for name, slot in blueprint.ports_of("buffer").items() if not name.startswith("#")}
         self._buffer_addresses = {
             name: Address(premises.address(slot), weakref.ref(premises)) for name, slot in named.items()

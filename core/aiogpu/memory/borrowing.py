@@ -1,7 +1,7 @@
 """The caller's arrays while jobs hold them: read-only marks, the versions of tensors, and who owns the memory."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,46 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.libraries import imported
-from aiogpu.memory.fingerprint import Counted, Fingerprint, changed_error, root_of
+from aiogpu.memory.fingerprint import Counted, root_of
 from aiogpu.memory.scratch import SMALL
 
 _marks: dict[int, int] = {}  # by the id of the array, which its borrowers keep alive
 _marked_roots: dict[int, int] = {}
 _exempt_roots: dict[int, int] = {}
-
-
-class Loan:
-    """Inputs of a call that is no job, under the rule for jobs: small ones are copied, and the others guarded.
-
-    Make it when the call is made, and use the arrays inside `with`. Its end checks them, unless `end_read` has.
-    """
-
-    def __init__(self, arrays: Iterable[NDArray[Any]]) -> None:
-        self._arrays = [array.copy() if array.nbytes <= SMALL else array for array in arrays]
-        self._large = [(array, Fingerprint(array)) for array in self._arrays if array.nbytes > SMALL]
-        self._marked: list[NDArray[Any]] = []
-
-    def __enter__(self) -> list[NDArray[Any]]:
-        for array, _ in self._large:
-            self._marked += mark(array)
-        return self._arrays
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        for array in self._marked:
-            unmark(array)
-        if kind is None and self._large:
-            self.check()
-
-    def check(self) -> None:
-        """Raises if the caller has written one since the call."""
-        for _, fingerprint in self._large:
-            if fingerprint.update():
-                raise changed_error("a resident", is_tensor=fingerprint.count_writes is not None)
-
-    def end_read(self) -> None:
-        """They have been copied. It raises if the copies may be wrong, and later writes no longer matter."""
-        self.check()
-        self._large = []
 
 
 def from_cpu_tensor(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

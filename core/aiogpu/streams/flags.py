@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.arguments import integer, layout
+from aiogpu.errors import DependencyError
 from aiogpu.fairness import give_turn
+from aiogpu.graphs.signals import TEAR_DOWN
 from aiogpu.job import Job
 from aiogpu.memory.operands import Operand
 from aiogpu.tasks.failures import Cancelled, Failure, new_failure
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+    from aiogpu.graphs.tenancy import Tenancy
     from aiogpu.tasks.task import Task
 
 
@@ -24,18 +27,28 @@ class Mapped:
         self._dispatcher = dispatcher
         self._array: NDArray[Any] = dispatcher.pinned.array(layout(length, dtype))
         self._failure: Failure | None = None  # of a job that took it, until that is seen and another job takes it
+        self._jobs = 0  # that took it and have yet to end
+        self._residents: list[Tenancy] = []  # that may write it; one that has ended stays until it is taken again
 
     async def _until(self, condition: Callable[[], object]) -> None:
         def has_ended() -> bool:
-            if condition():
+            is_abandoned = self._residents and not self._jobs and all(map(_has_ended, self._residents))
+            if condition():  # Read second: once they have left, the value is final.
                 return True
             if self._failure is not None:
                 self._failure.origin.dependents.see()
                 raise self._failure.origin.describe()
+            if is_abandoned:
+                cause = self._residents[-1].fresh_error()
+                raise DependencyError(f"{self!r} was to be set by a resident, which has ended: {cause}") from cause
             return False
 
         self._dispatcher.check()
         await (give_turn() if has_ended() else self._dispatcher.poller.until(has_ended))
+
+
+def _has_ended(resident: "Tenancy") -> bool:
+    return bool(resident.words[TEAR_DOWN]) and resident.is_gone
 
 
 class FlagUse(Operand):
@@ -50,6 +63,9 @@ class FlagUse(Operand):
 
     def borrow(self, task: "Task") -> None:
         self._task = task
+        self._flag._jobs += 1
+        if self._flag._residents:
+            self._flag._residents = [each for each in self._flag._residents if not _has_ended(each)]
         if self._flag._failure is not None and self._flag._failure.is_seen:
             self._flag._failure = None
 
@@ -59,6 +75,7 @@ class FlagUse(Operand):
 
     def release(self) -> None:
         task, self._task = self._task, None
+        self._flag._jobs -= task is not None
         # A job that is cancelled while it runs has all its effects, and so may set the flag until it ends.
         if task is not None and task.error is None and isinstance(task.recipient, Job) and task.recipient.cancelled():
             (failure := new_failure(task, Cancelled())).see()

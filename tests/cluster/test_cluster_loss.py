@@ -167,7 +167,7 @@ async def test_with_no_worker_requests_get_503_until_one_returns(fleet, client, 
     assert server.delete(f"/v1/data/{spare}").status == 204
 
     await asyncio.to_thread(fleet.grow)
-    assert server.get("/readyz").status == 200
+    eventually(lambda: server.get("/readyz").status == 200)  # Its models must load first.
     assert server.post("/v1/jobs", job).body["outputs"] == [[2, 4, 6]]
     assert server.get(f"/v1/data/{data}").body["values"] == [4]
     assert server.get("/v2/models/total/ready").status == 200  # The server started with no worker.

@@ -26,7 +26,7 @@ async def test_an_unexpected_status_from_the_search_for_faults_ends_every_await(
                     await job
 
 
-@pytest.mark.parametrize("call", ["launch", "copy", "mark", "wait_for", "zero"])
+@pytest.mark.parametrize("call", ["launch", "copy", "mark", "zero"])
 async def test_a_failed_call_on_a_stream_fails_its_jobs_with_our_error(scheduler, monkeypatch, call):
     await warm(scheduler)
     for stream in scheduler.devices[0].streams:

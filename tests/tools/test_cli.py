@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from aiogpu.backends import discovery
 from aiogpu_service.cli import app
 from aiogpu_service.commands import doctor
 from support import ON_GPU, saxpy, twice
@@ -74,7 +75,8 @@ def test_doctor_names_the_fix_for_a_missing_compiler():
 
 
 def test_doctor_names_the_fix_for_an_old_driver_and_broken_packages(monkeypatch):
-    monkeypatch.setattr(doctor, "driver_version", lambda: 12020)
+    for module in (doctor, discovery):
+        monkeypatch.setattr(module, "driver_version", lambda: 12020)
     monkeypatch.setitem(sys.modules, "cupy", None)
     driver, packages = json.loads(aiogpu("doctor --json --devices cuda:0", code=1).stdout)["checks"]
     assert ("driver 550" in driver["fix"], "[cu12]" in packages["fix"]) == (True, True)

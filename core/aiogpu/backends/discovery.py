@@ -44,7 +44,7 @@ def fitting_extra() -> str:
     if (version := driver_version()) is None:
         return "cpu"
     with contextlib.suppress(Error):
-        if min(_capabilities(), default=_OLDEST_FOR_CUDA_13) < _OLDEST_FOR_CUDA_13:
+        if version >= 13000 and min(_capabilities(), default=_OLDEST_FOR_CUDA_13) < _OLDEST_FOR_CUDA_13:
             return "cu12"
     return "cu13" if version >= 13000 else "cu12"
 

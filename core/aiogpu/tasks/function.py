@@ -108,8 +108,8 @@ class FunctionTask(PythonCall):
         for operand, address in staged:
             stream.queue.copy(address, operand.address, operand.nbytes)
         views: list[weakref.ref[_View]] = []
-        try:
-            _run_in(stream, lambda: self.call(self._values(arguments, blocks, views)))
+        try:  # With a lambda, the traceback of an error would keep the blocks.
+            _run_in(stream, functools.partial(self._call_on, arguments, blocks, views))
         finally:
             if stream.device.backend.kind == "cuda":
                 self._guard_memory(stream.device, views)
@@ -117,7 +117,7 @@ class FunctionTask(PythonCall):
             if operand.mode != READ:
                 stream.queue.copy(operand.address, address, operand.nbytes)
 
-    def _values(self, arguments: list[Any], blocks: list[Block | None], views: list[weakref.ref[_View]]) -> list[Any]:
+    def _call_on(self, arguments: list[Any], blocks: list[Block | None], views: list[weakref.ref[_View]]) -> None:
         assert self.device is not None
         values = []
         for argument, mode, block in zip(arguments[: self.passed], self.modes, blocks, strict=False):
@@ -127,7 +127,7 @@ class FunctionTask(PythonCall):
                 views.append(weakref.ref(view := _View(block)))
                 array = self.device.backend.array(block.address, argument.shape, argument.dtype, None, view)
                 values.append(self.present(array, argument, mode))
-        return values
+        self.call(values)
 
     def _guard_memory(self, device: "Device", views: list[weakref.ref[_View]]) -> None:
         """The caller may drop an array while its own streams still read it."""
@@ -143,7 +143,7 @@ class FunctionTask(PythonCall):
 async def set_up(function: Function, device: "Device", instance: Instance) -> None:
     """Runs `setup` on the instance's thread, unless it has succeeded there."""
     dispatcher, streams = device.dispatcher, device.function_streams
-    if function.setup is None or instance.is_set_up:
+    if function.setup is None or instance.is_state_settled:
         return
     await dispatcher.poller.until(lambda: streams.acquire(instance, dispatcher.wake), eager=False)
     try:
@@ -157,7 +157,7 @@ async def set_up(function: Function, device: "Device", instance: Instance) -> No
 def _set_up_now(function: Function, instance: Instance, stream: FunctionStream) -> None:
     _run_in(stream, lambda: instance.bind(function))
     stream.queue.mark().wait()  # Unlike a bare wait, a marker also follows the default stream.
-    instance.is_set_up = True
+    instance.is_state_settled = True
 
 
 def _run_in(stream: Stream, work: Callable[[], object]) -> None:

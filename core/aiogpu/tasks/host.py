@@ -1,6 +1,7 @@
 """A Python function as a job on the host, in order with the others."""
 
 import asyncio
+import functools
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -97,7 +98,7 @@ class HostTask(PythonCall):
 
     def _call_with(self, pairs: list[tuple[Any, int]], arrays: dict[object, NDArray[Any]]) -> None:
         values = [self._value(argument, mode, arrays) for argument, mode in pairs]
-        function_work.run_to_its_end(lambda: self.call(values), None, uses_gpus=bool(self.dispatcher.gpus))
+        function_work.run_to_its_end(functools.partial(self.call, values), None, uses_gpus=bool(self.dispatcher.gpus))
 
     def _value(self, argument: Any, mode: int, arrays: dict[object, NDArray[Any]]) -> Any:
         if type(argument) is Data:

@@ -22,7 +22,7 @@ class Instance:
     """A thread, a stream if it is on a device, and the state that `setup` has built. It runs one call at a time."""
 
     stream: FunctionStream | None = None
-    is_set_up = False  # and the GPU work of that has ended, so that any stream may use the state
+    is_state_settled = False  # whether the GPU work of `setup` is known to have ended, so that any stream may use it
     _state: tuple[Any] | None = None
     _own_worker: Workers | None = None
 
@@ -34,6 +34,10 @@ class Instance:
             self._own_worker = Workers("host")
             self.stop = weakref.finalize(self, self._own_worker.stop)
         return self._own_worker
+
+    @property
+    def has_state(self) -> bool:
+        return self._state is not None
 
     def bind(self, work: Any) -> Callable[..., Any]:
         """What to call. On the instance's thread, since it runs `setup` if that has yet to succeed."""

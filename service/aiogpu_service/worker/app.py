@@ -130,7 +130,10 @@ def _copy(app: str) -> _Copy:
 
 def _is_own(path: str) -> bool:
     installed = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-    return os.path.isabs(path) and not any(map(Path(path).is_relative_to, installed))
+    if not os.path.isabs(path) or any(map(Path(path).is_relative_to, installed)):
+        return False
+    folder = Path(path).parent  # `pip install --target` may have filled any folder on the path.
+    return folder == Path.cwd() or not any(folder.glob("*.dist-info"))
 
 
 def _imported(source: bytes) -> Iterator[str]:

@@ -73,4 +73,4 @@ def is_in_setup(task: Task) -> bool:
     if not task.started or not isinstance(task, PythonCall):
         return False
     has_setup = isinstance(task.plan, Function) and task.plan.setup is not None
-    return has_setup and task.instance is not None and not task.instance.is_set_up
+    return has_setup and task.instance is not None and not task.instance.has_state

@@ -1,6 +1,7 @@
 """A function's GPU work outside its job's stream, and the caller's work on its results."""
 
 import contextlib
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -48,8 +49,9 @@ def wait_for_jax(returned: object, *, may_read_ours: bool) -> None:
     if (jax := imported("jax")) is None:
         return
     jax.block_until_ready(list(leaves(returned)))
-    if may_read_ours and sys.modules["jax._src.xla_bridge"].backends_are_initialized():  # Or this would start it.
-        for array in jax.live_arrays():
+    bridge = sys.modules["jax._src.xla_bridge"]
+    if may_read_ours and bridge.backends_are_initialized():  # Or this would start them, and take most of a GPU.
+        for array in itertools.chain.from_iterable(map(jax.live_arrays, bridge.backends())):
             with contextlib.suppress(RuntimeError):  # It may be another thread's, which has failed or been donated.
                 array.block_until_ready()
 

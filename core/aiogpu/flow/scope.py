@@ -176,11 +176,16 @@ class Scope:
         return [data for data in changed if data in spoiled]
 
     def _write_back(self, data: Logical) -> asyncio.Future[Any]:
+        name, array = f"the write-back of {data.name}", HostArray(self._arrays[data], READ)
+        if (claim := self._rival(array)) is not None and claim.watch is not None and claim.watch.was_changed():
+            refusal = asyncio.get_running_loop().create_future()
+            refusal.set_exception(
+                ArgumentError(f"both the flow and its caller wrote the array of {data!r}; pass a copy")
+            )
+            return self.track.transfer(name, data, READ, refusal)
         if data in self._tensors:
-            current.guards.raise_version(self._tensors[data], HostArray(self._arrays[data], READ).extent())
-        return self.track.transfer(
-            f"the write-back of {data.name}", data, READ, data._value.get(out=self._arrays[data])
-        )
+            current.guards.raise_version(self._tensors[data], array.extent())
+        return self.track.transfer(name, data, READ, data._value.get(out=array.array))
 
     def close(self) -> None:
         for claim in self._claims:

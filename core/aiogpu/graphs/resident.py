@@ -25,7 +25,7 @@ from aiogpu.kernels.signature import Address
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray
 from aiogpu.memory.foreign import GpuArray
-from aiogpu.memory.loan import Loan
+from aiogpu.memory.loan import Loan, refuse_unwritten
 from aiogpu.memory.locks import lock_for
 from aiogpu.memory.transfers import copy_on_host
 from aiogpu.ordering import READ
@@ -346,6 +346,9 @@ class Resident:
         arrays = self._check(inputs) if inputs else {}
         if self._is_stepping or (self._asked_for() and not self._has_ended(self._asked_for())):
             raise BusyError("the last iteration has not ended: wait for result_ready, or use step")
+        # From another thread, the jobs cannot be looked at.
+        if self._dispatcher.regions.any_written and asyncio._get_running_loop() is self._dispatcher.loop:
+            refuse_unwritten(self._dispatcher, arrays.values())
         for name, array in arrays.items():
             self._targets[name][...] = array
         return self._raise()

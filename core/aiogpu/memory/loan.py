@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.errors import BusyError
 from aiogpu.job import Job
 from aiogpu.memory.borrowing import mark, unmark
 from aiogpu.memory.fingerprint import Fingerprint, changed_error
@@ -58,11 +59,27 @@ class Loan:
         self._large = []
 
 
-def _copy_after_writers(dispatcher: "Dispatcher", arrays: Collection[NDArray[Any]]) -> Job | None:
-    """None if no job is to write one, or has failed to. A job that signals the host may be waiting for this call."""
-    operands = [HostArray(array, READ) for array in arrays]
+def refuse_unwritten(dispatcher: "Dispatcher", arrays: Collection[NDArray[Any]]) -> None:
+    """For a call that cannot wait, and so cannot take an array that a job has yet to write, or has failed to."""
+    for writer in _writers(dispatcher, [HostArray(array, READ) for array in arrays]):
+        if not writer.failures:
+            raise BusyError(f"{writer.label} has yet to write an input: await it first, or use step")
+        for failure in writer.failures:
+            if not failure.is_seen:
+                failure.origin.dependents.see()
+                raise failure.error()
+
+
+def _writers(dispatcher: "Dispatcher", operands: list[HostArray]) -> list[Any]:
+    """Those that are pending or have failed. A job that signals the host may be waiting for this very call."""
     writers = (writer for each in operands for writer in dispatcher.regions.writers(each.extent()))
-    if not any(writer.failures or not (writer.ended or writer.talks_to_the_host) for writer in writers):
+    return [writer for writer in writers if writer.failures or not (writer.ended or writer.talks_to_the_host)]
+
+
+def _copy_after_writers(dispatcher: "Dispatcher", arrays: Collection[NDArray[Any]]) -> Job | None:
+    """None if no job is to write one, or has failed to."""
+    operands = [HostArray(array, READ) for array in arrays]
+    if not _writers(dispatcher, operands):
         return None
 
     async def copy() -> list[NDArray[Any]]:

@@ -15,13 +15,20 @@ TENSORS = "inputs={'x': (1, 'float32')}, outputs={'y': (1, 'float32')}"
 REQUEST = {"inputs": [{"name": "x", "shape": [1], "datatype": "FP32", "data": [1]}]}
 
 VERSIONS = """
-import importlib, inspect, aiogpu
+import importlib.resources, inspect, os, sys, aiogpu
 from parts import early
+
+sys.path.insert(0, os.path.join(os.path.dirname(__file__), "../vendor"))
+import vendored
+
+@aiogpu.function
+def resource():
+    return importlib.resources.files("parts.deep").joinpath("note.txt").read_text()
 
 @aiogpu.function
 def versions(name):
-    import parts.deep.late, elsewhere
-    modules = early, parts.deep.late, elsewhere, importlib.import_module(name)
+    import parts.deep.late, elsewhere, namesake.inner
+    modules = early, parts.deep.late, elsewhere, vendored, namesake.inner, importlib.import_module(name)
     return ["old", *(each.VERSION for each in modules), inspect.getsource(early).split()[-1].strip("'")]
 """
 SETUPS = f"""
@@ -68,17 +75,21 @@ def is_alive(pid):
 @pytest.mark.parametrize("change", ["edited", "removed"])
 def test_every_worker_runs_the_code_that_the_server_started_with(tmp_path, change):
     modules = "app/parts/early.py", "app/parts/deep/late.py", "app/plugin.py", "library/elsewhere.py"
+    modules += "vendor/vendored.py", "vendor/namesake/__init__.py", "vendor/namesake/inner.py"
     files = {"app/app.py": VERSIONS, "app/parts/__init__.py": "", **dict.fromkeys(modules, "VERSION = 'old'")}
+    files |= dict.fromkeys(("app/namesake/__init__.py", "app/namesake/inner.py"), "VERSION = 'hidden'")
+    files["app/parts/deep/note.txt"] = "a note"
     write(tmp_path, files)
     path = os.pathsep.join(filter(None, (str(tmp_path / "library"), os.environ.get("PYTHONPATH"))))
     with Server(app="app", folder=tmp_path / "app", environment={"PYTHONPATH": path}) as server:
+        assert server.post("/v1/jobs", {"function": "resource"}).body["result"] == "a note"
         write(tmp_path, {name: text.replace("old", "newer") for name, text in files.items()})
-        for folder in ("app", "library") if change == "removed" else ():
+        for folder in ("app", "library", "vendor") if change == "removed" else ():
             shutil.rmtree(tmp_path / folder)
         job = {"function": "versions", "args": ["plugin"]}
-        assert server.post("/v1/jobs", job).body["result"] == ["old"] * 6
+        assert server.post("/v1/jobs", job).body["result"] == ["old"] * 8
         replace_worker(server)
-        assert server.post("/v1/jobs", job).body["result"] == ["old"] * 6
+        assert server.post("/v1/jobs", job).body["result"] == ["old"] * 8
 
 
 def test_a_model_is_ready_only_while_it_is_loaded(tmp_path):

@@ -15,10 +15,11 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from io import FileIO
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 
 import msgspec
 
@@ -37,26 +38,46 @@ class _Module(msgspec.Struct):
     source: bytes
     folders: list[str] | None
 
+    def lies_in(self, folder: str) -> bool:
+        """Whether an import finds it by way of that entry of a search path."""
+        return self.path is not None and Path(os.path.abspath(self.path)).parents[bool(self.folders)] == Path(folder)
+
 
 class _Copy(msgspec.Struct):
-    """The working directory, and the operator's modules by name."""
+    """The search path that the app starts with, and the operator's modules by name."""
 
-    folder: str
+    path: list[str]
     modules: dict[str, _Module]
+    added: dict[str, _Module] | None = None  # as they are found on the path that the app's import has left
 
 
 class _Importer:
     """A finder for `sys.meta_path`. A module keeps its `__file__`, so it still finds the data that lies beside it."""
 
-    def __init__(self, modules: dict[str, _Module]) -> None:
-        self._modules = modules
+    def __init__(self, copy: _Copy) -> None:
+        self.copy = copy
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if (module := self._modules.get(name)) is None:
+    def find_spec(self, name: str, path: Sequence[str] | None = None, *_: object) -> ModuleSpec | None:
+        if (module := self._choose(name, path)) is None:
             return None
         spec = ModuleSpec(name, None if module.path is None else _Loader(name, module), origin=module.path)
         spec.has_location, spec.submodule_search_locations = module.path is not None, module.folders
         return spec
+
+    def _choose(self, name: str, path: Sequence[str] | None) -> _Module | None:
+        """The app may put a folder ahead on the path, which has another module of that name."""
+        first, added = self.copy.modules.get(name), (self.copy.added or {}).get(name)
+        if first is None and added is None:
+            return None
+        for folder in _absolute(sys.path if path is None else path):
+            for module in (first, added):
+                if module is not None and module.lies_in(folder):
+                    return module
+            if folder not in self.copy.path and (spec := _find_in([folder], name)) is not None and spec.loader:
+                return None
+        if first is not None and first.path is None:  # `importlib.resources` takes only Python's own namespaces.
+            return None if PathFinder.find_spec(name, path) else first
+        return first if path is None else None  # An editable install may have a finder of its own.
 
 
 class _Loader(SourceFileLoader):
@@ -81,10 +102,7 @@ def load_functions(app: str | None, descriptor: int) -> dict[str, Function]:
     if app is None:
         return {}
     try:
-        copy = _shared_copy(app, descriptor)
-        sys.path.insert(0, copy.folder)
-        sys.meta_path.insert(0, _Importer(copy.modules))
-        found = {each for each in vars(importlib.import_module(app)).values() if isinstance(each, Function)}
+        found = {each for each in vars(_import(app, descriptor)).values() if isinstance(each, Function)}
     except Exception as error:
         if not isinstance(error, ModuleNotFoundError):
             _log.exception("the app %s did not import", app)
@@ -95,37 +113,64 @@ def load_functions(app: str | None, descriptor: int) -> dict[str, Function]:
     return functions
 
 
-def _shared_copy(app: str, descriptor: int) -> _Copy:
-    """The first worker to get the lock fills the file."""
-    with open(descriptor, "r+b") as file:
-        fcntl.lockf(file, fcntl.LOCK_EX)
-        file.seek(0)
-        if not (encoded := file.read()):
-            file.write(encoded := msgspec.msgpack.encode(_copy(app)))
-    return msgspec.msgpack.decode(encoded, type=_Copy)
+def _import(app: str, descriptor: int) -> ModuleType:
+    loaded = set(sys.modules)
+
+    def begin(copy: _Copy | None) -> _Copy:
+        sys.path.insert(0, os.getcwd() if copy is None else copy.path[0])
+        return copy or _Copy(_absolute(sys.path), _collect(app, loaded))
+
+    def extend(copy: _Copy | None) -> _Copy:
+        assert copy is not None
+        if copy.added is None and _absolute(sys.path) != copy.path:
+            return _Copy(copy.path, copy.modules, _collect(app, loaded))
+        return copy
+
+    with open(descriptor, "r+b", buffering=0) as file:
+        sys.meta_path.insert(0, importer := _Importer(_update(file, begin)))
+        module = importlib.import_module(app)
+        importer.copy = _update(file, extend)
+    return module
 
 
-def _copy(app: str) -> _Copy:
-    """Takes the app, its neighbours, and whatever they seem to import that is not installed. Too much does no harm."""
-    sys.path.insert(0, folder := os.getcwd())
+def _update(file: FileIO, change: Callable[[_Copy | None], _Copy]) -> _Copy:
+    """One worker at a time, so all go by what the first has found."""
+    fcntl.lockf(file, fcntl.LOCK_EX)
     try:
-        root, modules = app.partition(".")[0], dict[str, _Module]()
-        names, seen = {root}, set(sys.modules)
-        while names:
-            seen.add(name := names.pop())
-            spec = importlib.util.find_spec(name) if name else None
-            places = [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
-            if spec is None or not places or (name != root and not all(map(_is_own, places))):
-                continue
-            found = dict(_read(name, spec.origin, places if spec.submodule_search_locations else None))
-            modules |= found
-            names.update(each for module in found.values() for each in _imported(module.source))
-            if name == root:  # They may be imported by a name that is computed.
-                names.update(each.name for each in pkgutil.iter_modules([os.path.dirname(places[0])]))
-            names = {each for each in names - seen if each.isidentifier()}
-        return _Copy(folder, modules)
+        file.seek(0)
+        copy = msgspec.msgpack.decode(encoded, type=_Copy) if (encoded := file.read()) else None
+        if (changed := change(copy)) is not copy:
+            file.seek(0)
+            file.write(msgspec.msgpack.encode(changed))
+        return changed
     finally:
-        sys.path.remove(folder)
+        fcntl.lockf(file, fcntl.LOCK_UN)
+
+
+def _absolute(path: Sequence[object]) -> list[str]:
+    return [os.path.abspath(each) for each in path if isinstance(each, str)]
+
+
+def _collect(app: str, loaded: set[str]) -> dict[str, _Module]:
+    """Takes the app, its neighbours, and whatever they seem to import that is not installed. Too much does no harm."""
+    root, modules = app.partition(".")[0], dict[str, _Module]()
+    names, seen = {root}, set(loaded)
+    while names:
+        seen.add(name := names.pop())
+        try:
+            spec = importlib.util.find_spec(name)
+        except (ImportError, ValueError):  # The app may have a finder of its own, or fill `sys.modules` by hand.
+            continue
+        places = [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
+        if spec is None or not places or (name != root and not all(map(_is_own, places))):
+            continue
+        found = dict(_read(name, spec.origin, places if spec.submodule_search_locations else None))
+        modules |= found
+        names.update(each for module in found.values() for each in _imported(module.source))
+        if name == root:  # They may be imported by a name that is computed.
+            names.update(each.name for each in pkgutil.iter_modules([os.path.dirname(places[0])]))
+        names = {each for each in names - seen if each.isidentifier()}
+    return modules
 
 
 def _is_own(path: str) -> bool:

@@ -11,6 +11,17 @@ from aiogpu_service.worker.snapshot import SnapshotWriter
 if os.environ.get("FLAKY_APP_HANGS"):
     time.sleep(60)
 
+if os.path.exists(_marker := os.environ.get("FLAKY_APP_OVERRUNS", "")):
+    os.unlink(_marker)
+    _restore = handover.Handover.restore
+
+    def _restore_and_overrun(self, *arguments):
+        """As when one resident runs past the limit while another is being restored."""
+        _restore(self, *arguments)
+        self._worker.watchdog.stop()
+
+    handover.Handover.restore = _restore_and_overrun
+
 
 @aiogpu.function
 def fail_next_store(method):

@@ -245,6 +245,16 @@ def test_a_handover_that_fails_ends_as_a_fault_does(mishap, tmp_path):
         eventually(lambda: not any(tmp_path.rglob("snapshot-*")))
 
 
+def test_work_that_overruns_while_it_is_restored_gets_another_handover(tmp_path):
+    marker = tmp_path / "marker"
+    with Server(app="flaky_app", max_run_time=0.5, environment={"FLAKY_APP_OVERRUNS": str(marker)}) as server:
+        kernel, data = server.kernel(spin), server.create("data", {"values": [1], "dtype": "float32"})
+        server.post("/v1/jobs", spinning(kernel, 0, {"data": data}))
+        marker.touch()
+        refused(server.post("/v1/jobs", spinning(kernel, 20)), 422, "JobTimeoutError")
+        assert [server.get(f"/v1/data/{data}").body["values"], restarts(server)] == [[2], 2]
+
+
 async def test_a_fault_of_work_that_has_timed_out_is_not_laid_to_another_job(client):
     late = Kernel(spin.source.replace("if (x) *x += 1;", "*x = 1;"))
     await client.compile(late)

@@ -15,6 +15,7 @@ class Handover:
 
     def __init__(self, term: Term) -> None:
         self.snapshot = new_id()
+        self.must_repeat = False  # whether the next worker already has work that must be stopped
         self._term = term
         self._records = list(term.records.values())  # One that is deleted meanwhile is dropped by the next worker.
         self._restoring_since: float | None = None

@@ -218,8 +218,10 @@ class Post:
                     if variables is not None:
                         variables.drop(self.term)
                     worker.send(control.Unload(0, module))
-            case control.Overran(), _:
-                self.hand_over("it has work that must be stopped")
+            case control.Overran(), None:
+                self._hand_over(worker)
+            case control.Overran(), Handover() as handover:  # A resident runs as soon as it has been restored.
+                handover.must_repeat = True
             case control.Drained(), Handover() as handover:
                 worker.send(handover.save())
             case control.Saved(stopped=stopped, suspects=suspects), Handover():
@@ -231,14 +233,16 @@ class Post:
                 self.term, self._handover = Term(self._forget_soon), None
                 self.residents &= set(restored.ids)
                 handover.complete(restored, self.term)
-                worker.send(control.Serve(0))
+                if handover.must_repeat:
+                    self._hand_over(worker)
+                else:
+                    worker.send(control.Serve(0))
 
-    def hand_over(self, reason: str) -> None:
+    def _hand_over(self, worker: Worker) -> None:
         """Replaces a healthy worker with one that has its state. Calls wait meanwhile."""
-        if self.worker is not None and self._handover is None:
-            _log.warning("replacing the worker by a handover, with %d calls in flight: %s", len(self.flying), reason)
-            self._handover, self._is_clear = Handover(self.term), False
-            self.worker.send(control.Drain(0))
+        _log.warning("replacing the worker by a handover, to stop its work, with %d calls in flight", len(self.flying))
+        self._handover, self._is_clear = Handover(self.term), False
+        worker.send(control.Drain(0))
 
     def _doubt_copies(self, call: Call, reply: Failed) -> None:
         """A reminder has no reply, and may have failed. The next call repeats it, unless that could undo a write."""

@@ -250,21 +250,28 @@ def test_the_bounds_of_a_frame(server, limit, frame):
             answer(count)
 
 
-def test_the_time_of_a_key_counts_from_the_end_of_its_job(server, tmp_path):
-    def submit(wait, job):
-        reply = server.post(f"/v1/jobs?wait={wait}", job, headers={"Idempotency-Key": "slow"})
-        return reply.status, reply.body.get("id")
+def test_the_time_of_a_key_counts_from_the_end_of_its_last_job(server, tmp_path):
+    def submit(key, jobs, wait=0):
+        path, body = ("/v1/jobs", jobs[0]) if key == "job" else ("/v1/jobs/batch", {"jobs": jobs})
+        reply = server.post(f"{path}?wait={wait}", body, headers={"Idempotency-Key": key})
+        return reply.status, [each.get("id") for each in reply.body.get("jobs", [reply.body])]
 
-    gate = tmp_path / "gate"
-    held = {"function": "gate", "args": [str(gate)], "device": "host"}
-    _, first = submit(0, held)
-    eventually(gate.exists)
+    gates = {key: tmp_path / key for key in ("job", "batch", "half ended")}
+    requests = {key: [{"function": "gate", "args": [str(gate)], "device": "host"}] for key, gate in gates.items()}
+    requests["half ended"] = [echo(), *requests["half ended"], echo()]
+    ids = {key: submit(key, jobs)[1] for key, jobs in requests.items()}
+    eventually(lambda: all(gate.exists() for gate in gates.values()))
     later = server.post("/v1/jobs", echo()).body["id"]
     eventually(lambda: server.get(f"/v1/jobs/{later}").status == 404)
-    assert submit(0, held) == (202, first)
-    gate.unlink()
-    assert submit(DEADLINE, held) == (200, first)
-    eventually(lambda: submit(DEADLINE, echo())[0] == 200)
+    assert [submit(key, [echo()])[0] for key in requests] == [422] * 3
+    assert submit("half ended", requests["half ended"])[0] == 404  # Some results are gone, and it does not run again.
+    gates["half ended"].unlink()
+    for key in ("job", "batch"):
+        assert submit(key, requests[key]) == (202, ids[key])
+        gates[key].unlink()
+        assert submit(key, requests[key], DEADLINE) == (200, ids[key])
+    for key in requests:
+        eventually(lambda key=key: submit(key, [echo()], DEADLINE)[0] == 200)
 
 
 @pytest.mark.parametrize("name", ["compute_streams", "transfer_streams"])

@@ -11,6 +11,7 @@ import pytest
 
 import aiogpu_client
 from aiogpu.kernels.program import build
+from costs import SHORT, fix_cost
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SMALL = {"aes_ctr": ["--records", "100"], "nearest": ["--vectors", "3000", "--queries", "70"]}
@@ -107,12 +108,10 @@ async def test_edge_sizes_and_carries(aes, anywhere, nonce, counter):
 
 async def test_records_of_mixed_sizes_share_launches(aes, scheduler):
     tables, records = await scheduler.upload(aes.make_tables(KEY)), aes.make_records(200)
-    for _ in range(20):  # until the kernel has been measured as short
-        before = scheduler.stats()["launches"]
-        await asyncio.gather(*(aes.encrypt(scheduler, tables, *each) for each in enumerate(records)))
-        if scheduler.stats()["launches"] - before < len(records) / 4:
-            return
-    pytest.fail("most records had a launch of their own")
+    await fix_cost(scheduler, SHORT, aes.KERNEL)
+    before = scheduler.stats()["launches"]
+    await asyncio.gather(*(aes.encrypt(scheduler, tables, *each) for each in enumerate(records)))
+    assert scheduler.stats()["launches"] - before < len(records) / 4
 
 
 @pytest.mark.parametrize(("vector_count", "query_count"), [(1, 1), (255, 64), (256, 65), (16385, 3)])

@@ -11,18 +11,20 @@ from test_engines import FUSED, NOT_FUSED, SIZE, chain, mix, movers
 
 from aiogpu import ArgumentError, CompileError, Graph, Kernel, Scheduler, read, reduce, rw, write
 from aiogpu.graphs import series, wrapping
+from costs import SHORT, fix_every_cost
 from support import DEVICE, INDEX, held, inc, saxpy, twice
 
 
 @pytest.fixture(autouse=True)
 def sent(monkeypatch):
-    """The number of steps in each series that has been sent or built. Any chain is worth one."""
+    """The number of steps in each series that has been sent or built. Every kernel is short, any chain worth one."""
     lengths, launches = [], series.Series.launches
 
     def record(self, launchers, *others):
         lengths.append(len(launchers))
         return launches(self, launchers, *others)
 
+    fix_every_cost(monkeypatch, SHORT)
     monkeypatch.setattr(series.Series, "launches", record)
     monkeypatch.setattr(series, "_WORTH_A_COMPILE", 1)
     monkeypatch.setitem(series._MOST_BLOCKS, "cpu", 16)
@@ -35,8 +37,6 @@ async def compiled(scheduler):
 
 async def in_rounds(scheduler, arrays, submit, *, deferred=False, rounds=4):
     """The kernels load in the first round, and their series after the second."""
-    device = scheduler.devices[0]
-    device.short_time = device.horizon = 100  # so that a busy machine does not make a kernel long
     arrays = [array.copy() for array in arrays]
     async with scheduler.flow(deferred=deferred) as flow:
         data = [flow.data(array) for array in arrays]

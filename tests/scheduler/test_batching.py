@@ -1,14 +1,13 @@
 """Small jobs share launches, and nothing else about them changes."""
 
 import asyncio
-import time
 
 import numpy as np
-import pytest
-from scheduler_kit import DEADLINE, SMALL, add_one, double, ones, rank
+from scheduler_kit import SMALL, add_one, double, ones, rank
 
 from aiogpu import ArgumentError, Kernel, Scheduler, each, out
-from support import DEVICE, INDEX, inc, saxpy
+from costs import LONG, SHORT, fix_cost
+from support import DEVICE, INDEX, inc, saxpy, twice
 
 JOBS = 100
 
@@ -31,15 +30,15 @@ async def burst(scheduler, submit, count=JOBS):
     return results, scheduler.stats()["launches"] - before
 
 
-async def bursts_until_batched(scheduler, submit, count=JOBS):
-    """A kernel is batched once it has been seen to be short, which on a busy machine takes a few tries."""
-    deadline = time.monotonic() + DEADLINE
-    while time.monotonic() < deadline:
-        results, launches = await burst(scheduler, submit, count)
-        yield results
-        if launches <= count // 10:
-            return
-    pytest.fail(f"{count} jobs still took {launches} launches")
+async def batched(scheduler, kernel, submit, count=JOBS):
+    await fix_cost(scheduler, SHORT, kernel)
+    results, launches = await burst(scheduler, submit, count)
+    assert launches <= count // 10
+    return results
+
+
+async def on_the_device(scheduler):
+    return await asyncio.gather(*(scheduler.upload(0 * ones()) for _ in range(JOBS)))
 
 
 async def test_jobs_of_one_turn_share_launches_and_keep_their_own_arguments(scheduler):
@@ -47,8 +46,7 @@ async def test_jobs_of_one_turn_share_launches_and_keep_their_own_arguments(sche
         return scheduler.submit(saxpy, n, ones() + n, out(SMALL, "float32"), n % SMALL, threads=SMALL)
 
     expected = [n * (n + 1) * (np.arange(SMALL) < n % SMALL) for n in range(JOBS)]
-    async for results in bursts_until_batched(scheduler, submit):
-        assert np.array_equal(results, expected)
+    assert np.array_equal(await batched(scheduler, saxpy, submit), expected)
 
 
 async def test_a_batch_keeps_blocks_and_shared_memory_apart(scheduler):
@@ -56,8 +54,7 @@ async def test_a_batch_keeps_blocks_and_shared_memory_apart(scheduler):
         return scheduler.submit(describe, 100 * n, out((2, 2, 4), "int32"), grid=(2, 2), block=(2, 2))
 
     expected = 100 * np.arange(JOBS)[:, None, None, None] + np.array([[0, 1], [10, 11]])[..., None]
-    async for results in bursts_until_batched(scheduler, submit):
-        assert np.all(np.array(results) == expected)
+    assert np.all(np.array(await batched(scheduler, describe, submit)) == expected)
 
 
 async def test_a_large_batch_is_split_over_streams_and_devices(pair):
@@ -67,14 +64,14 @@ async def test_a_large_batch_is_split_over_streams_and_devices(pair):
         jobs.append(double(pair, n * ones()))
         return jobs[-1]
 
-    async for results in bursts_until_batched(pair, submit, 1000):
-        assert np.array_equal(np.array(results)[:, -1], 2 * np.arange(1000))
-    assert {job.device for job in jobs[-1000:]} == {0, 1}
-    assert len({job.stream for job in jobs[-1000:]}) > 2
+    results = await batched(pair, twice, submit, 1000)
+    assert np.array_equal(np.array(results)[:, -1], 2 * np.arange(1000))
+    assert {job.device for job in jobs} == {0, 1}
+    assert len({job.stream for job in jobs}) > 2
 
 
 async def test_a_bad_or_cancelled_job_leaves_its_batch_unharmed(scheduler):
-    data, rounds = [scheduler.zeros(SMALL, "float32") for _ in range(JOBS)], 0
+    data = await on_the_device(scheduler)
 
     def submit(n):
         job = scheduler.submit(inc, data[n], 0.5 if n == 7 else SMALL, threads=SMALL)
@@ -82,60 +79,58 @@ async def test_a_bad_or_cancelled_job_leaves_its_batch_unharmed(scheduler):
             job.cancel()
         return job
 
-    async for results in bursts_until_batched(scheduler, submit):
-        rounds += 1
-        assert {n: type(error) for n, error in enumerate(results) if error} == {
-            7: ArgumentError,
-            9: asyncio.CancelledError,
-        }
-    assert [(await x.get())[0] for x in data] == [0 if n in (7, 9) else rounds for n in range(JOBS)]
+    results = await batched(scheduler, inc, submit)
+    errors = {n: type(error) for n, error in enumerate(results) if error}
+    assert errors == {7: ArgumentError, 9: asyncio.CancelledError}
+    assert [(await x.get())[0] for x in data] == [0 if n in (7, 9) else 1 for n in range(JOBS)]
 
 
 async def test_map_shares_launches(scheduler):
-    data, rounds, launches = [scheduler.zeros(SMALL, "float32") for _ in range(JOBS)], 0, JOBS
-    deadline = time.monotonic() + DEADLINE
-    while launches > JOBS // 10 and time.monotonic() < deadline:
-        _, launches = await burst(scheduler, lambda _: scheduler.map(inc, each(data), SMALL, threads=SMALL), 1)
-        rounds += 1
+    data = await on_the_device(scheduler)
+    await fix_cost(scheduler, SHORT, inc)
+    _, launches = await burst(scheduler, lambda _: scheduler.map(inc, each(data), SMALL, threads=SMALL), 1)
     assert launches <= JOBS // 10
-    assert np.all(np.array([await x.get() for x in data]) == rounds)
+    assert np.all(np.array([await x.get() for x in data]) == 1)
 
 
-async def unbatched(scheduler, submit):
-    results = []
-    for _ in range(3):
-        outcomes, launches = await burst(scheduler, submit, 30)
-        assert launches == 30
-        results += outcomes
+async def unbatched(scheduler, kernel, submit, seconds=SHORT):
+    await fix_cost(scheduler, seconds, kernel)
+    results, launches = await burst(scheduler, submit)
+    assert launches == JOBS
     return np.array(results)
+
+
+async def test_a_long_kernel_is_not_batched(scheduler):
+    assert np.all(await unbatched(scheduler, twice, lambda _: double(scheduler, ones()), LONG) == 2)
 
 
 async def test_batching_can_be_turned_off():
     async with Scheduler([DEVICE], batching=False) as scheduler:
-        assert np.all(await unbatched(scheduler, lambda _: double(scheduler, ones())) == 2)
+        assert np.all(await unbatched(scheduler, twice, lambda _: double(scheduler, ones())) == 2)
 
 
 async def test_dependent_jobs_are_not_batched(scheduler):
     x = scheduler.zeros(SMALL, "float32")
-    await unbatched(scheduler, lambda _: add_one(scheduler, x))
-    assert set(await x.get()) == {90}
+    await unbatched(scheduler, inc, lambda _: add_one(scheduler, x))
+    assert set(await x.get()) == {JOBS}
 
 
 async def test_jobs_with_a_timeout_are_not_batched(scheduler):
-    assert np.all(await unbatched(scheduler, lambda _: double(scheduler, ones(), timeout=60)) == 2)
+    assert np.all(await unbatched(scheduler, twice, lambda _: double(scheduler, ones(), timeout=60)) == 2)
 
 
 async def test_jobs_with_a_flag_are_not_batched(scheduler):
     def submit(_):
         return scheduler.submit(rank, scheduler.flag(), out(1, "float32"), threads=1)
 
-    assert np.all(await unbatched(scheduler, submit) == 0)
+    assert np.all(await unbatched(scheduler, rank, submit) == 0)
 
 
 async def test_a_kernel_that_reads_grid_z_is_not_batched(scheduler):
-    assert np.all(await unbatched(scheduler, lambda _: scheduler.submit(reads_z, out(4, "f4"), grid=1, block=4)) == 10)
+    results = await unbatched(scheduler, reads_z, lambda _: scheduler.submit(reads_z, out(4, "f4"), grid=1, block=4))
+    assert np.all(results == 10)
 
 
 async def test_a_kernel_with_mutable_globals_is_not_batched(pair):
-    results = await unbatched(pair, lambda _: pair.submit(counts, out(1, "int32"), threads=1))
-    assert results.ravel().tolist() == list(range(90))
+    results = await unbatched(pair, counts, lambda _: pair.submit(counts, out(1, "int32"), threads=1))
+    assert results.ravel().tolist() == list(range(JOBS))

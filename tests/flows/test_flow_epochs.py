@@ -14,9 +14,11 @@ from flow_kit import N, add_one, add_up, axpy, botch, both_ways, double, ramp, s
 
 from aiogpu import ArgumentError, Kernel, Scheduler, each, read, write
 from aiogpu.flow.heft import heft, simulate
+from costs import SHORT, fix_every_cost
 from support import DEVICE, inc, saxpy, twice
 
 
+@pytest.mark.client
 def test_heft_beats_round_robin_on_uneven_costs():
     """A fork and a join, with a long branch that comes last, on a fast device and a slow one."""
     costs = [[seconds, 2 * seconds] for seconds in (1, 1, 1, 1, 1, 8, 1)]
@@ -27,6 +29,7 @@ def test_heft_beats_round_robin_on_uneven_costs():
     assert plan.order[:2] == [0, 5]
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("seed", range(5))
 def test_heft_keeps_to_the_order_and_to_fixed_places(seed):
     random = np.random.default_rng(seed)
@@ -70,6 +73,7 @@ async def test_the_plan_follows_measured_costs(scheduler, monkeypatch):
     assert order == [light, heavy, heavy, light]
 
 
+@pytest.mark.client
 async def test_an_epoch_that_comes_again_is_replayed(scheduler):
     xs, ys = ramp(), zeros()
     async with scheduler.flow(deferred=True) as flow:
@@ -82,6 +86,7 @@ async def test_an_epoch_that_comes_again_is_replayed(scheduler):
     assert (ys == 5 * ramp() + 15).all()
 
 
+@pytest.mark.client
 async def test_an_epoch_that_differs_is_not_taken_for_the_last(scheduler):
     put = Kernel("__global__ void put(double* x, double value) { *x = value; }")
     values = [0.0, -0.0, 0, 0.1, np.float32(0.1), 1]
@@ -93,6 +98,7 @@ async def test_an_epoch_that_differs_is_not_taken_for_the_last(scheduler):
         assert flow.replay_count >= 2 * len(values)
 
 
+@pytest.mark.client
 async def test_a_replay_sees_what_happened_in_between(scheduler):
     async with scheduler.flow(deferred=True) as flow:
         x = flow.data(zeros())
@@ -104,6 +110,7 @@ async def test_a_replay_sees_what_happened_in_between(scheduler):
         assert flow.replay_count == 3
 
 
+@pytest.mark.client
 @both_ways
 @pytest.mark.parametrize("times", [0, 1, 300])
 async def test_repeat_by_count(scheduler, deferred, times):
@@ -118,6 +125,7 @@ async def test_repeat_by_count(scheduler, deferred, times):
     assert (xs == 3 * times).all()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize(("most", "every", "rounds"), [(None, 1, 7), (None, 4, 8), (5, 4, 5)])
 async def test_repeat_until(scheduler, most, every, rounds):
     xs = zeros()
@@ -140,6 +148,7 @@ async def test_a_repeat_may_hold_functions_and_spread_loops(pair):
     assert totals == [step * ramp().sum() for step in (1, 2, 3)]
 
 
+@pytest.mark.client
 async def test_a_body_that_never_ran_leaves_no_trace(scheduler):
     ys = ramp()
     async with scheduler.flow() as flow:
@@ -154,6 +163,7 @@ async def test_a_body_that_never_ran_leaves_no_trace(scheduler):
     assert (ys == ramp()).all()
 
 
+@pytest.mark.client
 async def test_a_failure_ends_a_repeat(scheduler):
     with pytest.raises(ArgumentError, match=r"0\.5"):
         async with scheduler.flow() as flow:
@@ -162,6 +172,7 @@ async def test_a_failure_ends_a_repeat(scheduler):
                 botch(flow, x, done)
 
 
+@pytest.mark.client
 async def test_bad_repeats_are_refused(scheduler):
     async with scheduler.flow() as flow:
         x, done = flow.data(zeros()), flow.data(zeros(1), name="done")
@@ -176,6 +187,7 @@ async def test_bad_repeats_are_refused(scheduler):
                 add_one(flow, x, after=add_one(flow, done))
 
 
+@pytest.mark.client
 async def test_a_long_epoch_leaves_in_slices(scheduler):
     xs = zeros()
     async with scheduler.flow(deferred=True) as flow:
@@ -228,7 +240,7 @@ async def test_a_chain_does_not_wait_for_what_only_a_later_task_needs(scheduler)
 @both_ways
 async def test_a_loop_that_never_awaits_leaves_in_chains(scheduler, deferred, monkeypatch):
     monkeypatch.setattr("aiogpu.flow.sender._LONGEST_REST", 60)
-    scheduler.devices[0].short_time = scheduler.devices[0].horizon = 100  # A busy machine makes no kernel long.
+    fix_every_cost(monkeypatch, SHORT)
     xs = zeros()
     async with scheduler.flow(deferred=deferred) as flow:
         x = flow.data(xs)
@@ -250,6 +262,7 @@ async def test_tasks_are_not_held_for_ever_behind_a_chain_that_cannot_start(sche
     assert opened == [True]
 
 
+@pytest.mark.client
 async def test_an_eager_chain_that_keeps_coming_gives_the_same_result(scheduler):
     xs, ys = np.zeros(8, "float32"), np.zeros(8, "float32")
     async with scheduler.flow() as flow:

@@ -12,6 +12,7 @@ from aiogpu import ArgumentError, CompileError, DependencyError, read
 from support import held, inc, latch
 
 
+@pytest.mark.client
 @both_ways
 async def test_only_what_no_failure_touched_is_written_back(scheduler, deferred):
     arrays = [ramp() for _ in range(4)]
@@ -25,6 +26,7 @@ async def test_only_what_no_failure_touched_is_written_back(scheduler, deferred)
     assert (arrays[2] == ramp()).all()
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_late_task_does_not_run_on_a_failed_ones_output(scheduler, deferred):
     async with scheduler.flow(deferred=deferred) as flow:
@@ -42,6 +44,7 @@ async def test_a_late_task_does_not_run_on_a_failed_ones_output(scheduler, defer
             await flow.fence()
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_block_that_raises_keeps_the_work_before_it(scheduler, deferred):
     xs = zeros()
@@ -53,6 +56,7 @@ async def test_a_block_that_raises_keeps_the_work_before_it(scheduler, deferred)
     assert (xs == 1).all()
 
 
+@pytest.mark.client
 async def test_the_first_cause_is_raised(scheduler):
     with pytest.raises(ArgumentError, match=r"0\.5"):
         async with scheduler.flow() as flow:
@@ -74,6 +78,7 @@ async def test_a_function_that_raises(scheduler):
     assert (xs == ramp()).all()
 
 
+@pytest.mark.client
 @both_ways
 @pytest.mark.parametrize("options", [{"threads": -1}, {"threads": N, "device": 99}])
 async def test_a_bad_option_fails_its_task(scheduler, deferred, options):
@@ -85,12 +90,14 @@ async def test_a_bad_option_fails_its_task(scheduler, deferred, options):
                 await flow.fence()
 
 
+@pytest.mark.client
 async def test_a_compile_error_points_at_the_body(scheduler):
     with pytest.raises(CompileError, match=r"(?s)the body[:(]2\b.*undeclared"):
         async with scheduler.flow() as flow:
             flow.parallel_for(N, "float a = x(i);\nundeclared(a);", x=read(flow.data(ramp())))
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_nested_flows_failure_can_be_handled(scheduler, deferred):
     outer, inner = zeros(), ramp()
@@ -103,6 +110,7 @@ async def test_a_nested_flows_failure_can_be_handled(scheduler, deferred):
     assert (inner == ramp()).all()
 
 
+@pytest.mark.client
 async def test_a_nested_flow_hears_of_a_failure_outside_it(scheduler):
     inner = zeros()
     with pytest.raises(ArgumentError):

@@ -22,6 +22,7 @@ def quadrupler():
     return graph
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_repeat_runs_after_a_failure_that_it_does_not_depend_on(scheduler, deferred):
     async with scheduler.flow(deferred=deferred) as flow:
@@ -35,6 +36,7 @@ async def test_a_repeat_runs_after_a_failure_that_it_does_not_depend_on(schedule
             await flow.fence()
 
 
+@pytest.mark.client
 async def test_a_repeat_that_stops_early_spoils_all_that_it_writes(scheduler):
     xs = zeros()
     async with scheduler.flow() as flow:
@@ -50,6 +52,7 @@ async def test_a_repeat_that_stops_early_spoils_all_that_it_writes(scheduler):
     assert not xs.any()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("is_known", [False, True])
 async def test_a_failed_loop_over_devices_does_not_fail_the_next(scheduler, is_known):
     async with scheduler.flow() as flow:
@@ -65,6 +68,7 @@ async def test_a_failed_loop_over_devices_does_not_fail_the_next(scheduler, is_k
             await flow.fence()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("is_known", [False, True])
 async def test_a_graphs_buffer_starts_afresh_after_a_failure(scheduler, is_known):
     graph = quadrupler()
@@ -80,6 +84,7 @@ async def test_a_graphs_buffer_starts_afresh_after_a_failure(scheduler, is_known
             await flow.fence()
 
 
+@pytest.mark.client
 async def test_harm_spreads_backwards_through_a_repeat_that_holds_a_graph(scheduler):
     graph, last = quadrupler(), zeros()
     async with scheduler.flow() as flow:
@@ -96,6 +101,7 @@ async def test_harm_spreads_backwards_through_a_repeat_that_holds_a_graph(schedu
     assert not last.any()
 
 
+@pytest.mark.client
 async def test_to_await_a_graph_waits_for_no_later_loop(scheduler):
     async with scheduler.flow() as flow:
         x, y, z = (flow.data(ramp()) for _ in range(3))
@@ -107,6 +113,7 @@ async def test_to_await_a_graph_waits_for_no_later_loop(scheduler):
         assert (await z.get() == 2 * ramp() + 1).all()
 
 
+@pytest.mark.client
 async def test_the_task_of_a_graph_stands_for_all_its_steps(scheduler):
     graph = Graph()
     graph.add(inc, graph.output("x", N, "float32"), 0.5, threads=N)
@@ -122,6 +129,7 @@ async def test_the_task_of_a_graph_stands_for_all_its_steps(scheduler):
             await flow.fence()
 
 
+@pytest.mark.client
 async def test_to_await_a_loop_reports_a_row_beyond_the_halo(scheduler):
     async with scheduler.flow() as flow:
         with pytest.raises(ArgumentError, match="halo"):
@@ -130,6 +138,7 @@ async def test_to_await_a_loop_reports_a_row_beyond_the_halo(scheduler):
             await flow.fence()
 
 
+@pytest.mark.client
 async def test_flows_inside_one_flow_take_turns(scheduler):
     xs = zeros()
     async with scheduler.flow() as flow:
@@ -141,6 +150,7 @@ async def test_flows_inside_one_flow_take_turns(scheduler):
         assert (xs == 1).all()
 
 
+@pytest.mark.client
 @both_ways
 async def test_the_callers_write_after_a_fence_reaches_a_loop_over_devices(scheduler, deferred):
     data = await scheduler.upload(zeros())
@@ -153,6 +163,7 @@ async def test_the_callers_write_after_a_fence_reaches_a_loop_over_devices(sched
     assert (await data.get() == ramp() + 100).all()
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_size_is_taken_as_it_is_at_the_call(scheduler, deferred):
     xs, block = zeros(4), [0]
@@ -165,6 +176,7 @@ async def test_a_size_is_taken_as_it_is_at_the_call(scheduler, deferred):
     assert xs.tolist() == [6, 4, 2, 1]
 
 
+@pytest.mark.client
 async def test_data_of_no_dimensions_is_a_variable_and_a_tile_has_the_whole_shape(scheduler):
     number, ys = np.array(2.0), np.zeros((6, 2))
     async with scheduler.flow() as flow:
@@ -174,6 +186,7 @@ async def test_data_of_no_dimensions_is_a_variable_and_a_tile_has_the_whole_shap
     assert (number, ys.tolist()) == (23, [[29, 25]] * 6)
 
 
+@pytest.mark.client
 async def test_an_open_flow_lets_go_of_the_arrays_of_tasks_that_have_ended(scheduler):
     async with scheduler.flow() as flow:
         given = zeros()

@@ -13,6 +13,7 @@ PARTITIONS = [{"partition": "blocked"}, {"partition": "cyclic"}, {"partition": "
 each_partition = pytest.mark.parametrize("options", PARTITIONS, ids=lambda options: options["partition"])
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("space", [0, 1, 700, [(3, 300)], range(5, 9), (1 << 20) + 5, [(7, (1 << 20) + 9)]])
 async def test_one_dimension(scheduler, space):
     span = range(*space[0]) if isinstance(space, list) else space if isinstance(space, range) else range(space)
@@ -42,6 +43,7 @@ async def test_a_new_scalar_or_extent_compiles_nothing(scheduler, monkeypatch):
         assert (await y.get() == ramp() * np.where(ramp() < 10, 3, 3.5)).all()
 
 
+@pytest.mark.client
 async def test_data_may_be_given_twice(scheduler):
     async with scheduler.flow() as flow:
         x = flow.data(ramp())
@@ -49,6 +51,7 @@ async def test_data_may_be_given_twice(scheduler):
         assert (await x.get() == 3 * ramp()).all()
 
 
+@pytest.mark.client
 async def test_structured_data_and_data_of_one_element(scheduler):
     particle = np.dtype([("alive", "?"), ("position", "f4", 2), ("speed", "f8")], align=True)
     particles, clock = np.zeros(5, particle), np.array(1.0)
@@ -61,6 +64,7 @@ async def test_structured_data_and_data_of_one_element(scheduler):
     assert clock == 1.5
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("n", [0, 1, 1000])
 async def test_every_reducer(scheduler, n):
     values = np.random.default_rng(n).integers(1, 1 << 20, 1000, "int64") | 0b1001
@@ -84,6 +88,7 @@ async def test_every_reducer(scheduler, n):
             assert await data.get() == reducers[name][1], name
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_reduction_may_go_on_from_the_old_value(scheduler, deferred):
     total = np.array(1e6)
@@ -111,6 +116,7 @@ async def test_a_stencil_over_two_devices(pair, options):
     assert total == expected[1:-1, :-1].sum()
 
 
+@pytest.mark.client
 @both_ways
 @each_partition
 async def test_spread_and_whole_tasks_take_turns(scheduler, deferred, options):
@@ -145,6 +151,7 @@ async def test_only_halos_travel_between_loops(pair):
     assert 0 < moved[2] - moved[1] < 1000
 
 
+@pytest.mark.client
 async def test_a_row_beyond_the_halo_is_an_error(scheduler):
     ys = zeros()
     async with scheduler.flow() as flow:
@@ -157,6 +164,7 @@ async def test_a_row_beyond_the_halo_is_an_error(scheduler):
     assert not ys.any()
 
 
+@pytest.mark.client
 async def test_a_stray_row_is_found_after_an_earlier_get(scheduler):
     async with scheduler.flow(deferred=True) as flow:
         x, y = flow.data(ramp()), flow.data(zeros())
@@ -167,6 +175,7 @@ async def test_a_stray_row_is_found_after_an_earlier_get(scheduler):
             await flow.fence()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize(
     ("space", "options", "message"),
     [
@@ -189,6 +198,7 @@ async def test_a_loop_that_does_not_fit_is_refused(scheduler, space, options, me
             axpy(flow, 1.0, flow.data(ramp()), flow.data(zeros(), name="target"), space, name="step", **options)
 
 
+@pytest.mark.client
 async def test_bad_reductions_are_refused(scheduler):
     async with scheduler.flow() as flow:
         one = flow.data(shape=())
@@ -199,6 +209,7 @@ async def test_bad_reductions_are_refused(scheduler):
             flow.parallel_for(N, "", a=reduce(one), b=reduce(one))
 
 
+@pytest.mark.client
 async def test_a_launch_can_synchronise(scheduler):
     n, body = 5000, """
     for (auto i = rank; i < x.shape[0]; i += size) x(i) = i;
@@ -213,6 +224,7 @@ async def test_a_launch_can_synchronise(scheduler):
         assert first == np.arange(n) @ np.arange(n)[::-1] == await s.get() / 3
 
 
+@pytest.mark.client
 async def test_a_kernel_can_be_launched(scheduler):
     census = Kernel("""
     #include <cooperative_groups.h>

@@ -88,6 +88,7 @@ async def test_random_flows(deferred, devices, limit):
         assert bool(sum(device["evictions"] for device in scheduler.stats()["devices"])) == bool(limit)
 
 
+@pytest.mark.client
 @both_ways
 async def test_random_flows_of_kernels(scheduler, deferred):
     for seed in range(4, 7):

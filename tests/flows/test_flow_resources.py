@@ -130,6 +130,7 @@ async def test_an_array_on_the_gpu_is_used_where_it_is(scheduler):
     assert (array.get() == 2 * ramp() + 2).all()
 
 
+@pytest.mark.client
 @both_ways
 async def test_dot_shows_tasks_and_the_data_between_them(scheduler, deferred):
     async with scheduler.flow(deferred=deferred) as flow:
@@ -156,10 +157,12 @@ async def awkward_dot(scheduler):
     return flow.dot()
 
 
+@pytest.mark.client
 async def test_names_stay_text_in_dot(scheduler):
     assert (await awkward_dot(scheduler)).count(r'[label="a\"]; evil [label=\"\\N <b>&amp;amp;   \\"];') == 2
 
 
+@pytest.mark.client
 @pytest.mark.host_only
 @pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is missing")
 async def test_graphviz_draws_the_names_as_they_are(scheduler):

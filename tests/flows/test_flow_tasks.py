@@ -11,6 +11,7 @@ from aiogpu import ArgumentError, BusyError, ClosedError, Graph, Kernel, out, re
 from support import inc, saxpy, twice
 
 
+@pytest.mark.client
 @both_ways
 async def test_arrays_are_written_back_at_the_end(scheduler, deferred):
     xs, ys = ramp(), zeros()
@@ -25,6 +26,7 @@ async def test_arrays_are_written_back_at_the_end(scheduler, deferred):
     assert (ys == 4 * ramp()).all()
 
 
+@pytest.mark.client
 @both_ways
 async def test_get_takes_its_place_when_it_is_called(scheduler, deferred):
     async with scheduler.flow(deferred=deferred) as flow:
@@ -35,6 +37,7 @@ async def test_get_takes_its_place_when_it_is_called(scheduler, deferred):
         assert (await earlier == 1).all()
 
 
+@pytest.mark.client
 async def test_strided_and_read_only_arrays(scheduler):
     whole, constant = zeros(2 * N), ramp()
     constant.flags.writeable = False
@@ -48,6 +51,7 @@ async def test_strided_and_read_only_arrays(scheduler):
     assert (whole[1::2] == 1).all()
 
 
+@pytest.mark.client
 async def test_memory_has_one_owner(scheduler):
     xs = zeros()
     async with scheduler.flow() as flow:
@@ -59,6 +63,7 @@ async def test_memory_has_one_owner(scheduler):
             flow.submit(inc, xs[3:], 1, threads=1)
 
 
+@pytest.mark.client
 @both_ways
 async def test_the_callers_data_is_used_where_it_is(scheduler, deferred):
     data = await scheduler.upload(ramp())
@@ -70,6 +75,7 @@ async def test_the_callers_data_is_used_where_it_is(scheduler, deferred):
     assert (await data.get() == ramp() + 200).all()
 
 
+@pytest.mark.client
 @both_ways
 async def test_other_arguments_are_taken_at_once(scheduler, deferred):
     xs = ramp()
@@ -117,6 +123,7 @@ async def test_a_token_orders_tasks_and_is_not_passed(scheduler, deferred):
     assert order == ["free", "first", "second"]
 
 
+@pytest.mark.client
 @both_ways
 async def test_kernels_and_bodies_take_tokens_and_after(scheduler, deferred):
     ys = zeros()
@@ -128,6 +135,7 @@ async def test_kernels_and_bodies_take_tokens_and_after(scheduler, deferred):
     assert (ys == 2 * ramp() + 3).all()
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_graph_is_a_chain_of_kernels(scheduler, deferred):
     graph = Graph()
@@ -146,6 +154,7 @@ async def test_a_graph_is_a_chain_of_kernels(scheduler, deferred):
     assert (ys == 3 * (1 + 3 * ramp())).all()
 
 
+@pytest.mark.client
 async def test_a_kernel_may_reduce_for_itself(scheduler):
     async with scheduler.flow() as flow:
         count = flow.data(np.array([7], "float32"))
@@ -155,6 +164,7 @@ async def test_a_kernel_may_reduce_for_itself(scheduler):
         assert await count.get() == 1
 
 
+@pytest.mark.client
 async def test_a_kernels_variables_keep_the_order_of_submission(scheduler):
     ticket = Kernel("__device__ float last; __global__ void ticket(float* x) { *x = ++last; }")
     early, late = zeros(1), zeros(1)
@@ -168,6 +178,7 @@ async def test_a_kernels_variables_keep_the_order_of_submission(scheduler):
     assert (early, late) == (1, 7)
 
 
+@pytest.mark.client
 async def test_phases_and_counts(scheduler):
     async with scheduler.flow(deferred=True) as flow:
         x = flow.data(zeros())
@@ -181,6 +192,7 @@ async def test_phases_and_counts(scheduler):
     assert flow.phase == "finalized"
 
 
+@pytest.mark.client
 @both_ways
 async def test_a_nested_flow(scheduler, deferred):
     outer, inner = ramp(), zeros()
@@ -199,6 +211,7 @@ async def test_a_nested_flow(scheduler, deferred):
     assert flow.task_count == 3
 
 
+@pytest.mark.client
 @both_ways
 async def test_frozen_for_reading(scheduler, deferred):
     async with scheduler.flow(deferred=deferred) as flow:
@@ -252,6 +265,7 @@ async def test_scratch_must_be_written_first(scheduler):
         assert flow.task_count == 0
 
 
+@pytest.mark.client
 async def test_a_flow_is_used_only_inside_its_block(scheduler):
     flow = scheduler.flow()
     with pytest.raises(ClosedError, match="async with"):
@@ -270,6 +284,7 @@ async def test_a_flow_is_used_only_inside_its_block(scheduler):
         await flow.__aenter__()
 
 
+@pytest.mark.client
 async def test_bad_calls_are_refused(scheduler):
     async with scheduler.flow() as flow:
         for keywords in ({}, {"array": zeros(), "shape": 3}, {"shape": -1}, {"shape": 3, "name": 5}):

@@ -17,6 +17,7 @@ def reader(source):
     return graph
 
 
+@pytest.mark.client
 async def test_buffers_keep_their_state_and_replays_their_order(scheduler):
     graph = summer()
     results = await asyncio.gather(*(scheduler.replay(graph, x=np.full(N, n, "float32")) for n in range(40)))
@@ -30,12 +31,14 @@ async def test_times_runs_it_exactly_that_often_as_one_launch(scheduler, times):
     assert scheduler.stats()["launches"] == 1
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("times", [0, -1, 1.5, "2", None])
 async def test_bad_times_are_refused(scheduler, times):
     with pytest.raises(ArgumentError, match="times"):
         await scheduler.replay(doubler(), x=frame(0), times=times)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
@@ -73,6 +76,7 @@ async def test_cupy_inputs(scheduler):
         assert equal((await scheduler.replay(graph, x=given))["y"], 2 * given.get())
 
 
+@pytest.mark.client
 async def test_a_small_input_is_copied_at_the_call(scheduler):
     graph, x = doubler(), frame(0)
     job = scheduler.replay(graph, x=x)
@@ -94,6 +98,7 @@ async def test_it_is_ordered_among_the_jobs_that_write_what_it_reads(scheduler, 
     assert (await job)["y"].tolist() == [2] + [0] * (N - 1)
 
 
+@pytest.mark.client
 async def test_it_may_write_data_and_later_jobs_see_that(scheduler):
     graph, total = Graph(), scheduler.zeros(N, "float32")
     graph.add(saxpy, 1, graph.input("x", N, "float32"), total, N, threads=N)
@@ -116,6 +121,7 @@ async def test_a_variable_orders_it_among_jobs_and_keeps_it_on_their_device(pair
     assert [outputs["y"] for outputs in await replays] == [5] * 3
 
 
+@pytest.mark.client
 async def test_a_graph_that_has_grown_runs_its_new_steps(scheduler):
     graph = doubler()
     before = scheduler.replay(graph, x=frame(0))
@@ -145,12 +151,14 @@ async def test_it_stays_on_the_device_of_its_first_replay(pair):
         await pair.replay(doubler(), x=frame(0), device="host")
 
 
+@pytest.mark.client
 async def test_an_input_may_have_the_name_of_an_option(scheduler):
     graph = Graph()
     graph.add(twice, graph.input("device", N, "float32"), graph.output("y", N, "float32"), N, threads=N)
     assert equal((await scheduler.replay(graph, device=frame(1)))["y"], 2 * frame(1))
 
 
+@pytest.mark.client
 async def test_cancelled_while_queued_it_never_runs(scheduler):
     graph, gate = summer(), asyncio.get_running_loop().create_future()
     await scheduler.replay(graph, x=frame(1))

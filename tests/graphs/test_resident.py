@@ -24,6 +24,7 @@ BAD_INPUTS = [
 ]
 
 
+@pytest.mark.client
 async def test_steps_keep_state_and_return_copies(scheduler, engine):
     async with scheduler.resident(summer(), engine=engine) as resident:
         results = [await resident.step(x=frame(1)) for _ in range(5)]
@@ -56,6 +57,7 @@ async def test_result_waits_for_the_first_iteration(scheduler):
         assert equal([outputs["y"] for outputs in await soon(waiters)], [2 * frame(1)] * 2)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("size", [N, 200_000])
 async def test_concurrent_callers_queue_and_each_gets_its_own_result(scheduler, size):
     async with scheduler.resident(summer(size)) as resident:
@@ -79,6 +81,7 @@ async def test_a_bad_input_names_the_port_and_changes_nothing(scheduler):
         assert equal((await resident.result())["y"], 4 * frame(1))
 
 
+@pytest.mark.client
 @pytest.mark.parametrize(
     "options",
     [{"engine": "fast"}, {"lease": -1}, {"lease": "1"}, {"lifetime": float("nan")}, {"lifetime": -1}, {"device": 9}],
@@ -119,6 +122,7 @@ async def test_a_cancelled_step_never_hands_its_result_to_another(scheduler, eng
         assert (running.cancelled(), queued.cancelled(), resident.iterations) == (True, True, 2)
 
 
+@pytest.mark.client
 async def test_a_large_step_cancelled_at_any_point_leaves_the_next_its_own_input(scheduler):
     size = 1 << 21
     async with scheduler.resident(doubler(size)) as resident:
@@ -131,6 +135,7 @@ async def test_a_large_step_cancelled_at_any_point_leaves_the_next_its_own_input
             assert ((await resident.step(x=fresh))["y"] == 2).all()
 
 
+@pytest.mark.client
 async def test_a_loop_of_steps_lets_other_tasks_run(scheduler):
     async with scheduler.resident(doubler()) as resident:
         other, x = asyncio.create_task(asyncio.sleep(0.005)), frame(0)
@@ -139,6 +144,7 @@ async def test_a_loop_of_steps_lets_other_tasks_run(scheduler):
             assert resident.iterations < 20_000
 
 
+@pytest.mark.client
 async def test_buffers_are_read_and_set_between_iterations(scheduler, engine):
     graph = summer(init=1)
     graph.buffer(3, "int8")
@@ -183,6 +189,7 @@ async def test_data_has_the_value_of_the_jobs_before_the_start(scheduler):
         assert (await resident.step())["y"].tolist() == [2] + [0] * (N - 1)
 
 
+@pytest.mark.client
 async def test_it_may_not_write_data(scheduler):
     graph = Graph()
     graph.add(inc, scheduler.zeros(N, "float32"), N, threads=N)
@@ -190,6 +197,7 @@ async def test_it_may_not_write_data(scheduler):
         await scheduler.resident(graph)
 
 
+@pytest.mark.client
 async def test_workload_graph_is_a_clone(scheduler):
     graph = doubler()
     async with scheduler.resident(graph) as resident:
@@ -244,6 +252,7 @@ async def test_it_is_launched_from_its_start_to_its_tear_down(scheduler, engine)
         resident.result_ready()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("has_started", [False, True])
 async def test_once_torn_down_it_cannot_be_entered(scheduler, has_started):
     resident = scheduler.resident(doubler())
@@ -338,6 +347,7 @@ async def test_cancelled_at_any_point_of_its_start_it_leaves_nothing(scheduler, 
     await eventually(lambda: gc.collect() >= 0 and not device.memory_used)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("size", [N, 100_000])
 async def test_the_input_of_a_step_that_waits_is_copied_or_guarded(scheduler, size):
     x = frame(1, size)

@@ -23,6 +23,7 @@ def doubled(scheduler, x, **options):
     return scheduler.submit(twice, x, out(x.shape, "float32"), x.size, threads=x.size, **options)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("n", [SMALL, EDGE])
 async def test_a_small_input_is_copied_at_submit(scheduler, n):
     x, jobs = np.empty(n, "float32"), []
@@ -33,6 +34,7 @@ async def test_a_small_input_is_copied_at_submit(scheduler, n):
         same(await job, np.full(n, 2 * value, "float32"))
 
 
+@pytest.mark.client
 async def test_a_large_input_is_read_only_until_the_job_ends(scheduler):
     x = ramp(EDGE + 1)
     job = doubled(scheduler, x)
@@ -42,6 +44,7 @@ async def test_a_large_input_is_read_only_until_the_job_ends(scheduler):
     assert x.flags.writeable
 
 
+@pytest.mark.client
 async def test_a_small_input_with_a_pending_writer_gets_the_written_value(scheduler):
     x = ramp(SMALL)
     _, result = await asyncio.gather(scheduler.submit(inc, x, SMALL, threads=SMALL), doubled(scheduler, x))
@@ -49,6 +52,7 @@ async def test_a_small_input_with_a_pending_writer_gets_the_written_value(schedu
     assert x.flags.writeable
 
 
+@pytest.mark.client
 async def test_the_mark_stays_until_the_last_borrower_ends(scheduler):
     x, gate = ramp(LARGE), asyncio.Future()
     first, second = doubled(scheduler, x), doubled(scheduler, x, after=gate)
@@ -59,6 +63,7 @@ async def test_the_mark_stays_until_the_last_borrower_ends(scheduler):
     assert x.flags.writeable
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("last", ["base", "view"])
 async def test_a_view_and_its_base_are_both_given_back(scheduler, last):
     base, gate = ramp(2 * LARGE), asyncio.Future()
@@ -71,6 +76,7 @@ async def test_a_view_and_its_base_are_both_given_back(scheduler, last):
     assert all(x.flags.writeable for x in arrays.values())
 
 
+@pytest.mark.client
 async def test_a_view_taken_of_a_borrowed_array_can_be_written_by_a_later_job(scheduler):
     x = np.zeros(2 * LARGE, "float32")
     await asyncio.gather(
@@ -83,6 +89,7 @@ async def test_a_view_taken_of_a_borrowed_array_can_be_written_by_a_later_job(sc
     assert x.flags.writeable
 
 
+@pytest.mark.client
 @all_sizes
 async def test_an_array_with_a_new_axis_can_be_written_by_jobs_in_a_row(scheduler, n):
     x = ramp(n)[None]
@@ -90,6 +97,7 @@ async def test_an_array_with_a_new_axis_can_be_written_by_jobs_in_a_row(schedule
     same(x[0], ramp(n) + 3)
 
 
+@pytest.mark.client
 async def test_the_mark_is_removed_after_a_refusal(scheduler):
     x = ramp(LARGE)
     for arguments, shape in [
@@ -107,6 +115,7 @@ async def test_the_mark_is_removed_after_a_refusal(scheduler):
     assert x.flags.writeable
 
 
+@pytest.mark.client
 async def test_the_mark_is_removed_after_a_compile_error_and_in_the_jobs_that_it_fails(scheduler):
     x, y = ramp(LARGE), ramp(LARGE)
     broken = scheduler.submit(Kernel("__global__ void broken(float* x) { nonsense; }"), x, threads=1)
@@ -118,6 +127,7 @@ async def test_the_mark_is_removed_after_a_compile_error_and_in_the_jobs_that_it
     same(y, ramp(LARGE))
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("turns", [0, 1, 3, 10])
 async def test_the_mark_is_removed_after_a_cancel_at_any_moment(scheduler, turns):
     x = ramp(LARGE)
@@ -154,6 +164,7 @@ async def test_the_mark_is_removed_when_the_scheduler_is_left_by_an_error():
     assert x.flags.writeable
 
 
+@pytest.mark.client
 @all_sizes
 async def test_an_input_may_be_dropped_right_after_submit(scheduler, n):
     jobs = [doubled(scheduler, np.full(n, value, "float32")) for value in range(20)]
@@ -161,6 +172,7 @@ async def test_an_input_may_be_dropped_right_after_submit(scheduler, n):
         same(await job, np.full(n, 2 * value, "float32"))
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_job_that_has_ended_keeps_no_array_alive(scheduler, n):
     x = ramp(n)
@@ -174,6 +186,7 @@ async def test_a_job_that_has_ended_keeps_no_array_alive(scheduler, n):
     assert job.state == "done"
 
 
+@pytest.mark.client
 async def test_lists_and_arrays_in_a_tuple_are_taken_as_they_are(scheduler):
     rows = [1], np.ones(1, "float32")
     job = scheduler.submit(twice, rows, out(2, "float32"), 2, threads=2)
@@ -188,6 +201,7 @@ async def test_a_tensor_in_a_list_is_taken_as_it_is(scheduler):
     assert (await job).tolist() == [2, 2]
 
 
+@pytest.mark.client
 async def test_an_array_that_is_passed_by_value_is_only_read(scheduler):
     n = np.array(4, "int32")
     bad, good = (scheduler.submit(twice, x, out(4, "float32"), n, threads=4) for x in (np.zeros(4), ramp(4)))

@@ -107,6 +107,7 @@ async def test_a_launch_past_a_limit(scheduler):
     )
 
 
+@pytest.mark.client
 async def test_the_default_block_obeys_launch_bounds(scheduler):
     assert await scheduler.submit(bounded, out((), "int32"), threads=1000) == 64
 
@@ -143,6 +144,7 @@ async def test_a_bad_option_raises_at_once_and_queues_nothing(scheduler):
     same(x, ramp(4) + 1)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize(
     ("shape", "dtype", "cause"),
     [(-1, "float32", "at least 0"), ((2, 1.5), "float32", "integer"), (2, "floaty", "not a dtype"), (2, "O", "object")],
@@ -159,6 +161,7 @@ async def test_an_out_that_can_never_fit(scheduler):
     same(await good, 2 * ramp(4))
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("fault", ["dtype", "objects", "read-only", "freed"])
 async def test_a_job_that_needed_the_output_of_a_refused_one_fails(scheduler, fault):
     freed, y = scheduler.zeros(4, "float32"), ramp(4)
@@ -174,6 +177,7 @@ async def test_a_job_that_needed_the_output_of_a_refused_one_fails(scheduler, fa
     same(y, ramp(4))
 
 
+@pytest.mark.client
 async def test_a_compile_error_has_the_line_of_the_source_and_reaches_every_job(scheduler):
     broken = Kernel("// one\n__global__ void broken(float* x) {\n    x[0] = 1;\n    x[1] = missing_name;\n}\n")
     jobs = [scheduler.submit(broken, ramp(4), threads=1) for _ in range(3)]
@@ -184,6 +188,7 @@ async def test_a_compile_error_has_the_line_of_the_source_and_reaches_every_job(
     same(await good, 2 * ramp(4))
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("shape", [(1,) * 65, (0, 2**40, 2**40)])
 def test_a_shape_that_numpy_would_refuse(shape):
     with pytest.raises(ArgumentError, match="no array can have the shape"):

@@ -41,6 +41,7 @@ def visited(scheduler, extent, **shape):
     return scheduler.submit(visit, out(extent[::-1], "int32"), out((2, 3), "int32"), *extent, **shape)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize(
     ("threads", "extent"),
     [
@@ -60,6 +61,7 @@ async def test_threads_are_each_covered_once(scheduler, threads, extent):
             assert (visits == 1).all()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize(
     ("shape", "grid", "block"),
     [
@@ -79,6 +81,7 @@ async def test_a_grid_and_a_block_are_as_given(scheduler, shape, grid, block):
             assert (visits == 1).all()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("shape", [{"threads": 0}, {"threads": (4, 0)}, {"grid": 0, "block": 32}], ids=str)
 async def test_no_threads_is_a_job_that_does_nothing(scheduler, shape):
     x, data = ramp(4), await scheduler.upload(ramp(4))
@@ -89,6 +92,7 @@ async def test_no_threads_is_a_job_that_does_nothing(scheduler, shape):
     same(await scheduler.submit(inc, out(4, "float32"), 4, **shape), np.zeros(4, "float32"))
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("n", [100, 15_000], ids=["little", "past 48 KiB"])
 async def test_dynamic_shared_memory(scheduler, n):
     for _ in range(3):
@@ -98,6 +102,7 @@ async def test_dynamic_shared_memory(scheduler, n):
             same(x, ramp(n)[::-1] + k)
 
 
+@pytest.mark.client
 async def test_a_cooperative_grid_synchronises(scheduler):
     rotate = Kernel(f"""
     #include <cooperative_groups.h>
@@ -114,6 +119,7 @@ async def test_a_cooperative_grid_synchronises(scheduler):
         same(x, np.roll(ramp(128), -64))
 
 
+@pytest.mark.client
 async def test_kernels_of_one_source_keep_their_own_constants(scheduler):
     source = "__constant__ float weights[3]; __global__ void show(float* y) { y[threadIdx.x] = weights[threadIdx.x]; }"
     tables = [[1, 2, 3], [4, 5, 6]] * 10
@@ -157,6 +163,7 @@ async def test_printf_has_appeared_when_the_job_ends(scheduler, capfd):
     assert sorted(capfd.readouterr().out.splitlines()) == sorted(f"hello {n}" for n in range(20))
 
 
+@pytest.mark.client
 async def test_compile_returns_the_parameters(scheduler):
     first, second = await asyncio.gather(scheduler.compile(saxpy), scheduler.compile(saxpy))
     for parameters in (first, second, await scheduler.compile(saxpy)):
@@ -168,6 +175,7 @@ async def test_compile_returns_the_parameters(scheduler):
         ]
 
 
+@pytest.mark.client
 async def test_a_cancelled_compile_harms_no_job_of_that_kernel(scheduler):
     compiling = asyncio.create_task(scheduler.compile(inc))
     job = scheduler.submit(inc, out(2, "float32"), 2, threads=2)
@@ -176,16 +184,19 @@ async def test_a_cancelled_compile_harms_no_job_of_that_kernel(scheduler):
     assert (await job).tolist() == [1, 1]
 
 
+@pytest.mark.client
 async def test_compile_takes_only_a_kernel(scheduler):
     with pytest.raises(ArgumentError, match="takes a Kernel"):
         await scheduler.compile(inc.source)
 
 
+@pytest.mark.client
 async def test_a_source_of_several_kernels_needs_a_name(scheduler):
     with pytest.raises(CompileError, match="count, report"):
         await scheduler.submit(Kernel(COUNTER), 1, threads=1)
 
 
+@pytest.mark.client
 async def test_a_compile_error_names_the_file_and_its_line(scheduler, tmp_path):
     path = tmp_path / "blur.cu"
     path.write_bytes("\ufeff// déjà vu\r\n__global__ void blur() {\r\n    missing_name();\r\n}\r\n".encode())

@@ -57,6 +57,7 @@ async def echoed(job, name):
     return dict(zip(SCALARS, (tiny, count, yes, size, single, wide, real), strict=True))[name]
 
 
+@pytest.mark.client
 async def test_a_scalar_arrives_with_its_value(scheduler):
     cases = [
         ("tiny", -128, -128),
@@ -89,12 +90,14 @@ async def test_a_scalar_arrives_with_its_value(scheduler):
     assert arrived == [(name, expected) for name, _, expected in cases]
 
 
+@pytest.mark.client
 async def test_nan_and_negative_zero_survive(scheduler):
     nan, zero = submit_echo(scheduler, "single", math.nan), submit_echo(scheduler, "real", -0.0)
     assert math.isnan(await echoed(nan, "single"))
     assert math.copysign(1, await echoed(zero, "real")) == -1
 
 
+@pytest.mark.client
 async def test_a_scalar_that_does_not_fit_is_refused_by_name(scheduler):
     cases = {
         "tiny": [128, -129],
@@ -112,12 +115,14 @@ async def test_a_scalar_that_does_not_fit_is_refused_by_name(scheduler):
     assert await echoed(bystander, "count") == 4
 
 
+@pytest.mark.client
 async def test_jobs_may_share_a_zero_dimensional_array_as_a_scalar(scheduler):
     count = np.array(6)
     jobs = [submit_echo(scheduler, "count", count) for _ in range(3)]
     assert [await echoed(job, "count") for job in jobs] == [6, 6, 6]
 
 
+@pytest.mark.client
 async def test_a_scalar_that_an_earlier_job_has_yet_to_write_is_not_read_stale(scheduler):
     factor, y = np.array(1, "float32"), np.zeros(4, "float32")
     _, outcome = await asyncio.gather(
@@ -128,6 +133,7 @@ async def test_a_scalar_that_an_earlier_job_has_yet_to_write_is_not_read_stale(s
     assert isinstance(outcome, ArgumentError) or y.tolist() == [0, 2, 4, 6]
 
 
+@pytest.mark.client
 async def test_a_list_takes_the_type_of_the_pointer(scheduler):
     tables = [[5, 6, 7], (5, 6, 7), [5.0, 6.0, 7.0], [[5], [6], [7]], [np.int8(5), True, 7], [5, 6, 7] * LARGE]
     jobs = [scheduler.submit(pick, table, out((), "int32"), 2, threads=1) for table in tables]
@@ -138,6 +144,7 @@ async def test_a_list_takes_the_type_of_the_pointer(scheduler):
     same(await empty, ramp(0))
 
 
+@pytest.mark.client
 async def test_a_list_is_read_at_submit(scheduler):
     table = [[1], [2]]
     job = scheduler.submit(pick, table, out((), "int32"), 1, threads=1)
@@ -146,6 +153,7 @@ async def test_a_list_is_read_at_submit(scheduler):
     assert await job == 2
 
 
+@pytest.mark.client
 async def test_a_list_that_does_not_fit_is_refused_by_name(scheduler):
     tables = [[1.5], [2**31], [1, None], ["1"], [[1], [2, 3]], [1j]]
     for job in [scheduler.submit(pick, table, None, 0, threads=1) for table in tables]:
@@ -153,11 +161,13 @@ async def test_a_list_that_does_not_fit_is_refused_by_name(scheduler):
             await job
 
 
+@pytest.mark.client
 async def test_a_write_to_a_list_is_not_lost_in_silence(scheduler):
     with pytest.raises(ArgumentError, match="list given for chosen"):
         await scheduler.submit(pick, [4], [0], 0, threads=1)
 
 
+@pytest.mark.client
 async def test_none_is_null(scheduler):
     data = scheduler.zeros((), "int32")
     results = await asyncio.gather(
@@ -169,6 +179,7 @@ async def test_none_is_null(scheduler):
     assert results == [-1, None, None, -1]
 
 
+@pytest.mark.client
 async def test_structs_by_value_and_by_pointer(scheduler):
     by, bodies = np.array([(1, 0.5, 10)], BODY), np.array([(1, 1.0, 1), (2, 2.0, 2)], BODY)
     jobs = [
@@ -181,6 +192,7 @@ async def test_structs_by_value_and_by_pointer(scheduler):
     assert fresh.tolist() == [(1, 0.5, 10)]
 
 
+@pytest.mark.client
 async def test_a_struct_or_vector_of_the_wrong_size_is_refused(scheduler):
     good, packed = np.zeros(1, BODY), np.zeros(1, [("tag", "i1"), ("mass", "f8"), ("steps", "i4")])
     jobs = {

@@ -36,6 +36,7 @@ async def scheduler(scheduler, request):
     return scheduler
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("n", [1, EDGE - 1, EDGE, EDGE + 1, 1_300_001])
 async def test_an_array_is_updated_in_place(scheduler, n):
     x, y = ramp(n), np.ones(n, "float32")
@@ -44,6 +45,7 @@ async def test_an_array_is_updated_in_place(scheduler, n):
     same(y, 2 * x + 1)
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_view_is_read_in_c_order(scheduler, n):
     views = [view(np.ones(2 * n, "float32") if name == "unaligned" else ramp(2 * n)) for name, view in VIEWS.items()]
@@ -52,6 +54,7 @@ async def test_a_view_is_read_in_c_order(scheduler, n):
         same(await job, 2 * x)
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_view_is_written_back_and_its_gaps_are_left_alone(scheduler, n):
     bases = {name: np.full(2 * n, -1, "float32") for name in VIEWS}
@@ -66,6 +69,7 @@ async def test_a_view_is_written_back_and_its_gaps_are_left_alone(scheduler, n):
         assert bases[name].tobytes() == expected.tobytes(), name
 
 
+@pytest.mark.client
 @all_sizes
 async def test_one_field_of_a_record_array(scheduler, n):
     records = np.zeros(n, [("tag", "u1"), ("value", "f4")])
@@ -75,6 +79,7 @@ async def test_one_field_of_a_record_array(scheduler, n):
     assert (records["tag"] == 7).all()
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_memory_mapped_file(scheduler, n, tmp_path):
     x = np.memmap(tmp_path / "x", "float32", "w+", shape=n)
@@ -83,12 +88,14 @@ async def test_a_memory_mapped_file(scheduler, n, tmp_path):
     same(np.fromfile(tmp_path / "x", "float32"), np.ones(n, "float32"))
 
 
+@pytest.mark.client
 @pytest.mark.filterwarnings("ignore:the matrix subclass")
 @pytest.mark.parametrize("n", [SMALL, 4 * LARGE], ids=["small", "large"])
 async def test_a_subclass_of_ndarray_is_read_as_its_memory(scheduler, n):
     same(await scheduler.submit(twice, np.asmatrix(ramp(n)), out(n, "float32"), n, threads=n), 2 * ramp(n))
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("shape", [(0,), (3, 0), ()])
 async def test_empty_and_zero_dimensional_arrays(scheduler, shape):
     x, y = np.full(shape, 3, "float32"), np.ones(shape, "float32")
@@ -98,6 +105,7 @@ async def test_empty_and_zero_dimensional_arrays(scheduler, shape):
     same(y, np.full(shape, 7, "float32"))
 
 
+@pytest.mark.client
 @all_sizes
 async def test_read_only_inputs(scheduler, n):
     inputs = [frozen(ramp(n)), np.frombuffer(ramp(n).tobytes(), "float32"), np.broadcast_to(ramp(4), (n // 4, 4))]
@@ -118,6 +126,7 @@ async def test_a_write_to_a_read_only_array_is_an_error(scheduler, n, wrap):
     assert not x.flags.writeable
 
 
+@pytest.mark.client
 @all_sizes
 @pytest.mark.parametrize("wrap", [write, rw])
 async def test_elements_that_a_job_leaves_alone_keep_their_values(scheduler, n, wrap):
@@ -126,6 +135,7 @@ async def test_elements_that_a_job_leaves_alone_keep_their_values(scheduler, n, 
     same(y, np.where(ramp(n) < 10, np.float32(-2), ramp(n)))
 
 
+@pytest.mark.client
 @all_sizes
 async def test_read_makes_an_input_of_a_pointer_that_lacks_its_const(scheduler, n):
     x = ramp(n)
@@ -137,6 +147,7 @@ async def test_read_makes_an_input_of_a_pointer_that_lacks_its_const(scheduler, 
     same(x, 2 * ramp(n))
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("n", [SMALL, EDGE - 100, LARGE])
 async def test_many_arrays_in_each_of_many_jobs(scheduler, n):
     groups = [[ramp(n) for _ in range(MANY)] for _ in range(6)]
@@ -146,6 +157,7 @@ async def test_many_arrays_in_each_of_many_jobs(scheduler, n):
             same(x, ramp(n) + k + 1)
 
 
+@pytest.mark.client
 @all_sizes
 async def test_one_array_given_twice_stays_one(scheduler, n):
     x, y, z, many = ramp(n), ramp(2 * n), ramp(n), ramp(n)
@@ -161,6 +173,7 @@ async def test_one_array_given_twice_stays_one(scheduler, n):
     same(many, ramp(n) + sum(range(MANY + 1)))
 
 
+@pytest.mark.client
 @all_sizes
 async def test_inputs_may_overlap_and_outputs_may_interleave(scheduler, n):
     x, y = ramp(n + 1), ramp(2 * n)
@@ -181,6 +194,7 @@ async def test_an_output_that_overlaps_another_argument_is_refused(scheduler, n,
     assert x.flags.writeable
 
 
+@pytest.mark.client
 @all_sizes
 async def test_out_starts_as_zeros_and_belongs_to_the_caller(scheduler, n):
     first = await scheduler.submit(twice, ramp(n), out(n, "float32"), n, threads=n)
@@ -191,6 +205,7 @@ async def test_out_starts_as_zeros_and_belongs_to_the_caller(scheduler, n):
     same(first, 2 * ramp(n))
 
 
+@pytest.mark.client
 async def test_several_outs_come_back_as_a_tuple_in_their_order(scheduler):
     sizes = [(SMALL, LARGE, 1)[k % 3] + k for k in range(MANY)]
     results = await scheduler.submit(inc_many, *(out(n, "float32") for n in sizes), 1, threads=1)
@@ -259,6 +274,7 @@ async def test_a_kernel_that_polls_a_pinned_array_sees_the_host_write_it(schedul
     assert x.tolist() == [7, 7]
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("step", [1, 2])
 @pytest.mark.parametrize("n", [10, 20_000, 200_000, 600_000])
 async def test_the_padding_of_read_only_structs_does_not_pass_for_a_write(scheduler, n, step):

@@ -107,6 +107,7 @@ async def test_a_job_cancelled_at_any_moment_runs_wholly_or_not_at_all(scheduler
     await eventually(lambda: scheduler.devices[0].memory_used == 0)
 
 
+@pytest.mark.client
 async def test_cancelling_fails_dependents_and_no_others(scheduler):
     x, y = ones(), ones()
     job = double(scheduler, x, y, after=gate(), name="the unwanted")
@@ -130,6 +131,7 @@ async def test_a_job_behind_a_cancelled_one_still_waits_for_what_came_before(sch
     assert (await reader)[0] == 2
 
 
+@pytest.mark.client
 async def test_cancelling_one_waiter_spares_another_that_shares_its_compile(scheduler):
     x, y = ones(), ones()
     first, second = add_one(scheduler, x), add_one(scheduler, y)
@@ -153,6 +155,7 @@ async def test_a_cancelled_map_stops(scheduler):
     assert np.all(np.array(arrays) == 1)
 
 
+@pytest.mark.client
 async def test_a_job_that_has_ended_cannot_be_cancelled(scheduler):
     job = double(scheduler, ones())
     await job
@@ -208,6 +211,7 @@ async def test_a_timeout_counts_only_run_time(scheduler):
     assert await asyncio.gather(*jobs) == [None, None, True, SMALL]
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), "1"])
 async def test_a_timeout_must_be_positive(scheduler, timeout):
     with pytest.raises(ArgumentError, match="timeout"):
@@ -273,6 +277,7 @@ async def test_gather_and_as_completed(scheduler):
     assert (first[0], second[0], type(error)) == (2, 4, ValueError)
 
 
+@pytest.mark.client
 async def test_wait_for_cancels_a_job_unless_it_is_shielded(scheduler):
     x, y, opened = ones(), ones(), gate()
     bare, shielded = add_one(scheduler, x, after=opened), add_one(scheduler, y, after=opened)

@@ -16,6 +16,7 @@ async def on_device(scheduler, array):
     return data
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("n", [0, 1, EDGE, EDGE + 1, 2_500_001])
 async def test_upload_run_and_get(scheduler, n):
     data = await scheduler.upload(ramp(n))
@@ -25,6 +26,7 @@ async def test_upload_run_and_get(scheduler, n):
     same(await data.get(), ramp(n) + 1)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("n", [8, 4 * LARGE], ids=["small", "large"])
 async def test_any_plain_dtype_survives_the_device(scheduler, n):
     for dtype in ("bool", "uint8", ">i4", "float16", "bfloat16", "complex128", "datetime64[s]", "S3", "i1,f8"):
@@ -35,6 +37,7 @@ async def test_any_plain_dtype_survives_the_device(scheduler, n):
         assert (result.dtype, result.tobytes()) == (x.dtype, x.tobytes())
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_view_is_uploaded_in_c_order(scheduler, n):
     x = ramp(2 * n).reshape(4, -1)
@@ -43,11 +46,13 @@ async def test_a_view_is_uploaded_in_c_order(scheduler, n):
         same(await scheduler.submit(twice, data, out(view.shape, "float32"), view.size, threads=view.size), 2 * view)
 
 
+@pytest.mark.client
 async def test_lists_and_numbers_can_be_uploaded(scheduler):
     for value in ([[1, 2], [3, 4]], [0.5], 3, np.float32(2), []):
         same(await (await scheduler.upload(value)).get(), np.array(value))
 
 
+@pytest.mark.client
 @all_sizes
 async def test_data_shares_nothing_with_the_arrays_that_go_in_and_come_out(scheduler, n):
     x = ramp(n)
@@ -63,6 +68,7 @@ async def test_data_shares_nothing_with_the_arrays_that_go_in_and_come_out(sched
     same(await data.get(), np.full(n, -1, "float32"))
 
 
+@pytest.mark.client
 async def test_upload_and_set_borrow_as_submit_does(scheduler):
     small, large = ramp(4), ramp(LARGE)
     uploads = asyncio.gather(scheduler.upload(small), scheduler.upload(large))
@@ -77,6 +83,7 @@ async def test_upload_and_set_borrow_as_submit_does(scheduler):
     assert (await data.get() == 7).all()
 
 
+@pytest.mark.client
 @all_sizes
 async def test_zeros_are_zeros_in_memory_that_was_used(scheduler, n):
     for _ in range(3):
@@ -87,6 +94,7 @@ async def test_zeros_are_zeros_in_memory_that_was_used(scheduler, n):
         data.free()
 
 
+@pytest.mark.client
 async def test_the_shape_and_dtype_of_zeros(scheduler):
     same(await scheduler.zeros((2, 3)).get(), np.zeros((2, 3)))
     same(await scheduler.zeros((), int).get(), np.zeros((), int))
@@ -105,6 +113,7 @@ async def test_what_cannot_become_data_is_refused(scheduler):
             make(1 << 50)
 
 
+@pytest.mark.client
 @all_sizes
 async def test_set_replaces_the_value_wherever_it_is(scheduler, n):
     for data in (scheduler.zeros(n, "float32"), await scheduler.upload(ramp(n)), await on_device(scheduler, ramp(n))):
@@ -114,6 +123,7 @@ async def test_set_replaces_the_value_wherever_it_is(scheduler, n):
         same(await data.get(), np.ones(n, "float32"))
 
 
+@pytest.mark.client
 async def test_a_set_that_does_not_fit_changes_nothing(scheduler):
     data = await scheduler.upload(np.int32([1, 2]))
     for value, cause in [
@@ -144,6 +154,7 @@ async def test_get_into_an_array_is_ordered_with_its_jobs(scheduler, n):
             await data.get(target)
 
 
+@pytest.mark.client
 @all_sizes
 async def test_each_call_takes_its_place_when_it_is_made(scheduler, n):
     data, steps = scheduler.zeros(n, "float32"), []
@@ -155,6 +166,7 @@ async def test_each_call_takes_its_place_when_it_is_made(scheduler, n):
         same(results[4 * k + 3], ramp(n) + k + 1)
 
 
+@pytest.mark.client
 @all_sizes
 async def test_upload_and_set_follow_a_pending_writer_of_their_array(scheduler, n):
     x, other = ramp(n), scheduler.zeros(n, "float32")
@@ -179,6 +191,7 @@ async def test_get_waits_for_its_own_writer_only(scheduler, n):
     assert (await getting)[0] == 1
 
 
+@pytest.mark.client
 @all_sizes
 async def test_one_data_may_be_several_arguments(scheduler, n):
     data = await scheduler.upload(ramp(n))
@@ -187,6 +200,7 @@ async def test_one_data_may_be_several_arguments(scheduler, n):
     same(await data.get(), 8 * ramp(n))
 
 
+@pytest.mark.client
 async def test_a_get_behind_a_failed_writer_fails_and_a_set_mends_the_data(scheduler):
     data = await scheduler.upload(ramp(4))
     outcomes = await asyncio.gather(
@@ -306,6 +320,7 @@ async def test_a_job_does_not_follow_a_copy_of_shared_data_into_its_stream(sched
     assert shared[0] == 2
 
 
+@pytest.mark.client
 async def test_a_list_of_large_floats_is_uploaded_as_floats(scheduler):
     values = [1, 6.02e23, -np.inf]
     same(await (await scheduler.upload(values)).get(), np.array(values))

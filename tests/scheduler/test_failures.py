@@ -46,6 +46,7 @@ async def target_of(scheduler, kind, n=SMALL):
 kinds = pytest.mark.parametrize("kind", ["data", "array"])
 
 
+@pytest.mark.client
 @kinds
 @sizes
 async def test_readers_are_skipped_until_one_of_their_errors_is_seen(scheduler, pause, kind, n):
@@ -63,6 +64,7 @@ async def test_readers_are_skipped_until_one_of_their_errors_is_seen(scheduler, 
     assert {type(reader.exception()) for reader in readers} == {DependencyError}
 
 
+@pytest.mark.client
 @kinds
 @pytest.mark.parametrize("way", ["await", "await_later", "result", "exception", "gather"])
 async def test_readers_run_once_the_error_is_seen(scheduler, kind, way):
@@ -77,6 +79,7 @@ async def test_readers_run_once_the_error_is_seen(scheduler, kind, way):
     assert (await double(scheduler, x) == 2).all()
 
 
+@pytest.mark.client
 @kinds
 async def test_a_job_that_was_dropped_still_fails_its_reader(scheduler, kind):
     x = await target_of(scheduler, kind)
@@ -88,6 +91,7 @@ async def test_a_job_that_was_dropped_still_fails_its_reader(scheduler, kind):
     assert type(caught.value.__cause__) is ArgumentError
 
 
+@pytest.mark.client
 @kinds
 async def test_the_output_of_a_skipped_job_outlasts_the_sight_of_the_first_error(scheduler, pause, kind):
     x, y = await target_of(scheduler, kind), await target_of(scheduler, kind)
@@ -102,6 +106,7 @@ async def test_the_output_of_a_skipped_job_outlasts_the_sight_of_the_first_error
     await double(scheduler, y)
 
 
+@pytest.mark.client
 @kinds
 async def test_a_pipeline_runs_at_its_first_retry(scheduler, pause, kind):
     stages = [await target_of(scheduler, kind) for _ in range(4)]
@@ -118,6 +123,7 @@ async def test_a_pipeline_runs_at_its_first_retry(scheduler, pause, kind):
     assert (await run() == 16).all()
 
 
+@pytest.mark.client
 async def test_a_long_chain_fails_no_job_that_comes_after_its_error_was_seen(scheduler):
     x = await scheduler.upload(ones())
     await add_one(scheduler, x)
@@ -128,6 +134,7 @@ async def test_a_long_chain_fails_no_job_that_comes_after_its_error_was_seen(sch
     await asyncio.gather(*jobs, return_exceptions=True)
 
 
+@pytest.mark.client
 @kinds
 async def test_to_cancel_a_job_in_between_hides_nothing(scheduler, pause, kind):
     x = await target_of(scheduler, kind)
@@ -139,6 +146,7 @@ async def test_to_cancel_a_job_in_between_hides_nothing(scheduler, pause, kind):
         await double(scheduler, x)
 
 
+@pytest.mark.client
 async def test_overwritten_data_can_be_read(scheduler, pause):
     data, rows = await scheduler.upload(ones()), np.ones((2, SMALL), "float32")
     bad = botch(scheduler, data), botch(scheduler, rows[0])
@@ -150,6 +158,7 @@ async def test_overwritten_data_can_be_read(scheduler, pause):
     await asyncio.gather(*bad, return_exceptions=True)
 
 
+@pytest.mark.client
 async def test_only_views_that_overlap_are_affected(scheduler, pause):
     rows = np.ones((2, SMALL), "float32")
     botch(scheduler, rows[0])
@@ -159,6 +168,7 @@ async def test_only_views_that_overlap_are_affected(scheduler, pause):
         await double(scheduler, rows[:, 3])
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("call", ["get", "upload", "list", "map", "replay", "flow"])
 async def test_every_kind_of_reader_is_skipped(scheduler, pause, call):
     graph, targets = Graph(), [await scheduler.upload(ones()) for _ in range(8)]
@@ -185,6 +195,7 @@ async def test_every_kind_of_reader_is_skipped(scheduler, pause, call):
     await scheduler.map(twice, x, each(targets), SMALL, threads=SMALL)
 
 
+@pytest.mark.client
 async def test_a_failed_replay_fails_the_next_one_that_needs_its_buffers(scheduler, pause):
     graph, x = Graph(), await scheduler.upload(ones())
     graph.add(twice, graph.input("x", SMALL, "float32"), graph.buffer(SMALL, "float32"), SMALL, threads=SMALL)
@@ -196,6 +207,7 @@ async def test_a_failed_replay_fails_the_next_one_that_needs_its_buffers(schedul
     await scheduler.replay(graph, x=ones())
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("return_exceptions", [False, True])
 async def test_what_map_delivers_is_seen(scheduler, return_exceptions):
     total = await scheduler.upload(ones())
@@ -204,6 +216,7 @@ async def test_what_map_delivers_is_seen(scheduler, return_exceptions):
     assert (await total.get())[0] == 2
 
 
+@pytest.mark.client
 async def test_a_flows_failure_is_seen_when_the_flow_raises_it(scheduler):
     x, y = await scheduler.upload(ones()), await scheduler.upload(ones())
     async with scheduler.flow() as flow:
@@ -219,6 +232,7 @@ async def test_a_flows_failure_is_seen_when_the_flow_raises_it(scheduler):
     assert [type(reader.exception()) for reader in readers] == [DependencyError] * 2
 
 
+@pytest.mark.client
 @sizes
 async def test_a_failure_keeps_no_array_alive_and_is_forgotten_with_it(scheduler, n):
     hide_reports()

@@ -10,6 +10,7 @@ import pytest
 from argument_samples import LARGE, all_sizes, both_paths, ramp, same
 
 from aiogpu import ArgumentError, ClosedError, DataLostError, DependencyError, Scheduler, each, out, read, write
+from costs import SHORT, fix_cost
 from support import held, inc, saxpy, twice
 
 
@@ -43,14 +44,17 @@ async def turns(count=100):
 
 
 async def warm_data(scheduler, count):
-    """On the device, with `inc` and `saxpy` measured as short: the state in which a map takes its fastest path."""
+    """On the device, with `inc` and `saxpy` known as short: the state in which a map takes its fastest path."""
     datas, x = [scheduler.zeros(4, "float32") for _ in range(count)], await scheduler.upload(ramp(4))
-    for _ in range(3):
+    if is_local := isinstance(scheduler, Scheduler):
+        await fix_cost(scheduler, SHORT, inc, saxpy)
+    for _ in range(1 if is_local else 3):  # A server has to measure them.
         await scheduler.map(inc, each(datas), 0, threads=4)
         await scheduler.map(saxpy, 0, x, each(datas), 4, threads=4)
     return datas, x
 
 
+@pytest.mark.client
 @pytest.mark.usefixtures("compiled")
 @pytest.mark.parametrize("kind", [list, tuple, np.asarray, iter, slowly])
 async def test_results_come_in_the_order_of_the_items(run, kind):
@@ -58,11 +62,13 @@ async def test_results_come_in_the_order_of_the_items(run, kind):
     same(np.stack(await run(twice, each(kind(rows)), out(4, "float32"), 4, threads=4)), 2 * rows)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("kind", [list, iter, slowly])
 async def test_no_items(run, kind):
     assert await run(inc, each(kind([])), 4, threads=4) == []
 
 
+@pytest.mark.client
 @all_sizes
 @pytest.mark.usefixtures("compiled")
 async def test_rows_and_columns_are_written_in_place(run, n):
@@ -73,6 +79,7 @@ async def test_rows_and_columns_are_written_in_place(run, n):
     assert x.flags.writeable
 
 
+@pytest.mark.client
 async def test_arguments_of_every_kind_may_vary_together(run):
     sizes = [3, LARGE, 0, 7]
     results = await run(
@@ -104,6 +111,7 @@ async def test_results_keep_their_order_when_jobs_end_out_of_it(run):
     assert await run(work, each(range(3)), device="host") == [(0, True), (1, True), (2, None)]
 
 
+@pytest.mark.client
 async def test_a_generator_may_reuse_a_small_buffer(run):
     def frames():
         frame = np.empty(4, "float32")
@@ -114,6 +122,7 @@ async def test_a_generator_may_reuse_a_small_buffer(run):
     assert [y[0] for y in await run(twice, each(frames()), out(4, "float32"), 4, threads=4)] == list(range(0, 100, 2))
 
 
+@pytest.mark.client
 @pytest.mark.usefixtures("compiled")
 async def test_return_exceptions_puts_each_error_in_its_place(run):
     items = [ramp(4), np.zeros(4), ramp(4), "text", ramp(4)]
@@ -145,6 +154,7 @@ async def test_an_error_of_the_iterable_is_raised(run, kind, return_exceptions):
         await run(abs, each(items), return_exceptions=return_exceptions)
 
 
+@pytest.mark.client
 async def test_known_lengths_that_differ_are_refused_before_any_job(run):
     x = np.zeros((3, 4), "float32")
     with pytest.raises(ArgumentError, match="differ in length: 3, 2"):
@@ -159,6 +169,7 @@ async def test_lengths_that_turn_out_to_differ_are_refused(run, kind, length, sh
         await run(max, each(range(3)), each(kind(range(length))))
 
 
+@pytest.mark.client
 async def test_bad_calls(run):
     with pytest.raises(ArgumentError, match=r"need each\(\)"):
         await run(inc, ramp(4), 4, threads=4)
@@ -170,6 +181,7 @@ async def test_bad_calls(run):
         await run(inc, each([ramp(4)]), 4, block=2048)
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("items", [3, None, np.array(3)], ids=repr)
 def test_each_takes_only_what_can_be_iterated(items):
     with pytest.raises(ArgumentError, match="iterable"):
@@ -186,6 +198,7 @@ async def test_after_holds_every_job(run):
     assert sorted(ran) == list(range(5))
 
 
+@pytest.mark.client
 async def test_imap_reads_only_so_far_ahead(scheduler):
     taken = itertools.count()
     async with contextlib.aclosing(scheduler.imap(twice, each([n] for n in taken), out(1, "f4"), 1, threads=1)) as ys:
@@ -197,6 +210,7 @@ async def test_imap_reads_only_so_far_ahead(scheduler):
     assert next(taken) < 1500 + 1000
 
 
+@pytest.mark.client
 async def test_imap_reads_fewer_large_items_ahead(scheduler):
     taken, gate = itertools.count(), asyncio.Future()
     frames = (np.broadcast_to(np.float32(n), 8 << 20) for n in taken)
@@ -207,6 +221,7 @@ async def test_imap_reads_fewer_large_items_ahead(scheduler):
     await asyncio.wait([first])
 
 
+@pytest.mark.client
 async def test_imap_yields_a_result_while_its_source_waits_for_it(scheduler):
     answers = asyncio.Queue()
 
@@ -221,6 +236,7 @@ async def test_imap_yields_a_result_while_its_source_waits_for_it(scheduler):
     assert y == 32
 
 
+@pytest.mark.client
 async def test_leaving_imap_early_cancels_the_jobs_that_have_not_started(scheduler):
     gate, x = asyncio.Future(), ramp(LARGE)
     blocker = scheduler.submit(inc, x, 0, threads=1, after=gate)
@@ -290,6 +306,7 @@ async def test_thousands_of_data_items_share_launches(scheduler, run):
     assert after["launches"] - before["launches"] < 3000
 
 
+@pytest.mark.client
 async def test_repeated_data_is_updated_once_for_each_time(scheduler, run):
     datas, x = await warm_data(scheduler, 100)
     await run(inc, each(datas * 3), 4, threads=4)
@@ -299,12 +316,14 @@ async def test_repeated_data_is_updated_once_for_each_time(scheduler, run):
     same(await values(datas), expected)
 
 
+@pytest.mark.client
 async def test_an_item_may_read_what_the_one_before_wrote(scheduler, run):
     datas, x = await warm_data(scheduler, 300)
     await run(saxpy, 1, each([x, *datas[:-1]]), each(datas), 4, threads=4)
     same(await values(datas), np.tile(ramp(4), (300, 1)))
 
 
+@pytest.mark.client
 async def test_a_map_over_data_keeps_its_place_among_other_jobs(scheduler, run):
     datas, x = await warm_data(scheduler, 300)
     gate = asyncio.Future()
@@ -318,6 +337,7 @@ async def test_a_map_over_data_keeps_its_place_among_other_jobs(scheduler, run):
     same(await values(datas), np.outer(1 + (ramp(300) == 290), ramp(4)).astype("float32"))
 
 
+@pytest.mark.client
 async def test_a_bad_item_among_data_fails_alone(scheduler, run):
     datas, _ = await warm_data(scheduler, 600)
     datas[5].free()

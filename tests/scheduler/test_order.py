@@ -66,6 +66,7 @@ async def test_steps_of_every_kind_on_every_device_give_the_serial_result(pair, 
     assert await values(x) == {expected}
 
 
+@pytest.mark.client
 async def test_a_reader_sees_earlier_writers_and_no_later_one(scheduler, make):
     x, opened = await make(scheduler), gate()
     add_one(scheduler, x)
@@ -77,6 +78,7 @@ async def test_a_reader_sees_earlier_writers_and_no_later_one(scheduler, make):
     assert (await values(await reader), await values(x)) == ({4}, {3})
 
 
+@pytest.mark.client
 async def test_the_last_writer_wins(scheduler, make):
     x, opened = await make(scheduler), gate()
     first = double(scheduler, ones(x.size), write(x), after=opened)
@@ -97,6 +99,7 @@ async def test_overlapping_views_are_ordered(scheduler, size):
     assert np.array_equal(x, expected)
 
 
+@pytest.mark.client
 async def test_a_long_chain_keeps_its_order(scheduler):
     x, y = await scheduler.upload(ones()), scheduler.zeros(SMALL, "float32")
     for _ in range(1000):
@@ -116,6 +119,7 @@ async def test_only_jobs_that_conflict_wait(scheduler, make):
     assert (await follower)[:2].tolist() == [4, 2]
 
 
+@pytest.mark.client
 async def test_readers_do_not_wait_for_each_other(scheduler, make):
     x, opened = await make(scheduler), gate()
     slow = double(scheduler, x, after=opened)
@@ -195,6 +199,7 @@ async def test_after_takes_a_job_of_another_scheduler(scheduler, pair):
     assert await values(await second) == {4}
 
 
+@pytest.mark.client
 async def test_after_refuses_what_cannot_be_waited_for(scheduler):
     with pytest.raises(ArgumentError, match="got 3"):
         double(scheduler, ones(), after=3)
@@ -300,6 +305,7 @@ async def test_a_failure_reaches_just_the_jobs_that_needed_its_output(scheduler,
     assert [await values(each) for each in (x, y, z)] == [{2}, {2}, {2}]
 
 
+@pytest.mark.client
 async def test_a_compile_error_fails_dependents(scheduler):
     x = ones()
     failing = scheduler.submit(Kernel("__global__ void broken(float* x) { nonsense; }"), x, threads=1)

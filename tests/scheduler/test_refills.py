@@ -62,6 +62,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.client
 @guarded_sizes
 @pytest.mark.parametrize("view", VIEWS)
 async def test_a_refill_through_another_view_fails_only_the_earlier_job(scheduler, view, n):
@@ -75,6 +76,7 @@ async def test_a_refill_through_another_view_fails_only_the_earlier_job(schedule
     assert (await late == 4).all()
 
 
+@pytest.mark.client
 @all_sizes
 async def test_another_row_may_be_filled(scheduler, n):
     rows, jobs = np.zeros((4, n), "float32"), []
@@ -84,6 +86,7 @@ async def test_another_row_may_be_filled(scheduler, n):
     assert [set(result) for result in await asyncio.gather(*jobs)] == [{0}, {2}, {4}, {6}]
 
 
+@pytest.mark.client
 async def test_a_view_of_a_whole_array_marks_that_too(scheduler):
     frame = np.ones((8, MEDIUM // 8), "float32")
     job = doubled(scheduler, frame.ravel(), MEDIUM)
@@ -93,6 +96,7 @@ async def test_a_view_of_a_whole_array_marks_that_too(scheduler):
     assert frame.flags.writeable
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_refill_is_noticed_while_an_earlier_job_has_yet_to_write(scheduler, n):
     rows, gate = np.ones((2, n), "float32"), asyncio.Future()
@@ -117,6 +121,7 @@ async def test_one_element_is_noticed_behind_a_function_that_only_might_write(sc
         await jobs[1]
 
 
+@pytest.mark.client
 @all_sizes
 async def test_the_writes_of_jobs_to_overlapping_views_are_no_refill(scheduler, n):
     x, data = np.zeros(2 * n, "float32"), await scheduler.upload(np.ones(n, "float32"))
@@ -148,6 +153,7 @@ CALLS = {
 }
 
 
+@pytest.mark.client
 @guarded_sizes
 @pytest.mark.parametrize("call", CALLS)
 async def test_every_call_notices_a_refill(scheduler, call, n):
@@ -158,6 +164,7 @@ async def test_every_call_notices_a_refill(scheduler, call, n):
         await begun
 
 
+@pytest.mark.client
 async def test_a_resident_takes_its_inputs_when_it_is_called(scheduler):
     graph, small, large = doubling(LARGE), np.ones(4, "float32"), np.ones(LARGE, "float32")
     graph.add(twice, graph.input("s", 4, "float32"), graph.buffer(4, "float32", name="b"), 4, threads=4)
@@ -174,6 +181,7 @@ async def test_a_resident_takes_its_inputs_when_it_is_called(scheduler):
         assert ((await buffer.get())[0], resident.iterations) == (1, 1)
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_resident_takes_its_inputs_as_earlier_jobs_leave_them(scheduler, n):
     graph, x, gate = doubling(n), np.ones(n, "float32"), asyncio.Future()
@@ -252,6 +260,7 @@ async def test_imap_yields_nothing_from_a_list_that_was_refilled(scheduler):
     assert seen == {2}
 
 
+@pytest.mark.client
 async def test_a_list_and_its_items_that_have_been_taken_may_be_reused(scheduler):
     frames = [np.ones(4, "float32") for _ in range(1500)]
     batch = frames.copy()
@@ -263,6 +272,7 @@ async def test_a_list_and_its_items_that_have_been_taken_may_be_reused(scheduler
     assert np.sum(frames) == 2 * 4 * 1500
 
 
+@pytest.mark.client
 @all_sizes
 async def test_the_writes_of_jobs_to_the_items_of_a_list_are_no_refill(scheduler, n):
     a, b = np.zeros((2, n), "float32")
@@ -272,6 +282,7 @@ async def test_the_writes_of_jobs_to_the_items_of_a_list_are_no_refill(scheduler
     assert (set(a), set(b)) == ({5}, {6})
 
 
+@pytest.mark.client
 async def test_many_jobs_on_one_large_array_take_little_memory(scheduler):
     x, gate = np.ones((2, LARGE), "float32")[0], asyncio.Future()
     tracemalloc.start()
@@ -284,6 +295,7 @@ async def test_many_jobs_on_one_large_array_take_little_memory(scheduler):
         job.cancel()
 
 
+@pytest.mark.client
 @pytest.mark.parametrize("wrap", [np.asarray, Exported], ids=["numpy", "dlpack"])
 async def test_arrays_in_a_list_are_ordered_and_taken_as_they_are(scheduler, wrap):
     written, refilled = np.ones(2, "float32"), np.ones(2, "float32")
@@ -294,6 +306,7 @@ async def test_arrays_in_a_list_are_ordered_and_taken_as_they_are(scheduler, wra
     assert (await job).tolist() == [4, 4, 2, 2]
 
 
+@pytest.mark.client
 @all_sizes
 @pytest.mark.parametrize("wrap", [np.asarray, read, np.ravel])
 async def test_uses_declares_a_write_to_an_argument(scheduler, wrap, n):
@@ -338,12 +351,14 @@ def uses_of_a_mask(scheduler):
     ]
 
 
+@pytest.mark.client
 async def test_a_masked_array_is_refused_everywhere(scheduler):
     for call in uses_of_a_mask(scheduler):
         with refused("a masked array cannot be"):
             await call()
 
 
+@pytest.mark.client
 @all_sizes
 async def test_a_flow_refuses_an_array_that_no_longer_matches_its_data(scheduler, n):
     x = ramp(n)

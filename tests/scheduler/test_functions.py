@@ -363,8 +363,10 @@ async def test_the_state_of_a_function_goes_with_it(scheduler, device, max_batch
         gc.collect()
         return not models
 
-    function = aiogpu.function(setup=build, max_batch=max_batch)(lambda _, x: x + 1)
-    await scheduler.submit(function, read(ramp(2)), device=device)
+    function = aiogpu.function(setup=build, max_batch=max_batch)(lambda _, x, divisor: x + 1 // divisor)
+    await scheduler.submit(function, read(ramp(2)), 1, device=device)
+    with pytest.raises(ZeroDivisionError):
+        await scheduler.submit(function, read(ramp(2)), 0, device=device)
     assert len(models) == 1
     del function
     await eventually(are_gone)

@@ -69,7 +69,8 @@ class Instances:
         self._idle = self.all[::-1]  # The last one was used last, so its thread and its caches are warm.
         self._streams = streams
         self.calls = 0  # that have been submitted and have not ended
-        self._last: Task | None = None
+        # Tasks are held weakly, since the traceback of one that has failed may hold the callable.
+        self._last: Callable[[], Task | None] = _nobody
         self._before: _Links = weakref.WeakKeyDictionary()  # for each task that had to follow another
         self._after: _Links = weakref.WeakKeyDictionary()
         self._waiting: list[tuple[int, int, int, Any]] = []
@@ -77,9 +78,9 @@ class Instances:
 
     def order(self, task: "Task") -> None:
         """With one instance, each task follows the one before it, whose effects on the state it may need."""
-        if len(self.all) == 1 and task is not self._last:
-            self._link(self._last, task)
-            self._last = task
+        if len(self.all) == 1 and task is not self._last():
+            self._link(self._last(), task)
+            self._last = weakref.ref(task)
 
     def enter(self) -> "Instances":
         """Counts a call, until `leave`."""
@@ -91,8 +92,8 @@ class Instances:
         before, after = (link() if (link := links.pop(task, None)) else None for links in (self._before, self._after))
         if before is not None:
             self._after.pop(before, None)
-        if self._last is task:
-            self._last = before
+        if self._last() is task:
+            self._last = _nobody if before is None else weakref.ref(before)
         elif after is not None and after in (task.followers or ()):
             del self._before[after]
             self._link(before, after)
@@ -136,6 +137,10 @@ class Instances:
             return False
         task.instance = self._idle.pop()
         return True
+
+
+def _nobody() -> None:
+    return None
 
 
 class Functions:

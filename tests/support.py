@@ -5,7 +5,9 @@ import os
 
 import aiogpu
 
-DEVICE = os.environ.setdefault("AIOGPU_DEVICES", "cuda:0" if aiogpu.device_count() else "cpu").split(",")[0]
+if "AIOGPU_DEVICES" not in os.environ:
+    os.environ["AIOGPU_DEVICES"] = "cuda:0" if aiogpu.device_count() else "cpu"
+DEVICE = os.environ["AIOGPU_DEVICES"].split(",")[0]
 ON_GPU = DEVICE.startswith("cuda")
 
 INDEX = "int i = blockIdx.x * blockDim.x + threadIdx.x;"

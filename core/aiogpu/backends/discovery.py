@@ -27,7 +27,9 @@ _log = logging.getLogger("aiogpu")
 
 def device_count() -> int:
     """The number of GPUs that this process can use. It does not start CUDA, so the process may still fork."""
-    return 0 if _cuda() is None else len(_capabilities())
+    if (cuda := _cuda()) is None:
+        return 0
+    return int(cuda.count_gpus()) if cuda.has_started() else len(_capabilities())
 
 
 def _capabilities() -> list[int]:

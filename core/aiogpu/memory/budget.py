@@ -59,6 +59,10 @@ class Budget:
         self._admitted.discard(task)
         self._admit_more()
 
+    def await_release(self, task: "Task") -> None:
+        """The task holds a block and will end by itself, so a job that lacks memory waits for it."""
+        task.device, task.prepared, self._holders[task] = self._device, True, ()
+
     def dismiss(self, task: "Task") -> None:
         self._holders.pop(task, None)
         self.make_way(task)

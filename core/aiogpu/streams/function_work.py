@@ -94,4 +94,5 @@ def _keep(memory: object, device: "Device", streams: dict[int, object]) -> None:
         keeper.arguments = [memory]
         follow_streams(keeper, device, streams)
         if keeper.waiting:
+            device.memory.await_release(keeper)
             keeper.enter()

@@ -66,6 +66,11 @@ def is_capturing(stream: Any) -> bool:
     return bool(status or state)
 
 
+def has_started() -> bool:
+    """Whether any library has started CUDA in this process."""
+    return not cu.cuDeviceGetCount()[0]
+
+
 @functools.cache
 def count_gpus() -> int:
     """Starts CUDA in this process."""

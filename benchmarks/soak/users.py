@@ -59,14 +59,14 @@ class Line:
     async def until_busy(self) -> None:
         """Or for about a quarter of a second. Paced users are mostly idle, and an upset then would prove little."""
         for _ in range(250):
-            if (connection := self.client._courier.connection) is not None and connection.askers:
+            if (connection := self.client._executor.connection) is not None and connection.reply_handlers:
                 return
             await asyncio.sleep(0.001)
 
     async def drop(self) -> None:
         """With no farewell, and whatever is half sent."""
         await self.until_busy()
-        if (connection := self.client._courier.connection) is not None:
+        if (connection := self.client._executor.connection) is not None:
             with self.drops.under_way():
                 connection.transport.abort()
                 await asyncio.shield(connection.closed)

@@ -47,13 +47,13 @@ class Client:
                 return
             self._is_closed = True
         try:
-            asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop).result()
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
-    async def _wind_up(self) -> None:
+    async def _shut_down(self) -> None:
         await self._scheduler._close(drain=False)
         await asyncio.gather(*self._calls, return_exceptions=True)
         await self._loop.shutdown_asyncgens()  # An `imap` that was left has a task, which ends only then.

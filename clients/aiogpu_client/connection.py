@@ -37,8 +37,8 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 _decoder = Decoder(Reply)
 
 
-class Asker(Protocol):
-    def hear(self, reply: Any, attachments: Sequence[Attachment]) -> None: ...
+class ReplyHandler(Protocol):
+    def on_reply(self, reply: Any, attachments: Sequence[Attachment]) -> None: ...
 
 
 def locate(url: str | None) -> WebSocketURI:
@@ -56,22 +56,22 @@ class Connection(Channel):
 
     def __init__(self, on_replies: Callable[[], None]) -> None:
         super().__init__(_decoder, Flusher(), is_client=True)
-        self.askers: dict[int, Asker] = {}
-        self.greeted: asyncio.Future[None] = self.flusher.loop.create_future()
+        self.reply_handlers: dict[int, ReplyHandler] = {}
+        self.hello_received: asyncio.Future[None] = self.flusher.loop.create_future()
         self.closed: asyncio.Future[None] = self.flusher.loop.create_future()
         self._on_replies = on_replies
         self._calls = 0
         self._dropped: deque[Attachment] = deque(maxlen=4)
         self._clearing: asyncio.TimerHandle | None = None
-        self._has_company = False  # whether replies last came in a crowd, whose callers are about to call again
+        self._has_other_calls = False  # whether replies last came in a crowd, whose callers are about to call again
         self._due = 0.0  # when the reply to a lone call is no longer prompt
         self._is_prompt = False  # whether the last such reply was
         self._reason = "the connection to the server was lost"
 
-    def ask(self, asker: Asker, request: Message, attachments: Sequence[Attachment]) -> None:
+    def ask(self, reply_handler: ReplyHandler, request: Message, attachments: Sequence[Attachment]) -> None:
         request.call = call = self._calls = self._calls + 1
-        self.send(request, attachments, is_alone := not self.askers and not self._has_company)
-        self.askers[call] = asker
+        self.send(request, attachments, is_alone := not self.reply_handlers and not self._has_other_calls)
+        self.reply_handlers[call] = reply_handler
         if is_alone and _SPIN:
             self._due = clock() + _SPIN
             if self._is_prompt:
@@ -79,18 +79,18 @@ class Connection(Channel):
 
     def _spin(self, call: int) -> None:
         """Keeps the loop from sleeping, unless it would keep the GIL from a thread."""
-        if call in self.askers and clock() < self._due and not Workers.under_way:
+        if call in self.reply_handlers and clock() < self._due and not Workers.under_way:
             self.flusher.loop.call_soon(self._spin, call)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
-        self._has_company, self._is_prompt = len(messages) > 1, clock() < self._due
+        self._has_other_calls, self._is_prompt = len(messages) > 1, clock() < self._due
         for reply in messages:
-            if (asker := self.askers.pop(reply.call, None)) is not None:
-                asker.hear(reply, attachments)
+            if (reply_handler := self.reply_handlers.pop(reply.call, None)) is not None:
+                reply_handler.on_reply(reply, attachments)
             elif type(reply) is Hello:
                 self.hello, self.frame_limit = reply, int(reply.limits["max_json"])
-                if not self.greeted.done():
-                    self.greeted.set_result(None)
+                if not self.hello_received.done():
+                    self.hello_received.set_result(None)
         self._on_replies()
 
     def allocate(self, nbytes: int) -> Attachment:
@@ -112,9 +112,11 @@ class Connection(Channel):
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        askers, self.askers = self.askers, {}
-        for asker in askers.values():
-            asker.hear(Failed(0, *describe(DisconnectedError(f"{self._reason}; this call may have run"))), ())
+        reply_handlers, self.reply_handlers = self.reply_handlers, {}
+        for reply_handler in reply_handlers.values():
+            reply_handler.on_reply(
+                Failed(0, *describe(DisconnectedError(f"{self._reason}; this call may have run"))), ()
+            )
         self._on_replies()
         self.closed.set_result(None)
 
@@ -156,8 +158,10 @@ class _Opening(asyncio.Protocol):
         except (msgspec.DecodeError, KeyError, UnicodeError):
             line = head.partition(b"\r\n")[0][:80]
             error = ProtocolError(f"that is no aiogpu server: it answered {line!r}") if head else None
-        if not self._connection.greeted.done():
-            self._connection.greeted.set_exception(error or DisconnectedError("the server closed the connection"))
+        if not self._connection.hello_received.done():
+            self._connection.hello_received.set_exception(
+                error or DisconnectedError("the server closed the connection")
+            )
 
 
 def given_token(token: str | None) -> str | None:
@@ -174,13 +178,13 @@ async def open_connection(uri: WebSocketURI, token: str | None, on_replies: Call
             transport, _ = await connection.flusher.loop.create_connection(
                 lambda: _Opening(uri, token, connection), uri.host, uri.port, ssl=uri.secure or None
             )
-            await asyncio.wait([connection.greeted, connection.closed], return_when=asyncio.FIRST_COMPLETED)
-            if not connection.greeted.done():
+            await asyncio.wait([connection.hello_received, connection.closed], return_when=asyncio.FIRST_COMPLETED)
+            if not connection.hello_received.done():
                 raise ConnectionResetError("it hung up")
-            connection.greeted.result()
+            connection.hello_received.result()
             return connection
     except BaseException as error:
-        connection.greeted.cancel()
+        connection.hello_received.cancel()
         if transport is not None:
             transport.abort()
         if isinstance(error, OSError):

@@ -16,11 +16,11 @@ from aiogpu.ordering import READ, WRITE, History
 from aiogpu.protocol.arrays import Attachment, pack, spell, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.messages import Fetch, Message, Store
-from aiogpu.tasks.routine import awaited, hush
+from aiogpu.tasks.internal_task import awaited, suppress_unretrieved
 from aiogpu.tasks.task import Task
 from aiogpu_client.connection import Connection
-from aiogpu_client.courier import Courier, Handle
-from aiogpu_client.errand import Errand
+from aiogpu_client.executor import Handle, RemoteExecutor
+from aiogpu_client.remote_task import RemoteTask
 
 
 class Slot:
@@ -46,9 +46,9 @@ class Slot:
 class Remote:
     """What a job takes for an array on the server."""
 
-    def __init__(self, courier: Courier, layout: Layout) -> None:
+    def __init__(self, executor: RemoteExecutor, layout: Layout) -> None:
         self.shape, self.dtype, self.nbytes = layout
-        self._courier = courier
+        self._executor = executor
         self._slot: Slot | None = Slot(layout)
 
     def __repr__(self) -> str:
@@ -66,11 +66,11 @@ class Remote:
         """Gives its memory back once the jobs submitted so far are through with it. To drop it does the same."""
         self._slot = None
 
-    def _hold(self, courier: Courier) -> Slot:
+    def _hold(self, executor: RemoteExecutor) -> Slot:
         if self._slot is None:
             raise DataLostError(f"{self!r} cannot be used after free()")
-        if self._courier is not courier:
-            if self._courier.error is not None:
+        if self._executor is not executor:
+            if self._executor.error is not None:
                 raise DataLostError(f"{self!r} was lost when its scheduler closed")
             raise ArgumentError(f"{self!r} belongs to another scheduler")
         return self._slot
@@ -105,22 +105,22 @@ class RemoteData(Remote):
             )
         return awaited(self._begin(_Set, "Data.set", WRITE, HostArray(array, READ)))
 
-    def _begin(self, kind: type[Errand], name: str, mode: int, operand: HostArray | None) -> Job:
-        courier = self._courier
-        courier.admit()
-        self._hold(courier)
+    def _begin(self, kind: type[RemoteTask], name: str, mode: int, operand: HostArray | None) -> Job:
+        executor = self._executor
+        executor.admit()
+        self._hold(executor)
         job = Job()
-        job._task = errand = kind(courier, job)
-        errand.name, errand.operands = name, []
+        job._task = remote_task = kind(executor, job)
+        remote_task.name, remote_task.operands = name, []
         if operand is not None:
-            errand.hold(operand)
-        errand.arguments = [self._record(errand, mode), operand]
-        courier.ledger.enter(errand)
-        courier.wake()
+            remote_task.hold(operand)
+        remote_task.arguments = [self._record(remote_task, mode), operand]
+        executor.task_graph.enter(remote_task)
+        executor.wake()
         return job
 
 
-class _Get(Errand):
+class _Get(RemoteTask):
     __slots__ = ()
 
     def large_inputs(self) -> list[HostArray]:
@@ -138,7 +138,7 @@ class _Get(Errand):
         self.end_with(values if target is None else target.array, [(target, values)] if target else [])
 
 
-class _Set(Errand):
+class _Set(RemoteTask):
     """It also makes the data, if that is not on the server."""
 
     __slots__ = ()
@@ -155,30 +155,30 @@ class _Set(Errand):
     def is_followable(self) -> bool:
         return self.arguments[0].handle is not None and super().is_followable()
 
-    def hear(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+    def on_reply(self, reply: Any, attachments: Sequence[Attachment]) -> None:
         slot = self.arguments[0] if self.arguments else None
-        super().hear(reply, attachments)
+        super().on_reply(reply, attachments)
         if slot is not None and slot.handle is None:
             slot.failure = self.error
 
     def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
         slot = self.arguments[0]
         slot.handle, slot.failure = slot.handle or Handle(self.sent[0], reply.data.id), None
-        self.dispatcher.ledger.end(self, None)
+        self.dispatcher.task_graph.end(self, None)
 
 
-def zeros(courier: Courier, layout: Layout, group: int) -> RemoteData:
-    data = RemoteData(courier, layout)
-    data._hold(courier).group = group
+def zeros(executor: RemoteExecutor, layout: Layout, group: int) -> RemoteData:
+    data = RemoteData(executor, layout)
+    data._hold(executor).group = group
     # Nobody awaits it. If it fails, so does whatever uses the data.
-    hush(data._begin(_Set, "zeros", WRITE, None))
+    suppress_unretrieved(data._begin(_Set, "zeros", WRITE, None))
     return data
 
 
-def upload(courier: Courier, values: Any) -> Coroutine[Any, Any, RemoteData]:
+def upload(executor: RemoteExecutor, values: Any) -> Coroutine[Any, Any, RemoteData]:
     array = on_host(values)
     check_dtype(array.dtype)
-    data = RemoteData(courier, Layout(array.shape, array.dtype, array.nbytes))
+    data = RemoteData(executor, Layout(array.shape, array.dtype, array.nbytes))
     return _once(data._begin(_Set, "upload", WRITE, HostArray(array, READ)), data)
 
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from aiogpu import ArgumentError, ClosedError, DataLostError, Graph, Job, Kernel, Port
 from aiogpu.arguments import Access, integer
-from aiogpu.graphs.engines import Terms
+from aiogpu.graphs.engines import ResidentOptions
 from aiogpu.graphs.graph import SIGNALS, Step, check_inputs
 from aiogpu.kernels.values import gather, show
-from aiogpu.memory.foreign import is_array
-from aiogpu.memory.loan import Loan
+from aiogpu.memory.array_interop import is_array
+from aiogpu.memory.guarded_inputs import GuardedInputs
 from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.protocol import bodies
@@ -23,14 +23,14 @@ from aiogpu.protocol.arrays import Attachment, pack, spell, unpack
 from aiogpu.protocol.bodies import Array
 from aiogpu.protocol.errors import DisconnectedError, NotFoundError, TornDownError
 from aiogpu.protocol.messages import Cancel, Delete, Drive, Launch, Message, Replay
+from aiogpu.tasks.internal_task import InternalTask
 from aiogpu.tasks.options import Options
-from aiogpu.tasks.routine import Routine
 from aiogpu.tasks.task import Task
 from aiogpu_client.connection import Connection
-from aiogpu_client.courier import Courier, Handle
 from aiogpu_client.data import Remote, Slot, on_host
-from aiogpu_client.errand import Errand
+from aiogpu_client.executor import Handle, RemoteExecutor
 from aiogpu_client.jobs import ACCESSES, function_name, shape_of, to_plain
+from aiogpu_client.remote_task import RemoteTask
 
 _OPTIONS = ("device", "after", "priority", "timeout", "name")
 _LONGEST_WAIT = 3600
@@ -39,12 +39,12 @@ _LONGEST_WAIT = 3600
 class _Description:
     """A graph and its handler as they now are, to be sent once their kernels and data are on the server."""
 
-    def __init__(self, courier: Courier, graph: Graph, handler: Graph | None = None, group: int = 0) -> None:
+    def __init__(self, executor: RemoteExecutor, graph: Graph, handler: Graph | None = None, group: int = 0) -> None:
         if not isinstance(graph, Graph) or not isinstance(handler, Graph | None):
             raise ArgumentError(f"expected a Graph, got {show(handler if isinstance(graph, Graph) else graph)}")
-        self.courier, self._group = courier, group
+        self.executor, self._group = executor, group
         self.graph, self.handler = graph.copy(), handler and handler.copy()
-        self.slots = {data: data._hold(courier) for data, _ in self._uses()}
+        self.slots = {data: data._hold(executor) for data, _ in self._uses()}
         steps = (*self.graph.steps, *(self.handler.steps if self.handler else ()))
         self._kernels = list({step.work: None for step in steps if isinstance(step.work, Kernel)})
         self.modes = dict.fromkeys(self.slots.values(), 0)
@@ -63,19 +63,21 @@ class _Description:
         for slot, mode in self.modes.items():
             slot.history.record(task, mode)
         for kernel in self._kernels:
-            self.courier.plans.variables.record(task, kernel)
+            self.executor.plans.variables.record(task, kernel)
 
-    async def send(self, is_resident: bool, **terms: Any) -> Handle:
-        courier, kernels = self.courier, self._kernels
-        compiled = dict(zip(kernels, await asyncio.shield(asyncio.gather(*map(courier.compile, kernels))), strict=True))
+    async def send(self, is_resident: bool, **options: Any) -> Handle:
+        executor, kernels = self.executor, self._kernels
+        compiled = dict(
+            zip(kernels, await asyncio.shield(asyncio.gather(*map(executor.compile, kernels))), strict=True)
+        )
         self._ids = {kernel: handle.id for kernel, handle in compiled.items()}
-        self._connection = connection = courier.connection or await courier.connect()
+        self._connection = connection = executor.connection or await executor.connect()
         if connection.is_closed or any(handle.connection is not connection for handle in compiled.values()):
             raise DisconnectedError("the connection to the server was lost before this graph was sent")
         self._attachments: list[Attachment] = []
         handler = None if self.handler is None else bodies.Steps(*self._describe(self.handler))
-        graph = bodies.Graph(*self._describe(self.graph), handler=handler, **terms)
-        reply, _ = await courier.ask(Launch(0, graph, is_resident, None, self._group), self._attachments, connection)
+        graph = bodies.Graph(*self._describe(self.graph), handler=handler, **options)
+        reply, _ = await executor.ask(Launch(0, graph, is_resident, None, self._group), self._attachments, connection)
         return Handle(connection, reply.graph.id)
 
     def _describe(self, graph: Graph) -> tuple[Any, Any, Any, Any]:
@@ -122,8 +124,8 @@ def _outputs(reply: Any, attachments: Sequence[Attachment]) -> dict[str, NDArray
 class _Replayable(_Description):
     """The server keeps its buffers between replays."""
 
-    def __init__(self, courier: Courier, graph: Graph, group: int) -> None:
-        super().__init__(courier, graph, group=group)
+    def __init__(self, executor: RemoteExecutor, graph: Graph, group: int) -> None:
+        super().__init__(executor, graph, group=group)
         self.version = len(graph.ports), len(graph.steps)
         self.inputs = self.graph.ports_of("input")
         self.history = History()
@@ -135,7 +137,7 @@ class _Replayable(_Description):
         return sending is not None and sending.done() and (sending.cancelled() or sending.exception() is not None)
 
 
-class _ReplayErrand(Errand):
+class _RemoteReplay(RemoteTask):
     __slots__ = ("options", "times")
 
     plan: _Replayable
@@ -144,7 +146,7 @@ class _ReplayErrand(Errand):
 
     def compose(self, connection: Connection, attachments: list[Attachment]) -> Message | None:
         replayable, (device, options) = self.plan, self.options
-        if options.earlier and self.outwait_producers():
+        if options.earlier and self.wait_for_predecessors():
             return None
         replayable.sending = sending = replayable.sending or self.dispatcher.spawn(replayable.send(False))
         if not sending.done():
@@ -164,53 +166,55 @@ class _ReplayErrand(Errand):
         )
 
     def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
-        self.dispatcher.ledger.end(self, _outputs(reply, attachments))
+        self.dispatcher.task_graph.end(self, _outputs(reply, attachments))
 
     def forget(self) -> None:
         self.plan = None  # type: ignore[assignment]
 
 
 class Replays:
-    def __init__(self, courier: Courier, group: int) -> None:
-        self._courier = courier
+    def __init__(self, executor: RemoteExecutor, group: int) -> None:
+        self._executor = executor
         self._group = group
         self._known: weakref.WeakKeyDictionary[Graph, _Replayable] = weakref.WeakKeyDictionary()
 
     def start(self, graph: Graph, times: Any, given: dict[str, Any]) -> Job:
-        courier, replayable = self._courier, self._known.get(graph) if isinstance(graph, Graph) else None
+        executor, replayable = self._executor, self._known.get(graph) if isinstance(graph, Graph) else None
         if replayable is None or replayable.version != (len(graph.ports), len(graph.steps)) or replayable.has_failed:
-            replayable = self._known[graph] = _Replayable(courier, graph, self._group)
+            replayable = self._known[graph] = _Replayable(executor, graph, self._group)
         chosen = {name: given.pop(name) for name in _OPTIONS if name in given and name not in replayable.inputs}
         check_inputs(replayable.inputs, given)
         inputs = [
-            value._hold(courier) if isinstance(value := given[name], Remote) else HostArray(port.check(value), READ)
+            value._hold(executor) if isinstance(value := given[name], Remote) else HostArray(port.check(value), READ)
             for name, port in replayable.inputs.items()
         ]
         job = Job()
-        job._task = errand = _ReplayErrand(courier, job, replayable, inputs)
-        errand.name, errand.operands, errand.times = "a replay", [], integer("times", times, 1)
-        errand.options = courier.device_index(chosen.get("device")), Options.of(courier, None, chosen)
-        errand.options[1].apply(errand)
+        job._task = remote_task = _RemoteReplay(executor, job, replayable, inputs)
+        remote_task.name, remote_task.operands, remote_task.times = "a replay", [], integer("times", times, 1)
+        remote_task.options = executor.device_index(chosen.get("device")), Options.of(executor, None, chosen)
+        remote_task.options[1].apply(remote_task)
         for each in inputs:
-            each.history.record(errand, READ) if isinstance(each, Slot) else errand.hold(each)
-        replayable.order(errand)
-        replayable.history.record(errand, READ_WRITE if replayable.graph.ports_of("buffer") else WRITE)
-        courier.ledger.enter(errand)
-        courier.wake()
+            each.history.record(remote_task, READ) if isinstance(each, Slot) else remote_task.hold(each)
+        replayable.order(remote_task)
+        replayable.history.record(remote_task, READ_WRITE if replayable.graph.ports_of("buffer") else WRITE)
+        executor.task_graph.enter(remote_task)
+        executor.wake()
         return job
 
 
 class RemoteResident:
     """As `aiogpu.Resident`, but every call is awaited. It is torn down when the connection ends."""
 
-    def __init__(self, courier: Courier, graph: Graph, handler: Graph | None, terms: Terms, device: Any) -> None:
+    def __init__(
+        self, executor: RemoteExecutor, graph: Graph, handler: Graph | None, options: ResidentOptions, device: Any
+    ) -> None:
         self.iterations = 0  # that this client has heard of
-        self._description = _Description(courier, graph, handler)
-        self._terms = {
-            "lifetime": terms.lifetime,
-            "lease": terms.lease,
-            "engine": terms.engine,
-            "device": courier.device_index(device),
+        self._description = _Description(executor, graph, handler)
+        self._options = {
+            "lifetime": options.lifetime,
+            "lease": options.lease,
+            "engine": options.engine,
+            "device": executor.device_index(device),
         }
         self._inputs = graph.ports_of("input")
         self._starting: Job | None = None
@@ -225,15 +229,15 @@ class RemoteResident:
         if self._has_ended and self._starting is None:
             raise ClosedError("the resident has been torn down")
         if self._starting is None:
-            self._description.courier.admit()
-            routine = Routine(self._description.courier, "a resident", self._launch)
-            self._description.order(routine)
-            self._starting = routine.enter_as_job()
+            self._description.executor.admit()
+            internal_task = InternalTask(self._description.executor, "a resident", self._launch)
+            self._description.order(internal_task)
+            self._starting = internal_task.enter_as_job()
         await self._starting
         return self
 
     async def _launch(self) -> None:
-        handle = await self._description.send(True, **self._terms)
+        handle = await self._description.send(True, **self._options)
         if self._starting is not None and not self._starting.cancelled() and not self._has_ended:
             self._handle = handle
 
@@ -260,17 +264,17 @@ class RemoteResident:
 
     def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
         """One iteration, from inputs as they are now to outputs. Callers take turns."""
-        return self._step(inputs, self._lend(self._check(inputs).values()))
+        return self._step(inputs, self._guard_inputs(self._check(inputs).values()))
 
-    async def _step(self, names: Iterable[str], loan: Loan) -> dict[str, NDArray[Any]]:
-        return _outputs(*await self._drive("step", names, loan))
+    async def _step(self, names: Iterable[str], guarded_inputs: GuardedInputs) -> dict[str, NDArray[Any]]:
+        return _outputs(*await self._drive("step", names, guarded_inputs))
 
     def data_ready(self, /, **inputs: Any) -> Coroutine[Any, Any, int]:
         """Starts an iteration and returns its number."""
-        return self._data_ready(inputs, self._lend(self._check(inputs).values() if inputs else ()))
+        return self._data_ready(inputs, self._guard_inputs(self._check(inputs).values() if inputs else ()))
 
-    async def _data_ready(self, names: Iterable[str], loan: Loan) -> int:
-        reply, _ = await self._drive("data_ready", names, loan)
+    async def _data_ready(self, names: Iterable[str], guarded_inputs: GuardedInputs) -> int:
+        reply, _ = await self._drive("data_ready", names, guarded_inputs)
         return int(reply.iteration)
 
     async def result_ready(self, wait: float = 0) -> bool:
@@ -290,35 +294,37 @@ class RemoteResident:
         handle, self._handle, self._starting, self._has_ended = self._handle, None, None, True
         if handle is not None and not handle.connection.is_closed:
             with contextlib.suppress(DisconnectedError, NotFoundError):
-                await self._description.courier.ask(Delete(0, handle.id), (), handle.connection)
+                await self._description.executor.ask(Delete(0, handle.id), (), handle.connection)
 
     def _check(self, inputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
         if inputs.keys() != self._inputs.keys():
             check_inputs(self._inputs, inputs)
         return {name: self._inputs[name].check(values) for name, values in inputs.items()}
 
-    def _lend(self, arrays: Collection[NDArray[Any]]) -> Loan:
-        return Loan(self._description.courier, arrays)
+    def _guard_inputs(self, arrays: Collection[NDArray[Any]]) -> GuardedInputs:
+        return GuardedInputs(self._description.executor, arrays)
 
-    async def _drive(self, action: Any, names: Iterable[str] = (), loan: Loan | None = None, wait: float = 0) -> Any:
+    async def _drive(
+        self, action: Any, names: Iterable[str] = (), guarded_inputs: GuardedInputs | None = None, wait: float = 0
+    ) -> Any:
         if (handle := self._handle) is None:
             raise ClosedError(
                 "the resident has been torn down"
                 if self._has_ended
                 else "the resident has not started: use `async with`, or await it"
             )
-        self._description.courier.admit()
+        self._description.executor.admit()
         if handle.connection.is_closed:
             raise DataLostError("the resident was lost when the connection to the server ended")
         attachments: list[Attachment] = []
-        with (loan := loan or self._lend(())):
+        with (guarded_inputs := guarded_inputs or self._guard_inputs(())):
             async with self._sending:  # No later call is sent while this one waits for a job.
-                lent = await loan.read()
-            loan.check()
+                lent = await guarded_inputs.read()
+            guarded_inputs.check()
             values: dict[str, Any] = {name: pack(array, attachments) for name, array in zip(names, lent, strict=True)}
             request = Drive(0, handle.id, action, values, None, wait)
             try:
-                answer = await self._description.courier.ask(request, attachments, handle.connection)
+                answer = await self._description.executor.ask(request, attachments, handle.connection)
             except (DataLostError, TornDownError):
                 self._has_ended = True
                 raise
@@ -339,11 +345,11 @@ class RemoteBuffer:
 
     async def get(self) -> NDArray[Any]:
         name = self._port.name
-        return _outputs(*await self._resident._drive("get", [name], self._resident._lend([np.empty(0)])))[name]
+        return _outputs(*await self._resident._drive("get", [name], self._resident._guard_inputs([np.empty(0)])))[name]
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
         """Takes the values as they are now."""
-        return self._set(self._resident._lend([self._port.check(values)]))
+        return self._set(self._resident._guard_inputs([self._port.check(values)]))
 
-    async def _set(self, loan: Loan) -> None:
-        await self._resident._drive("set", [self._port.name], loan)
+    async def _set(self, guarded_inputs: GuardedInputs) -> None:
+        await self._resident._drive("set", [self._port.name], guarded_inputs)

@@ -23,13 +23,13 @@ from aiogpu.streams.flags import Mapped
 from aiogpu.tasks.options import JobOptions, Options
 from aiogpu.tasks.task import Recipient, Task
 from aiogpu_client.connection import Connection
-from aiogpu_client.courier import Compiled, Courier
 from aiogpu_client.data import Remote, RemoteData, Slot
-from aiogpu_client.errand import Errand
+from aiogpu_client.executor import Compiled, RemoteExecutor
+from aiogpu_client.remote_task import RemoteTask
 
 ACCESSES: dict[int, Any] = {READ: "read", WRITE: "write", READ_WRITE: "rw"}
 _NO_SHAPE = {"grid": None, "block": None, "shared_mem": 0, "cooperative": False}
-_MOST_RECIPES = 4096
+_MOST_SPECS = 4096
 
 
 def function_name(work: Any) -> str:
@@ -45,26 +45,26 @@ def shape_of(request: Request | None) -> tuple[Any, ...]:
     return *(size and (size[0] if size[1:] == (1, 1) else size) for size in request[:3]), *request[3:]
 
 
-class Recipe:
+class RemoteLaunchSpec:
     """Everything about a job but its arguments. It stands in for the core's, so `map` works as it does there."""
 
     is_plain, most_rows = False, 1  # The server does the batching.
 
-    def __init__(self, courier: Courier, work: Any, threads: Any, given: Mapping[str, Any], group: int) -> None:
+    def __init__(self, executor: RemoteExecutor, work: Any, threads: Any, given: Mapping[str, Any], group: int) -> None:
         if unknown := given.keys() - JobOptions.__annotations__:
             raise TypeError(f"a job takes no option {min(unknown)!r}")
         shape, device = [given.get(*each) for each in _NO_SHAPE.items()], given.get("device")
-        self.courier, self.group = courier, group
+        self.executor, self.group = executor, group
         self.kernel = work if isinstance(work, Kernel) else None
-        self.compiled = courier.kernels.get(work.key) if self.kernel else None
+        self.compiled = executor.kernels.get(work.key) if self.kernel else None
         function = None if self.kernel else function_name(work)
         if function is not None and (threads is not None or shape != list(_NO_SHAPE.values())):
             raise ArgumentError(f"{function} is a function, so it takes no threads, grid, block or shared_mem")
         on_host = isinstance(device, str) and device == "host"
         if on_host and self.kernel:
             raise ArgumentError(f'{work.label} is a kernel, and only a function can run with device="host"')
-        device = "host" if on_host else courier.device_index(device)
-        self.options = options = Options.of(courier, None, given)
+        device = "host" if on_host else executor.device_index(device)
+        self.options = options = Options.of(executor, None, given)
         self.uses = given.get("uses")
         self.label = options.name or (work.label if self.kernel else function)
         request = Request.of(threads, *shape) if self.kernel else None
@@ -76,53 +76,59 @@ class Recipe:
             options.timeout,
             options.name,
         )
-        declared = courier.hello.declared.get(function) if courier.hello and function else None
+        declared = executor.hello.declared.get(function) if executor.hello and function else None
         self.is_batched = declared is not None and declared.max_batch > 0  # Then it only reads its arrays.
         self.is_simple = not options.earlier and not options.waits and self.uses is None
 
     def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
-        courier, compiled = self.courier, self.compiled
-        task, ledger = RemoteJob(courier, recipient, self, arguments), courier.ledger
+        executor, compiled = self.executor, self.compiled
+        task, task_graph = RemoteJob(executor, recipient, self, arguments), executor.task_graph
         task.name = self.label
         if self.is_batched and self.is_simple and task.send_rows():
             return task
-        values = task.take_plain(compiled) if compiled and self.is_simple and not compiled.is_stateful else None
+        values = task.bind_plain(compiled) if compiled and self.is_simple and not compiled.is_stateful else None
         if values is None:
             try:
                 self.options.apply(task)
-                task.take()
+                task.bind()
             except Exception as error:
-                ledger.doom(task, error)
-        ledger.enter(task)
+                task_graph.fail_later(task, error)
+        task_graph.enter(task)
         task.plain = values
         # Unless something is ahead of it, it need not wait for the dispatcher's turn.
-        if values is not None and compiled and not task.waiting and len(ledger.ready) == 1 and not ledger.doomed:
+        if (
+            values is not None
+            and compiled
+            and not task.waiting
+            and len(task_graph.ready) == 1
+            and not task_graph.pending_failures
+        ):
             task.send(compiled.connection, Submit(0, bodies.Job(values, (), compiled.id, *self.tail), self.group), ())
-            ledger.ready.pop()
+            task_graph.ready.pop()
         else:
-            courier.wake()
+            executor.wake()
         return task
 
 
-class Recipes(dict[tuple[Any, ...], Recipe]):
-    def __init__(self, courier: Courier, group: int) -> None:
-        self._courier = courier
+class RemoteLaunchSpecCache(dict[tuple[Any, ...], RemoteLaunchSpec]):
+    def __init__(self, executor: RemoteExecutor, group: int) -> None:
+        self._executor = executor
         self._group = group
 
-    def find(self, work: Any, threads: Any, given: Mapping[str, Any]) -> Recipe:
-        recipe = Recipe(self._courier, work, threads, given, self._group)
+    def find(self, work: Any, threads: Any, given: Mapping[str, Any]) -> RemoteLaunchSpec:
+        spec = RemoteLaunchSpec(self._executor, work, threads, given, self._group)
         if "after" not in given and "uses" not in given:
-            if len(self) > _MOST_RECIPES:
+            if len(self) > _MOST_SPECS:
                 self.clear()
             with contextlib.suppress(TypeError):  # A list is a valid size, but no key.
-                self[work, threads, *given.items()] = recipe
-        return recipe
+                self[work, threads, *given.items()] = spec
+        return spec
 
 
-class RemoteJob(Errand):
+class RemoteJob(RemoteTask):
     __slots__ = ("compiled", "given", "outputs", "plain", "wrapped")
 
-    plan: Recipe
+    plan: RemoteLaunchSpec
     plain: tuple[Any, ...] | None  # the arguments as they are sent, if they need no more work
     outputs: list[Operand] | None  # None if they are all `out` arrays of a kernel
 
@@ -130,10 +136,10 @@ class RemoteJob(Errand):
     def is_function(self) -> bool:
         return self.plan.kernel is None
 
-    def take_plain(self, compiled: Compiled) -> Any:
+    def bind_plain(self, compiled: Compiled) -> Any:
         """For numbers, data that is on the server, small inputs and `out`. None, with nothing done, for the rest."""
-        parameters, courier, values, slots = compiled.signature.parameters, self.dispatcher, [], []
-        if len(parameters) != len(self.arguments) or compiled.connection is not courier.connection:
+        parameters, executor, values, slots = compiled.signature.parameters, self.dispatcher, [], []
+        if len(parameters) != len(self.arguments) or compiled.connection is not executor.connection:
             return None
         room = INLINE
         for parameter, argument in zip(parameters, self.arguments):  # noqa: B905  # The keyword costs as much again.
@@ -147,7 +153,7 @@ class RemoteJob(Errand):
                     argument.dtype is not parameter.array_dtype
                     or parameter.writes
                     or room < 0
-                    or courier.regions.any_written
+                    or executor.regions.any_written
                 ):
                     return None
                 argument = Array(None, None, argument.tobytes())
@@ -171,9 +177,15 @@ class RemoteJob(Errand):
 
     def send_rows(self) -> bool:
         """For a batched function's small arrays, if nothing is ahead of them. Otherwise it does nothing."""
-        courier, values, room = self.dispatcher, [], INLINE
-        ledger, connection = courier.ledger, courier.connection
-        if connection is None or ledger.ready or ledger.doomed or ledger.gates or courier.regions.any_written:
+        executor, values, room = self.dispatcher, [], INLINE
+        task_graph, connection = executor.task_graph, executor.connection
+        if (
+            connection is None
+            or task_graph.ready
+            or task_graph.pending_failures
+            or task_graph.gates
+            or executor.regions.any_written
+        ):
             return False
         for argument in self.arguments:
             if type(argument) is not ndarray or argument.dtype.hasobject or (room := room - argument.nbytes) < 0:
@@ -181,11 +193,11 @@ class RemoteJob(Errand):
             values.append(Array(spell(argument.dtype), argument.shape, argument.tobytes(), access="read"))  # type: ignore[arg-type]
         self.arguments, self.outputs, self.plain = (), [], None  # type: ignore[assignment]
         self.send(connection, Submit(0, bodies.Job(tuple(values), (), None, *self.plan.tail), self.plan.group), ())
-        ledger.enter(self)
-        ledger.ready.pop()
+        task_graph.enter(self)
+        task_graph.ready.pop()
         return True
 
-    def take(self) -> None:
+    def bind(self) -> None:
         kernel, compiled, given, uses = self.plan.kernel, self.plan.compiled, self.arguments, self.plan.uses
         parameters = compiled.signature.parameters if compiled else ()
         hidden = [] if uses is None else uses if type(uses) in (list, tuple, set) else [uses]
@@ -204,7 +216,7 @@ class RemoteJob(Errand):
                 writes = not self.plan.is_batched
             else:
                 writes = kernel.may_write(position, parameters)
-            argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
+            argument, mode = self.try_bind_argument(argument, READ_WRITE if writes else READ)
             self.arguments.append(as_it_is(argument))
             self.modes.append(mode)
         if kernel is not None:
@@ -212,37 +224,37 @@ class RemoteJob(Errand):
         if any(type(argument) is not Slot for argument in self.arguments[len(given) :]):
             raise ArgumentError("on a server, uses= takes only its Data, or an array that is also an argument")
 
-    def capture(self, argument: Any, mode: int, *, hidden: bool = False) -> tuple[Any, int]:
+    def bind_argument(self, argument: Any, mode: int, *, hidden: bool = False) -> tuple[Any, int]:
         target, own_mode = argument if type(argument) is Access else (argument, mode)
         if isinstance(target, Remote):
             return target._record(self, own_mode), own_mode
         if isinstance(target, Data | Mapped):
             raise ArgumentError(f"{target!r} belongs to another scheduler")
-        return super().capture(argument, mode)
+        return super().bind_argument(argument, mode)
 
     def tie_to(self, argument: Data | DeviceArray) -> None:
         raise ArgumentError("an array on a GPU of this machine cannot be sent; copy it to the host first")
 
     def compose(self, connection: Connection, attachments: list[Attachment]) -> Message | None:
-        recipe = self.plan
+        spec = self.plan
         if self.plain is not None:
             if self.compiled.connection is not connection:
                 raise DisconnectedError("the connection to the server was lost before this job was sent")
-            return Submit(0, bodies.Job(self.plain, (), self.compiled.id, *recipe.tail), recipe.group)
-        if recipe.options.earlier and self.outwait_producers():  # The server knows nothing of `after`.
+            return Submit(0, bodies.Job(self.plain, (), self.compiled.id, *spec.tail), spec.group)
+        if spec.options.earlier and self.wait_for_predecessors():  # The server knows nothing of `after`.
             return None
         identifier = None
         parameters: list[Parameter | None] = [None] * len(self.arguments)
-        if recipe.kernel is not None:
-            if (compiled := self.dispatcher.kernels.get(recipe.kernel.key)) is None:
-                self.await_(self.dispatcher.compile(recipe.kernel))
+        if spec.kernel is not None:
+            if (compiled := self.dispatcher.kernels.get(spec.kernel.key)) is None:
+                self.await_(self.dispatcher.compile(spec.kernel))
                 return None
-            self.compiled = recipe.compiled = compiled
+            self.compiled = spec.compiled = compiled
             compiled.signature.check_count(self.given)
             identifier, parameters[: self.given] = compiled.id, compiled.signature.parameters
         values = self._encode(parameters, connection, attachments)
-        job = bodies.Job(tuple(values[: self.given]), tuple(values[self.given :]), identifier, *recipe.tail)
-        return Submit(0, job, recipe.group)
+        job = bodies.Job(tuple(values[: self.given]), tuple(values[self.given :]), identifier, *spec.tail)
+        return Submit(0, job, spec.group)
 
     def _encode(
         self, parameters: Sequence[Parameter | None], connection: Connection, attachments: list[Attachment]
@@ -296,10 +308,10 @@ class RemoteJob(Errand):
         outputs = reply.outputs
         reply.outputs, self.done, self.plain = (), reply, None
         if self.outputs is None and len(outputs) == 1:
-            return self.dispatcher.ledger.end(self, unpack(outputs[0], attachments))
+            return self.dispatcher.task_graph.end(self, unpack(outputs[0], attachments))
         arrays = [unpack(each, attachments) for each in outputs]
         if self.outputs is None:
-            return self.dispatcher.ledger.end(self, tuple(arrays) or None)
+            return self.dispatcher.task_graph.end(self, tuple(arrays) or None)
         pairs, self.outputs = list(zip(self.outputs, arrays, strict=False)), None
         results = [array.view(operand.dtype) for operand, array in pairs if type(operand) is Result]
         if reply.result is not None or not results:

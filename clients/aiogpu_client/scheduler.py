@@ -13,20 +13,20 @@ from numpy.typing import DTypeLike
 
 from aiogpu import ArgumentError, ClosedError, Error, Flow, Function, Graph, Job, Kernel, Parameter, mapping
 from aiogpu.arguments import ShapeLike, layout
-from aiogpu.graphs.engines import Terms
-from aiogpu.graphs.tenancy import DEFAULT_LEASE
+from aiogpu.graphs.engines import ResidentOptions
+from aiogpu.graphs.persistent_launch import DEFAULT_LEASE
 from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.values import show
 from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.messages import Hello, Stats
-from aiogpu.tasks import routine
+from aiogpu.tasks import internal_task
 from aiogpu.tasks.options import JobOptions
 from aiogpu_client import data
 from aiogpu_client.connection import locate
-from aiogpu_client.courier import Courier
 from aiogpu_client.data import RemoteData
+from aiogpu_client.executor import RemoteExecutor
 from aiogpu_client.graphs import RemoteResident, Replays
-from aiogpu_client.jobs import Recipes
+from aiogpu_client.jobs import RemoteLaunchSpecCache
 
 Work = Kernel | Function | str
 
@@ -51,20 +51,24 @@ class RemoteScheduler:
         self._renew()
 
     def _renew(self) -> None:
-        self._courier = Courier(self._uri, self._token)
+        self._executor = RemoteExecutor(self._uri, self._token)
         self._join(0)
-        self._courier.recipes = self._recipes  # type: ignore[assignment]
+        self._executor.specs = self._specs  # type: ignore[assignment]
 
     def _join(self, group: int) -> None:
-        self._group, self._recipes, self._replays = group, Recipes(self._courier, group), Replays(self._courier, group)
+        self._group, self._specs, self._replays = (
+            group,
+            RemoteLaunchSpecCache(self._executor, group),
+            Replays(self._executor, group),
+        )
 
     async def start(self) -> None:
-        if self._courier.is_closed:
+        if self._executor.is_closed:
             self._renew()
-        if not self._courier.has_started:
-            self._courier.start()
+        if not self._executor.has_started:
+            self._executor.start()
         try:
-            await self._courier.connect()
+            await self._executor.connect()
         except BaseException:
             await self._close(drain=False)
             raise
@@ -86,49 +90,49 @@ class RemoteScheduler:
         await self._close(drain=error is None)
 
     async def _close(self, *, drain: bool) -> None:
-        courier, closed = self._courier, ClosedError("the scheduler is closed")
-        if courier.is_closed or not courier.has_started:
+        executor, closed = self._executor, ClosedError("the scheduler is closed")
+        if executor.is_closed or not executor.has_started:
             return
-        courier.refusal, courier.open_loop, courier.is_closed = closed, None, True
+        executor.refusal, executor.open_loop, executor.is_closed = closed, None, True
         try:
             if drain:
                 with contextlib.suppress(Error):
-                    await courier.join([task for task in courier.ledger.live if task.obeys_barriers])
+                    await executor.join([task for task in executor.task_graph.live if task.obeys_barriers])
         finally:
-            courier.abort(closed)
-            courier.helpers.stop()
-            for work in courier.spawned:
+            executor.abort(closed)
+            executor.helpers.stop()
+            for work in executor.spawned:
                 work.cancel()
-            if (connection := courier.connection) is not None:
+            if (connection := executor.connection) is not None:
                 connection.close()
                 await asyncio.wait([connection.closed], timeout=_CLOSE_TIME)
                 connection.transport.abort()
 
     @property
     def devices(self) -> tuple[DeviceInfo, ...]:
-        return tuple(self._greeting().devices)
+        return tuple(self._hello().devices)
 
     @property
     def functions(self) -> tuple[str, ...]:
         """The names of those that the operator serves."""
-        return tuple(self._greeting().functions)
+        return tuple(self._hello().functions)
 
-    def _greeting(self) -> Hello:
-        if self._courier.hello is None:
+    def _hello(self) -> Hello:
+        if self._executor.hello is None:
             raise ClosedError("the scheduler has not started: use `async with`, or await it")
-        return self._courier.hello
+        return self._executor.hello
 
     def submit(self, work: Work, /, *args: Any, threads: Size | None = None, **options: Unpack[JobOptions]) -> Job:
         """Queues a kernel or a server's function at once. A bad option raises; a bad argument fails the job."""
         loop = _get_running_loop()
-        if loop is not self._courier.open_loop or loop is None:
-            self._courier.admit()
+        if loop is not self._executor.open_loop or loop is None:
+            self._executor.admit()
         try:
-            recipe = self._recipes[(work, threads, *options.items()) if options else (work, threads)]
+            spec = self._specs[(work, threads, *options.items()) if options else (work, threads)]
         except (KeyError, TypeError):
-            recipe = self._recipes.find(work, threads, options)
+            spec = self._specs.find(work, threads, options)
         job = Job(loop=loop)
-        job._task = recipe.make(job, args)
+        job._task = spec.make(job, args)
         return job
 
     def map(
@@ -145,15 +149,15 @@ class RemoteScheduler:
         """With `afresh`, `__device__` variables that were lost with a worker start from their first values."""
         if not isinstance(kernel, Kernel):
             raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
-        courier = self._admitted()
+        executor = self._admitted()
         if afresh:
-            renewal = routine.Wait(
-                courier, "compile", lambda: asyncio.shield(courier.spawn(courier.send_source(kernel, afresh=True)))
+            renewal = internal_task.Wait(
+                executor, "compile", lambda: asyncio.shield(executor.spawn(executor.send_source(kernel, afresh=True)))
             )
-            courier.plans.variables.record(renewal, kernel)  # Earlier jobs count on the lost values.
+            executor.plans.variables.record(renewal, kernel)  # Earlier jobs count on the lost values.
             await renewal.enter_as_job()
-        compiled = await routine.Wait(
-            courier, "compile", lambda: asyncio.shield(courier.compile(kernel))
+        compiled = await internal_task.Wait(
+            executor, "compile", lambda: asyncio.shield(executor.compile(kernel))
         ).enter_as_job()
         return list(compiled.signature.parameters)
 
@@ -173,13 +177,13 @@ class RemoteScheduler:
         engine: Literal["while", "fused"] | None = None,
     ) -> RemoteResident:
         """A graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
-        return RemoteResident(self._admitted(), graph, handler, Terms.of(lifetime, lease, engine), device)
+        return RemoteResident(self._admitted(), graph, handler, ResidentOptions.of(lifetime, lease, engine), device)
 
     def flow(self, *, deferred: bool = False) -> Flow:
         """Sequential code as a task graph. It is planned here, and its tasks run on the server."""
         self._admitted()
         runner = self
-        if self._greeting().is_routed:  # The server keeps a group's calls on one worker.
+        if self._hello().is_routed:  # The server keeps a group's calls on one worker.
             (runner := copy.copy(self))._join(1 + secrets.randbits(52))
         return Flow(runner, deferred=deferred)
 
@@ -191,13 +195,13 @@ class RemoteScheduler:
 
     def barrier(self) -> Job:
         """Later jobs of this client start only when all its earlier ones have ended."""
-        return routine.barrier(self._admitted())
+        return internal_task.barrier(self._admitted())
 
     async def stats(self) -> dict[str, Any]:
         """Those of the server's scheduler, since its worker started."""
         reply, _ = await self._admitted().ask(Stats(0))
         return dict(reply.result)
 
-    def _admitted(self) -> Courier:
-        self._courier.admit()
-        return self._courier
+    def _admitted(self) -> RemoteExecutor:
+        self._executor.admit()
+        return self._executor

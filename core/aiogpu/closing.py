@@ -44,15 +44,15 @@ async def close(dispatcher: Dispatcher, *, drain: bool) -> None:
             with contextlib.suppress(Error):
                 await dispatcher.poller.until(lambda: False, eager=False)
         return
-    closed, ledger = ClosedError("the scheduler is closed"), dispatcher.ledger
+    closed, task_graph = ClosedError("the scheduler is closed"), dispatcher.task_graph
     dispatcher.refusal, dispatcher.open_loop, dispatcher.is_closed = dispatcher.error or closed, None, True
     try:
         with contextlib.suppress(Error, TimeoutError):
             dispatcher.check()
-            for task in list(ledger.live):
+            for task in list(task_graph.live):
                 if not drain and not task.started:
                     task.dependents = None
-                    ledger.fail(task, ClosedError(f"the scheduler closed before {task.label} ran"))
+                    task_graph.fail(task, ClosedError(f"the scheduler closed before {task.label} ran"))
             async with asyncio.timeout(None if drain else _GRACE):
                 await dispatcher.poller.until(lambda: _is_drained(dispatcher), eager=False)
     finally:
@@ -67,7 +67,7 @@ async def close(dispatcher: Dispatcher, *, drain: bool) -> None:
 
 def _is_drained(dispatcher: Dispatcher) -> bool:
     """Nobody is waiting for a job that has timed out, and it may never end."""
-    return not any(task.obeys_barriers and task.error is None for task in reversed(dispatcher.ledger.live))
+    return not any(task.obeys_barriers and task.error is None for task in reversed(dispatcher.task_graph.live))
 
 
 def _clean_up(dispatcher: Dispatcher) -> None:

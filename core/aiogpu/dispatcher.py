@@ -17,25 +17,25 @@ from aiogpu.arguments import integer
 from aiogpu.backends.interface import Backend
 from aiogpu.errors import ArgumentError, ClosedError, DeviceFaultError, OverloadedError
 from aiogpu.job import Job
-from aiogpu.kernels.plan import Plans
+from aiogpu.kernels.plan import KernelPlanCache
 from aiogpu.memory.allocator import Allocator
 from aiogpu.memory.pinned import PinnedMemory
 from aiogpu.memory.transfers import LANES
 from aiogpu.ordering import Regions
 from aiogpu.streams.device import Device
 from aiogpu.streams.poller import Poller
-from aiogpu.tasks import routine
+from aiogpu.tasks import internal_task
 from aiogpu.tasks.instances import HostFunctions
-from aiogpu.tasks.ledger import Ledger
-from aiogpu.tasks.recipe import Recipes
+from aiogpu.tasks.launch_spec import LaunchSpecCache
 from aiogpu.tasks.task import Task
-from aiogpu.tracing import Trace, express_for
+from aiogpu.tasks.task_graph import TaskGraph
+from aiogpu.tracing import Trace, inline_launch_for
 from aiogpu.workers import CORES, Workers, deliverable, notify
 
 T = TypeVar("T")
 
 _SLICE = 0.0004  # the most that a turn spends on landing tasks, and again on sending them
-_LINGER = 25e-6
+_SPIN_TIME = 25e-6
 _TIDY_INTERVAL = 1.0
 _IDLE_BEFORE_FREEING = 2.0
 
@@ -54,7 +54,7 @@ class Dispatcher:
     loop: asyncio.AbstractEventLoop
 
     def __init__(self, backends: Sequence[Backend], settings: Settings) -> None:
-        self.ledger = Ledger(self.wake)
+        self.task_graph = TaskGraph(self.wake)
         self.poller = Poller(self)
         self.regions = Regions()
         self.allocator = settings.allocator
@@ -64,16 +64,16 @@ class Dispatcher:
         self.roomiest = max(self.devices, key=lambda device: device.memory.pool.limit)
         self.gpus = tuple({each.gpu: each for each in self.devices if each.backend.kind == "cuda"}.values())
         self.turns = itertools.count()  # for the devices
-        self.plans = Plans(self.devices)
-        self.recipes = Recipes(self)
+        self.plans = KernelPlanCache(self.devices)
+        self.specs = LaunchSpecCache(self)
         self.replayables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by graph
         self.batching = settings.batching
-        self.stacks: dict[object, Any] = {}  # of calls of batched functions, by what lets them go together
+        self.batchers: dict[object, Any] = {}  # of calls of batched functions, by what lets them go together
         self.max_pending = settings.max_pending
         self.shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
         self.new_job: type[Job] = Job
         self.traces: list[Trace] = []
-        self.express = express_for(self)
+        self.inline_launch = inline_launch_for(self)
         self.host_functions = HostFunctions()
         self.opening = threading.Lock()  # of a device, which then meets its peers
         self.helpers = Workers("helper", 16)
@@ -89,7 +89,7 @@ class Dispatcher:
         self.spawned: set[asyncio.Task[Any]] = set()
         self.has_started = self.is_closed = False
         self.awake = False  # whether a turn is due or under way
-        self._rotations = tuple(rotation for device in self.devices for rotation in device.rotations)
+        self._stream_pools = tuple(stream_pool for device in self.devices for stream_pool in device.stream_pools)
         self._context = contextvars.Context()
         self._process = os.getpid()
         self._timer: asyncio.TimerHandle | None = None
@@ -114,11 +114,13 @@ class Dispatcher:
             raise type(self.refusal)(*self.refusal.args)
 
     def has_room(self, jobs: int = 1) -> bool:
-        return self.max_pending is None or self.ledger.pending + jobs <= self.max_pending
+        return self.max_pending is None or self.task_graph.pending + jobs <= self.max_pending
 
     def check_room(self) -> None:
         if not self.has_room():
-            raise OverloadedError(f"{self.ledger.pending:,} jobs are pending, and max_pending is {self.max_pending:,}")
+            raise OverloadedError(
+                f"{self.task_graph.pending:,} jobs are pending, and max_pending is {self.max_pending:,}"
+            )
 
     def check(self) -> None:
         """For anything that is about to wait."""
@@ -135,7 +137,7 @@ class Dispatcher:
             raise ClosedError(
                 "a scheduler must be called in its event loop; from a thread, use run_coroutine_threadsafe"
             )
-        for task in self.ledger.live:
+        for task in self.task_graph.live:
             task.recipient = None
         self.loop, self.open_loop = loop, self.open_loop and loop
         self.awake, self._timer, self._tidying = False, None, None
@@ -161,36 +163,36 @@ class Dispatcher:
     def wake_from_thread(self) -> None:
         notify(self.loop, self.wake)
 
-    def hurry(self, linger: float = 0) -> None:
+    def flush(self, spin_time: float = 0) -> None:
         """Sends what can be sent without waiting for the turn that is due."""
         if self.error is None and self.awake and not self._in_turn and asyncio._get_running_loop() is self.loop:
             self._send(clock() + _SLICE)
-            if linger and self.poller.linger(self.ledger, linger):
+            if spin_time and self.poller.spin_wait(self.task_graph, spin_time):
                 self.poller.poll(clock() + _SLICE)
 
     def turn(self) -> None:
         if self.error is not None:
             return
-        ledger, poller, pause = self.ledger, self.poller, None
-        endings, self._in_turn = ledger.endings, True
+        task_graph, poller, pause = self.task_graph, self.poller, None
+        endings, self._in_turn = task_graph.endings, True
         try:
             if poller.streams or poller.watches:
                 poller.poll(clock() + _SLICE)
             launches = self.launches
-            self.express.review()
+            self.inline_launch.review()
             unfinished = self._send(clock() + _SLICE)
-            if self.launches != launches and poller.linger(ledger, _LINGER):
+            if self.launches != launches and poller.spin_wait(task_graph, _SPIN_TIME):
                 poller.poll(clock() + _SLICE)
-                unfinished = bool(poller.streams or ledger.ready) or self._send(clock() + _SLICE)
+                unfinished = bool(poller.streams or task_graph.ready) or self._send(clock() + _SLICE)
             pause = 0 if unfinished else poller.pause()
-            if pause == 0 and not unfinished and endings == ledger.endings and self.launches == launches:
-                self._give_way()
+            if pause == 0 and not unfinished and endings == task_graph.endings and self.launches == launches:
+                self._yield_gil()
         except Exception as error:
             self.abort(error if isinstance(error, DeviceFaultError) else ClosedError(f"the scheduler broke: {error!r}"))
             raise
         finally:
             self._in_turn = False
-        if pause == 0 or ledger.ready or ledger.doomed:
+        if pause == 0 or task_graph.ready or task_graph.pending_failures:
             self.loop.call_soon(self.turn, context=self._context)
         else:
             self.awake = False
@@ -202,14 +204,14 @@ class Dispatcher:
 
     def _send(self, deadline: float) -> bool:
         """Says whether the deadline cut it short."""
-        ledger, ready, doomed = self.ledger, self.ledger.ready, self.ledger.doomed
+        task_graph, ready, pending_failures = self.task_graph, self.task_graph.ready, self.task_graph.pending_failures
         in_time = True
         while in_time:
             advanced = 0
-            while (ready or doomed) and advanced < 256:
+            while (ready or pending_failures) and advanced < 256:
                 advanced += 1
-                if doomed:
-                    ledger.fail(*doomed.popleft())
+                if pending_failures:
+                    task_graph.fail(*pending_failures.popleft())
                     continue
                 task = ready.popleft()
                 if task.error is None:
@@ -217,22 +219,22 @@ class Dispatcher:
                         task.advance()
                     except Exception as error:
                         self.reject(task, error)
-                elif not task.ended and not task.outwait_producers():
-                    ledger.end(task, None)
+                elif not task.ended and not task.wait_for_predecessors():
+                    task_graph.end(task, None)
                 if not advanced & 15 and clock() > deadline:
                     break
-            for rotation in self._rotations:
-                while rotation.waiters and rotation.deal():
+            for stream_pool in self._stream_pools:
+                while stream_pool.waiters and stream_pool.assign():
                     if clock() > deadline + _SLICE:
                         in_time = False
                         break
-            if not ready and not doomed:
+            if not ready and not pending_failures:
                 break
             in_time = in_time and clock() < deadline
         self.poller.signal()
         return not in_time
 
-    def _give_way(self) -> None:
+    def _yield_gil(self) -> None:
         """A loop that spins takes the GIL back before a waiting thread has woken."""
         if Workers.under_way or self.shares_the_gil:
             time.sleep(0)
@@ -242,9 +244,9 @@ class Dispatcher:
         if self._timer is None or due < self._timer_due:
             if self._timer is not None:
                 self._timer.cancel()
-            self._timer, self._timer_due = self.loop.call_later(seconds, self._ring, context=self._context), due
+            self._timer, self._timer_due = self.loop.call_later(seconds, self._on_timer, context=self._context), due
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         self._timer = None
         if not self.awake:
             self.awake = True
@@ -252,14 +254,14 @@ class Dispatcher:
 
     def reject(self, task: Task, error: Exception) -> None:
         """Fails a task that stands in no line."""
-        self.ledger.resume(task)
+        self.task_graph.resume(task)
         self._fail(task, error)
 
     def _fail(self, task: Task, error: Exception) -> None:
         if isinstance(error, DeviceFaultError):
             self.devices[0].fault = error
             self.wake()
-        self.ledger.fail(task, error)
+        self.task_graph.fail(task, error)
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self.loop.create_task(coroutine, context=self._context)
@@ -288,17 +290,17 @@ class Dispatcher:
     def _concluded(self, task: Task, work: asyncio.Task[Any]) -> None:
         self.blame(task, work)
         if not task.ended:
-            self.ledger.end(task, None if task.error else work.result())
+            self.task_graph.end(task, None if task.error else work.result())
             self.wake()
 
     def join(self, tasks: Iterable[Task]) -> Job:
         self.check()
-        return routine.join(self, tasks)
+        return internal_task.join(self, tasks)
 
     async def progress(self) -> None:
         """Waits until a task has ended, or for a moment."""
-        endings, until = self.ledger.endings, clock() + 0.005
-        await self.poller.until(lambda: self.ledger.endings != endings or clock() > until, eager=False)
+        endings, until = self.task_graph.endings, clock() + 0.005
+        await self.poller.until(lambda: self.task_graph.endings != endings or clock() > until, eager=False)
 
     def look_for_faults(self) -> None:
         for device in self.devices:
@@ -327,13 +329,13 @@ class Dispatcher:
             for handle in filter(None, (self._timer, self._tidying)):
                 handle.cancel()
             self.poller.abort(error)
-            self.ledger.abort(error)
+            self.task_graph.abort(error)
             for device in self.devices:
                 device.memory.abort(error)
-                for tenancy in list(device.tenancies):
-                    tenancy.end(error)
-                for rotation in device.rotations:
-                    rotation.abort(error)
+                for persistent_launch in list(device.persistent_launches):
+                    persistent_launch.end(error)
+                for stream_pool in device.stream_pools:
+                    stream_pool.abort(error)
 
 
 async def _call(action: Callable[[], Awaitable[T]]) -> T:

@@ -39,8 +39,8 @@ class Job(asyncio.Future[Any]):
     @property
     def stream(self) -> "Stream | None":
         """The stream that runs or ran it."""
-        flight = self._task.flight
-        return None if flight is None else flight.stream
+        submission = self._task.submission
+        return None if submission is None else submission.stream
 
     @property
     def elapsed(self) -> float | None:
@@ -55,7 +55,7 @@ class Job(asyncio.Future[Any]):
         """A job that has not started never will. For one that has, only the await ends."""
         if not super().cancel(msg):
             return False
-        self._task.dispatcher.ledger.cancel(self._task)
+        self._task.dispatcher.task_graph.cancel(self._task)
         return True
 
     async def settled(self) -> None:

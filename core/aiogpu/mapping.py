@@ -27,7 +27,7 @@ from aiogpu.kernels.kernel import Kernel
 from aiogpu.memory.guards import ArgumentWatch
 from aiogpu.pytorch import current_modes, in_modes
 from aiogpu.tasks.failures import see
-from aiogpu.tasks.sweep import sweep
+from aiogpu.tasks.map_batch import launch_map_batch
 from aiogpu.tasks.task import Task
 from aiogpu.workers import notify
 
@@ -79,7 +79,7 @@ class Run:
         self, dispatcher: "Dispatcher", work: Any, args: tuple[Any, ...], options: dict[str, Any], keeps_errors: bool
     ) -> None:
         self._dispatcher = dispatcher
-        self._recipe = dispatcher.recipes.find(work, options.pop("threads", None), options)
+        self._spec = dispatcher.specs.find(work, options.pop("threads", None), options)
         self._keeps_errors = keeps_errors
         self._template = list(args)
         self._columns = {n: items for n, argument in enumerate(args) if (items := _items(argument)) is not None}
@@ -135,7 +135,7 @@ class Run:
             feeder.result()
         except Exception as error:
             others = [slot.task for slot in slots if slot.task is not None]
-            await self._outwait(self._stop(), error)
+            await self._wait_for_running(self._stop(), error)
             for task in others:  # The one error stands for theirs.
                 see(task, with_dependents=True)
             raise
@@ -170,9 +170,9 @@ class Run:
         for slot in slots:
             if slot.task is not None and not slot.finished:
                 slot.finished = True  # As with a cancelled job, a server is then told.
-                self._dispatcher.ledger.cancel(slot.task)
+                self._dispatcher.task_graph.cancel(slot.task)
 
-    async def _outwait(self, running: list[Task], error: Exception) -> None:
+    async def _wait_for_running(self, running: list[Task], error: Exception) -> None:
         """The caller gets its arrays back before it hears of the error, unless a job may never end."""
         while running := [task for task in running if not task.ended]:
             if any(isinstance(each, JobTimeoutError) for each in (error, *(task.error for task in running))):
@@ -187,8 +187,8 @@ class Run:
         iterators: list[Any] = [aiter(each) if isinstance(each, AsyncIterable) else iter(each) for each in columns]
         rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(*([] if is_async else iterators), fillvalue=_END)
         is_wrapped = any(type(argument) is Access for argument in self._template)
-        sweeps = self._recipe.is_plain and not is_wrapped and all(map(_can_read_ahead, columns))
-        unswept: deque[tuple[Any, ...]] = deque()
+        uses_map_batches = self._spec.is_plain and not is_wrapped and all(map(_can_read_ahead, columns))
+        unbatched: deque[tuple[Any, ...]] = deque()
         deadline = clock() + _SLICE
         while True:
             while self._count >= self._window or (self._nbytes > _WINDOW_BYTES and self._count >= _OVERLAP):
@@ -197,14 +197,14 @@ class Run:
             if clock() > deadline:
                 await self._pause(asyncio.sleep(0))
                 deadline = clock() + _SLICE
-            await self._outwait_limit()  # An item must be submitted as it is when it is taken.
-            if sweeps and not unswept:
-                unswept += itertools.islice(rows, self._recipe.most_rows)
-                if self._sweep(unswept):
+            await self._wait_for_room()  # An item must be submitted as it is when it is taken.
+            if uses_map_batches and not unbatched:
+                unbatched += itertools.islice(rows, self._spec.most_rows)
+                if self._launch_map_batch(unbatched):
                     continue
             row = (
-                unswept.popleft()
-                if unswept
+                unbatched.popleft()
+                if unbatched
                 else await self._pause(_next_row(iterators))
                 if is_async
                 else next(rows, None)
@@ -212,10 +212,10 @@ class Run:
             if row is None:
                 return
             if is_async:
-                await self._outwait_limit()
+                await self._wait_for_room()
             self._submit(row)
 
-    async def _outwait_limit(self) -> None:
+    async def _wait_for_room(self) -> None:
         while not self._dispatcher.has_room():
             await self._pause(self._dispatcher.progress())
 
@@ -227,13 +227,13 @@ class Run:
         self._watch.stop()
         return outcome
 
-    def _sweep(self, rows: deque[tuple[Any, ...]]) -> bool:
+    def _launch_map_batch(self, rows: deque[tuple[Any, ...]]) -> bool:
         if len(rows) < 2:
             return False
         self._dispatcher.admit()
         slot = _Slot(self._changed, self._on_error, len(rows))
         varying = dict(zip(self._columns, zip(*rows, strict=True), strict=True))
-        slot.task = sweep(self._dispatcher, self._recipe, slot, self._template, varying, len(rows))
+        slot.task = launch_map_batch(self._dispatcher, self._spec, slot, self._template, varying, len(rows))
         if slot.task is not None:
             self._add(slot)
             self._watch.take(self._taken)
@@ -251,10 +251,10 @@ class Run:
             arguments[position] = Access(item, wrapper.mode) if type(wrapper) is Access else item
         slot = _Slot(self._changed, self._on_error, 1)
         if self._modes is None:
-            slot.task = task = self._recipe.make(slot, arguments)
+            slot.task = task = self._spec.make(slot, arguments)
         else:
             with in_modes(self._modes):
-                slot.task = task = self._recipe.make(slot, arguments)
+                slot.task = task = self._spec.make(slot, arguments)
         for operand in task.operands or ():
             slot.nbytes += operand.nbytes
         self._add(slot)

@@ -116,7 +116,7 @@ class Extent(NamedTuple):
         """It may miss that one with gaps covers another."""
         return self == other or (self.layout is None and self.start <= other.start and other.stop <= self.stop)
 
-    def rhythm(self) -> tuple[int, int]:
+    def stride_pattern(self) -> tuple[int, int]:
         """A period, 0 if it has no gaps, and a run: each byte is within a run of `start` plus some periods."""
         if self.layout is None:
             return 0, self.stop - self.start
@@ -135,9 +135,9 @@ class Extent(NamedTuple):
 
 
 class Region:
-    __slots__ = ("extent", "history", "is_shared", "shelf", "start", "stop", "users", "written")
+    __slots__ = ("bucket", "extent", "history", "is_shared", "start", "stop", "users", "written")
 
-    shelf: tuple[int, int, int]
+    bucket: tuple[int, int, int]
 
     def __init__(self, extent: Extent, history: History | None, written: bool) -> None:
         self.extent = extent
@@ -148,7 +148,7 @@ class Region:
         self.users = 0
 
 
-class _Shelf:
+class _Bucket:
     """Regions of about one size, so that a search knows how far back to look.
 
     Columns of one matrix all lie within each other's bounds. With a `period`, they are sorted by their place in a row.
@@ -169,7 +169,7 @@ class _Shelf:
         if not period:
             return between(first, last)
         rows = range((first >> self._bits) * period, ((last >> self._bits) + 1) * period, period)
-        own_period, run = extent.rhythm()
+        own_period, run = extent.stride_pattern()
         if own_period % period or run + self._run > period or len(rows) > _FEW_REGIONS:
             return between(rows.start, rows.stop - 1)
         low, high = (extent.start - self._run + 1) % period, (extent.start + run - 1) % period
@@ -182,7 +182,7 @@ class _Index:
 
     def __init__(self) -> None:
         self._loose: list[Region] = []
-        self._shelves: dict[tuple[int, int, int], _Shelf] = {}
+        self._buckets: dict[tuple[int, int, int], _Bucket] = {}
 
     def add(self, region: Region) -> None:
         if len(self._loose) < _FEW_REGIONS:
@@ -191,28 +191,28 @@ class _Index:
         bits, extent = (region.stop - region.start).bit_length(), region.extent
         key = bits, 0, 0
         # Every search visits every shelf, so only a crowd gets one for its period.
-        if extent.layout and key in self._shelves and any(islice(self._shelves[key].near(extent), _FEW_REGIONS, None)):
-            period, run = extent.rhythm()
+        if extent.layout and key in self._buckets and any(islice(self._buckets[key].near(extent), _FEW_REGIONS, None)):
+            period, run = extent.stride_pattern()
             key = bits, period, 1 << (run - 1).bit_length()
-        if key not in self._shelves:
-            self._shelves[key] = _Shelf(*key)
-        region.shelf = key
-        self._shelves[key].regions.add(region)
+        if key not in self._buckets:
+            self._buckets[key] = _Bucket(*key)
+        region.bucket = key
+        self._buckets[key].regions.add(region)
 
     def remove(self, region: Region) -> None:
         if region in self._loose:
             self._loose.remove(region)
             return
-        regions = self._shelves[region.shelf].regions
+        regions = self._buckets[region.bucket].regions
         regions.remove(region)
         if not regions:
-            del self._shelves[region.shelf]
+            del self._buckets[region.bucket]
 
     def overlapping(self, extent: Extent) -> list[Region]:
         start, stop, _ = extent
         near = self._loose.copy()
-        for shelf in self._shelves.values():
-            near += shelf.near(extent)
+        for bucket in self._buckets.values():
+            near += bucket.near(extent)
         return [
             region
             for region in near

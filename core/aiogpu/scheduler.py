@@ -16,11 +16,11 @@ from aiogpu.dispatcher import Dispatcher, Settings
 from aiogpu.errors import ArgumentError, DeviceFaultError
 from aiogpu.flow.flow import Flow
 from aiogpu.functions import Function, name_of
-from aiogpu.graphs.engines import Terms
+from aiogpu.graphs.engines import ResidentOptions
 from aiogpu.graphs.graph import Graph
+from aiogpu.graphs.persistent_launch import DEFAULT_LEASE
 from aiogpu.graphs.replay import replay
 from aiogpu.graphs.resident import Resident
-from aiogpu.graphs.tenancy import DEFAULT_LEASE
 from aiogpu.job import Job
 from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.kernel import Kernel
@@ -29,10 +29,10 @@ from aiogpu.kernels.values import show
 from aiogpu.memory.allocator import Allocator, allocator_of
 from aiogpu.memory.data import Data, create, upload
 from aiogpu.stats import snapshot
-from aiogpu.streams import foreign
+from aiogpu.streams import stream_interop
 from aiogpu.streams.device import Device
 from aiogpu.streams.flags import Checkbits, Flag
-from aiogpu.tasks import chain, routine
+from aiogpu.tasks import chain, internal_task
 from aiogpu.tasks.function import set_up
 from aiogpu.tasks.options import JobOptions
 from aiogpu.tracing import Trace
@@ -121,15 +121,15 @@ class Scheduler:
             try:
                 dispatcher.admit()
             except DeviceFaultError as fault:
-                return routine.failed(dispatcher, name_of(work), fault)
+                return internal_task.failed(dispatcher, name_of(work), fault)
         if dispatcher.max_pending is not None:
             dispatcher.check_room()
         job = dispatcher.new_job()
         try:
-            recipe = dispatcher.recipes[(work, threads, *options.items()) if options else (work, threads)]
+            spec = dispatcher.specs[(work, threads, *options.items()) if options else (work, threads)]
         except (KeyError, TypeError):
-            recipe = dispatcher.recipes.find(work, threads, options)
-        job._task = recipe.make(job, args)
+            spec = dispatcher.specs.find(work, threads, options)
+        job._task = spec.make(job, args)
         return job
 
     def map(
@@ -148,12 +148,12 @@ class Scheduler:
         if isinstance(kernel, Function):
             places = [(device, each) for device in dispatcher.devices for each in device.functions.of(kernel).all]
             setups = [dispatcher.spawn(set_up(kernel, *place)) for place in places]
-            await routine.Wait(dispatcher, "compile", lambda: all_of(setups)).enter_as_job()
+            await internal_task.Wait(dispatcher, "compile", lambda: all_of(setups)).enter_as_job()
             return []
         if not isinstance(kernel, Kernel):
             raise ArgumentError(f"compile takes a Kernel or a Function, got {show(kernel)}")
-        loads = [device.library.load(kernel) for device in dispatcher.devices]
-        loaded = await routine.Wait(dispatcher, "compile", lambda: all_of(loads)).enter_as_job()
+        loads = [device.module_cache.load(kernel) for device in dispatcher.devices]
+        loaded = await internal_task.Wait(dispatcher, "compile", lambda: all_of(loads)).enter_as_job()
         return list(loaded[0].program.signature.parameters)
 
     def replay(self, graph: Graph, /, *, times: int = 1, **inputs_and_options: Any) -> Job:
@@ -174,7 +174,7 @@ class Scheduler:
         engine: Literal["while", "fused"] | None = None,
     ) -> Resident:
         """A graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
-        return Resident(self._admitted(), graph, handler, Terms.of(lifetime, lease, engine), device)
+        return Resident(self._admitted(), graph, handler, ResidentOptions.of(lifetime, lease, engine), device)
 
     def flow(self, *, deferred: bool = False, stream: Any = None) -> Flow:
         """Sequential code as a task graph. It starts after what is in `stream`, which then waits for its end."""
@@ -184,11 +184,11 @@ class Scheduler:
     def _submit_chain(self, steps: chain.Steps) -> tuple[Job, int] | None:
         return chain.submit_chain(self._found(), steps)
 
-    def _hurry(self) -> None:
-        self._found().hurry()
+    def _flush(self) -> None:
+        self._found().flush()
 
     async def _hand_over(self, jobs: Iterable[Any], stream: Any) -> bool:
-        return await foreign.hand_over(self._found(), jobs, stream)
+        return await stream_interop.hand_over(self._found(), jobs, stream)
 
     def upload(self, array: Any) -> Coroutine[Any, Any, Data]:
         """A copy of an array, as `Data`."""
@@ -211,12 +211,12 @@ class Scheduler:
     def wait(self, stream_or_event: Any) -> Coroutine[Any, Any, None]:
         """Waits for an event, or for what is in a stream now. Either may be CuPy's, PyTorch's or cuda.core's."""
         dispatcher = self._admitted()
-        wait = routine.Wait(dispatcher, "a wait", foreign.after(dispatcher, stream_or_event))
-        return routine.awaited(wait.enter_as_job())
+        wait = internal_task.Wait(dispatcher, "a wait", stream_interop.after(dispatcher, stream_or_event))
+        return internal_task.awaited(wait.enter_as_job())
 
     def barrier(self) -> Job:
         """Later jobs start only when all earlier ones have ended, whether or not it is awaited."""
-        return routine.barrier(self._admitted())
+        return internal_task.barrier(self._admitted())
 
     def stats(self) -> dict[str, Any]:
         return snapshot(self._found())

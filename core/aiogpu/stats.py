@@ -7,12 +7,12 @@ from aiogpu.memory.pool import Pool
 
 
 def snapshot(dispatcher: Dispatcher) -> dict[str, Any]:
-    ledger, moved = dispatcher.ledger, dispatcher.moved.copy()
+    task_graph, moved = dispatcher.task_graph, dispatcher.moved.copy()
     for device in dispatcher.devices:
         moved["host", device.index] += sum(stream.bytes_in for stream in device.streams)
         moved[device.index, "host"] += sum(stream.bytes_out for stream in device.streams)
     return {
-        "jobs": {name: getattr(ledger, name) for name in ("submitted", "pending", "done", "failed", "cancelled")},
+        "jobs": {name: getattr(task_graph, name) for name in ("submitted", "pending", "done", "failed", "cancelled")},
         "launches": dispatcher.launches,
         "bytes_moved": {f"{source}->{target}": count for (source, target), count in (+moved).items()},
         "pinned": _use(dispatcher.pinned.pool),

@@ -8,11 +8,11 @@ from pathlib import Path
 from time import perf_counter as clock
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from aiogpu.kernels.library import Launcher
+from aiogpu.kernels.module_cache import LoadedKernel
 from aiogpu.streams import nvtx
-from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
-from aiogpu.tasks.express import Express
+from aiogpu.streams.submission import Submission
+from aiogpu.tasks.inline_launch import InlineLaunch
 from aiogpu.tasks.kernel import KernelTask
 from aiogpu.tasks.task import Task
 
@@ -50,20 +50,20 @@ class Trace:
         if self._path is not None:
             Path(self._path).touch()  # A bad path is better known before the work than after it.
         self._dispatcher.traces.append(self)
-        self._dispatcher.express = express_for(self._dispatcher)
+        self._dispatcher.inline_launch = inline_launch_for(self._dispatcher)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._dispatcher.traces.remove(self)
-        self._dispatcher.express = express_for(self._dispatcher)
+        self._dispatcher.inline_launch = inline_launch_for(self._dispatcher)
         if self._path is not None:
             Path(self._path).write_text(json.dumps(self.to_chrome()))
 
-    def record(self, flight: Flight, tasks: list[Task], now: float) -> None:
-        elapsed, jobs = flight.elapsed or 0.0, sum(task.callers for task in tasks)
-        failed = flight.error is not None or any(task.error is not None for task in tasks)
+    def record(self, submission: Submission, tasks: list[Task], now: float) -> None:
+        elapsed, jobs = submission.elapsed or 0.0, sum(task.callers for task in tasks)
+        failed = submission.error is not None or any(task.error is not None for task in tasks)
         self.spans.append(
-            Span(flight.stream.name, nvtx.caption(tasks), now - elapsed - self._origin, elapsed, jobs, failed)
+            Span(submission.stream.name, nvtx.caption(tasks), now - elapsed - self._origin, elapsed, jobs, failed)
         )
 
     def to_chrome(self) -> dict[str, Any]:
@@ -88,19 +88,19 @@ def to_chrome(streams: list[list[str]], spans: Iterable[Span]) -> dict[str, Any]
     return {"traceEvents": events, "displayTimeUnit": "ns"}
 
 
-class _WatchedExpress(Express):
+class _WatchedInlineLaunch(InlineLaunch):
     """It stands in only while someone is looking, since the lane has no time to ask."""
 
     __slots__ = ()
 
-    def _send(self, task: KernelTask, launcher: Launcher, stream: Stream, start: float) -> bool:
+    def _send(self, task: KernelTask, loaded_kernel: LoadedKernel, stream: Stream, start: float) -> bool:
         with nvtx.named(task.label):
-            was_sent = super()._send(task, launcher, stream, start)
-        if was_sent and (flight := task.flight) is not None and flight.elapsed is not None:
+            was_sent = super()._send(task, loaded_kernel, stream, start)
+        if was_sent and (submission := task.submission) is not None and submission.elapsed is not None:
             for trace in self._dispatcher.traces:
-                trace.record(flight, [task], start + flight.elapsed)
+                trace.record(submission, [task], start + submission.elapsed)
         return was_sent
 
 
-def express_for(dispatcher: "Dispatcher") -> Express:
-    return (_WatchedExpress if dispatcher.traces or nvtx.is_wanted() else Express)(dispatcher)
+def inline_launch_for(dispatcher: "Dispatcher") -> InlineLaunch:
+    return (_WatchedInlineLaunch if dispatcher.traces or nvtx.is_wanted() else InlineLaunch)(dispatcher)

@@ -21,7 +21,7 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 _log = logging.getLogger("aiogpu")
 
 
-class _Call(asyncio.Future[T]):
+class _WorkItem(asyncio.Future[T]):
     def cancel(self, msg: object = None) -> bool:
         """A thread cannot be interrupted, so a cancelled task stays until its call has returned."""
         return False
@@ -45,7 +45,7 @@ class Workers:
         self._put([function, args, None])
 
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        future: _Call[T] = _Call()
+        future: _WorkItem[T] = _WorkItem()
         self._put([function, args, future])
         return future
 

@@ -36,9 +36,9 @@ class Mailbox:
             self._out[:size] = frame
         head[0] = number
 
-    def get(self, number: int, patience: float) -> bytes | None:
-        """Spins for up to `patience` seconds, until that frame has been sent."""
-        head, deadline = self._in_head, clock() + patience
+    def get(self, number: int, spin_time: float) -> bytes | None:
+        """Spins for up to `spin_time` seconds, until that frame has been sent."""
+        head, deadline = self._in_head, clock() + spin_time
         while head[0] < number:
             if clock() > deadline:
                 return None

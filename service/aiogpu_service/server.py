@@ -24,8 +24,8 @@ from aiogpu.protocol.websocket import GOING_AWAY
 from aiogpu_service.arena import Arena
 from aiogpu_service.cluster.connection import connect
 from aiogpu_service.front import heap, token
+from aiogpu_service.front.admission import Admission
 from aiogpu_service.front.children import Children
-from aiogpu_service.front.desk import Desk
 from aiogpu_service.front.http import Http
 from aiogpu_service.front.rest import Rest
 from aiogpu_service.front.session import Handshake, Session
@@ -34,11 +34,11 @@ from aiogpu_service.settings import Settings
 from aiogpu_service.worker import sandbox
 from aiogpu_service.worker.config import Config
 
-_CHORE_INTERVAL = 1.0
-_SLOW_CHORES = 10  # intervals
+_MAINTENANCE_INTERVAL = 1.0
+_SLOW_MAINTENANCE = 10  # intervals
 _IDLE_TIME = 75  # of a connection; longer than proxies keep theirs
 _DRAIN_INTERVAL = 0.02
-_FAREWELL_TIME = 2  # for the last replies to leave
+_SHUTDOWN_GRACE_TIME = 2  # for the last replies to leave
 
 _log = logging.getLogger("aiogpu")
 
@@ -86,17 +86,17 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
     # An attachment has its addresses from the start, but counts against the budget only as it arrives.
     flusher, arena = Flusher(), Arena.create(4 * settings.max_pending_bytes + settings.max_data_bytes, writable=True)
     async with _workers(settings, config, flusher, arena) as supervisor:
-        desk, sessions = Desk(settings, supervisor, arena), set[Session]()
-        supervisor.watchers.append(functools.partial(_greet_again, sessions))
-        rest = Rest(desk, checker)
-        server = _Server(_configure(rest, functools.partial(Handshake, desk, checker, flusher, sessions)))
+        admission, sessions = Admission(settings, supervisor, arena), set[Session]()
+        supervisor.watchers.append(functools.partial(_resend_hello, sessions))
+        rest = Rest(admission, checker)
+        server = _Server(_configure(rest, functools.partial(Handshake, admission, checker, flusher, sessions)))
         serving = asyncio.create_task(server.serve([listener]))
         gc.freeze()
         _say_how_compiles_are_confined(settings, supervisor.hello.devices)
         devices = ", ".join(device.name for device in supervisor.hello.devices) or "no device yet"
         _log.info("serving %s at http://%s:%d", devices, f"[{address}]" if ":" in address else address, port)
         try:
-            await _do_chores(rest, sessions, serving)
+            await _run_maintenance(rest, sessions, serving)
         finally:
             await _drain(rest)
             supervisor.close(ClosedError("the server shut down before this call had ended"))
@@ -110,10 +110,10 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
 @contextlib.asynccontextmanager
 async def _workers(settings: Settings, config: Config, flusher: Flusher, arena: Arena) -> AsyncIterator[Supervisor]:
     if settings.ray is not None:
-        from aiogpu_service.cluster.staff import Staff
+        from aiogpu_service.cluster.actor_pool import ActorPool
 
         supervisor = Supervisor(settings, arena, is_routed=True)
-        async with Staff(supervisor, settings, config):
+        async with ActorPool(supervisor, settings, config):
             yield supervisor
         return
     with (
@@ -126,9 +126,9 @@ async def _workers(settings: Settings, config: Config, flusher: Flusher, arena: 
         yield supervisor
 
 
-def _greet_again(sessions: set[Session]) -> None:
+def _resend_hello(sessions: set[Session]) -> None:
     for session in list(sessions):
-        session.greet()
+        session.send_hello()
 
 
 def _say_how_compiles_are_confined(settings: Settings, devices: list[DeviceInfo]) -> None:
@@ -157,21 +157,21 @@ def _configure(rest: Rest, handshake: object) -> uvicorn.Config:
         server_header=False,
         date_header=False,
         timeout_keep_alive=_IDLE_TIME,
-        timeout_graceful_shutdown=_FAREWELL_TIME,
+        timeout_graceful_shutdown=_SHUTDOWN_GRACE_TIME,
     )
 
 
-async def _do_chores(rest: Rest, sessions: set[Session], serving: asyncio.Task[None]) -> None:
+async def _run_maintenance(rest: Rest, sessions: set[Session], serving: asyncio.Task[None]) -> None:
     for count in itertools.count(1):
-        await asyncio.wait([serving], timeout=_CHORE_INTERVAL)
+        await asyncio.wait([serving], timeout=_MAINTENANCE_INTERVAL)
         if serving.done():
             return
         rest.results.tidy()
         rest.keys.tidy()
-        rest.desk.meter.tick()
-        rest.desk.supervisor.check_pulse()
-        if count % _SLOW_CHORES == 0:
-            rest.desk.arena.tidy()
+        rest.admission.meter.tick()
+        rest.admission.supervisor.check_liveness()
+        if count % _SLOW_MAINTENANCE == 0:
+            rest.admission.arena.tidy()
             heap.release_freed_memory()
             for session in sessions:
                 session.probe()
@@ -179,11 +179,13 @@ async def _do_chores(rest: Rest, sessions: set[Session], serving: asyncio.Task[N
 
 async def _drain(rest: Rest) -> None:
     """Waits until clients have all that they were promised, or the time is up."""
-    desk, was_busy = rest.desk, True
-    desk.is_closing, deadline = True, monotonic() + desk.settings.drain_time
-    _log.info("shutting down, with %d calls pending", desk.supervisor.pending)
-    if rest.results.has_unfetched or desk.has_unfetched_iterations:
-        _log.info("waiting up to %g s for results to be fetched; a second signal ends that", desk.settings.drain_time)
+    admission, was_busy = rest.admission, True
+    admission.is_closing, deadline = True, monotonic() + admission.settings.drain_time
+    _log.info("shutting down, with %d calls pending", admission.supervisor.pending)
+    if rest.results.has_unfetched or admission.has_unfetched_iterations:
+        _log.info(
+            "waiting up to %g s for results to be fetched; a second signal ends that", admission.settings.drain_time
+        )
     with contextlib.suppress(asyncio.CancelledError):
         # It looks twice, since a reply is written a turn of the loop after its call has ended.
         while ((is_busy := _is_busy(rest)) or was_busy) and monotonic() < deadline:
@@ -192,6 +194,6 @@ async def _drain(rest: Rest) -> None:
 
 
 def _is_busy(rest: Rest) -> bool:
-    desk = rest.desk
-    has_unfetched = rest.results.has_unfetched or desk.has_unfetched_iterations
-    return bool(desk.supervisor.pending) or has_unfetched or desk.transfers.has_unread_replies
+    admission = rest.admission
+    has_unfetched = rest.results.has_unfetched or admission.has_unfetched_iterations
+    return bool(admission.supervisor.pending) or has_unfetched or admission.transfers.has_unread_replies

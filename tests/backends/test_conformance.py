@@ -38,26 +38,26 @@ def test_a_device_describes_itself_before_it_is_opened():
 
 def test_calls_return_at_once_and_run_in_order(rig):
     append, memory = rig.load(APPEND), rig.allocate(8)
-    result, ticket = rig.pinned([-1]), rig.pinned([0], np.uint64)
+    result, fence_value = rig.pinned([-1]), rig.pinned([0], np.uint64)
     with rig.holding(rig.queue):
         rig.queue.zero(memory, 8)
         for digit in (1, 2, 3):
             rig.queue.launch(append, geometry(), struct.pack("Pi", memory, digit))
         rig.queue.copy(address(result), memory, 8)
-        rig.queue.signal(address(ticket), 2**63 + 5)
+        rig.queue.signal(address(fence_value), 2**63 + 5)
         marker = rig.queue.mark()
-        assert (result[0], ticket[0], marker.done()) == (-1, 0, False)
-    assert (result[0], ticket[0], marker.done()) == (123, 2**63 + 5, True)
+        assert (result[0], fence_value[0], marker.done()) == (-1, 0, False)
+    assert (result[0], fence_value[0], marker.done()) == (123, 2**63 + 5, True)
 
 
 def test_a_signal_follows_the_writes_before_it(rig):
     source, target = rig.pinned(np.arange(1 << 18)), rig.pinned(np.zeros(1 << 18, int))
-    memory, ticket = rig.allocate(source.nbytes), rig.pinned([0], np.uint64)
+    memory, fence_value = rig.allocate(source.nbytes), rig.pinned([0], np.uint64)
     rig.queue.copy(memory, address(source), source.nbytes)
     rig.queue.copy(address(target), memory, source.nbytes)
-    rig.queue.signal(address(ticket), 1)
+    rig.queue.signal(address(fence_value), 1)
     deadline = time.monotonic() + 10
-    while not ticket[0]:
+    while not fence_value[0]:
         assert time.monotonic() < deadline
     np.testing.assert_array_equal(target, source)
 

@@ -58,7 +58,7 @@ def test_a_system_that_maps_pinned_memory_elsewhere_is_refused(cuda):
 async def test_a_default_stream_is_that_of_its_own_gpu_or_of_the_current_one(cuda, monkeypatch, stream, ordinal):
     asked = []
     monkeypatch.setattr(cuda, "current_ordinal", lambda: 3)
-    monkeypatch.setattr(cuda, "mark_foreign", lambda _, ordinal: asked.append(ordinal))
+    monkeypatch.setattr(cuda, "mark_external", lambda _, ordinal: asked.append(ordinal))
     async with Scheduler(["cpu"]) as scheduler:
         await scheduler.wait(stream)
     assert asked == [ordinal]

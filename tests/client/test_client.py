@@ -110,7 +110,7 @@ async def test_a_resident_by_hand(scheduler):
 
 
 async def test_a_late_reply_does_not_turn_the_iterations_back(scheduler, monkeypatch):
-    ask, has_overtaken = scheduler._courier.ask, asyncio.Event()
+    ask, has_overtaken = scheduler._executor.ask, asyncio.Event()
 
     async def in_reverse(*request):
         reply, attachments = await ask(*request)
@@ -121,7 +121,7 @@ async def test_a_late_reply_does_not_turn_the_iterations_back(scheduler, monkeyp
 
     async with scheduler.resident(doubling_graph()) as resident:
         with monkeypatch.context() as patch:
-            patch.setattr(scheduler._courier, "ask", in_reverse)
+            patch.setattr(scheduler._executor, "ask", in_reverse)
             await asyncio.gather(resident.step(x=[1, 2]), resident.step(x=[3, 4]))
         assert resident.iterations == 2
 

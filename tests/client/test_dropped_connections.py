@@ -16,7 +16,7 @@ async def test_a_graph_is_never_sent_with_the_kernels_of_a_lost_connection(sched
         graph = Graph()
         graph.add(inc, graph.output("y", 1, "float32"), 1, threads=1)
         await scheduler.compile(inc)
-        connection, call = scheduler._courier.connection, asyncio.ensure_future(getattr(scheduler, how)(graph))
+        connection, call = scheduler._executor.connection, asyncio.ensure_future(getattr(scheduler, how)(graph))
         for _ in range(turns):
             await asyncio.sleep(0)
         connection.transport.abort()
@@ -35,7 +35,7 @@ async def test_a_call_ends_if_the_connection_drops_just_after_the_hello(schedule
         connection.receive(*arguments)
         drop(connection, turns)
 
-    (first := scheduler._courier.connection).transport.abort()
+    (first := scheduler._executor.connection).transport.abort()
     await first.closed
     monkeypatch.setattr(type(first), "receive", receive_and_drop)
     with contextlib.suppress(DisconnectedError):

@@ -13,10 +13,10 @@ import pytest
 
 from aiogpu import Error
 from aiogpu.protocol.messages import Done
+from aiogpu_service.cluster.actor_client import ActorClient
 from aiogpu_service.cluster.connection import _environment_for
-from aiogpu_service.cluster.ferry import Ferry
-from aiogpu_service.cluster.loads import Sequencer
-from aiogpu_service.front.results import Results, Ticket
+from aiogpu_service.cluster.payloads import Sequencer
+from aiogpu_service.front.results import RestCall, Results
 
 
 def test_a_folder_with_the_name_of_the_app_does_not_hide_it(tmp_path, monkeypatch):
@@ -35,28 +35,28 @@ def test_parcels_keep_their_order_however_loads_arrive(seed):
         attachments = [np.uint8([number % 256, n]) for n in range(draw.choice([0] * 9 + [2]))]
         sent.append((number, draw.randbytes(draw.choice([0, 9, 5000, 40_000, 120_000])), attachments))
         sender.outbox.append(sent[-1])
-        loads += [sender.depart() for _ in range(draw.choice([0, 0, 0, 1, 2]))]
-    loads.append(sender.depart())
+        loads += [sender.pack_next() for _ in range(draw.choice([0, 0, 0, 1, 2]))]
+    loads.append(sender.pack_next())
     draw.shuffle(loads)
-    np.testing.assert_equal([parcel for load in loads for parcel in receiver.arrive(load)], sent)
+    np.testing.assert_equal([envelope for load in loads for envelope in receiver.unpack_in_order(load)], sent)
 
 
 async def test_small_jobs_share_a_call():
     loads = []
-    ferry = Ferry(SimpleNamespace(cross=SimpleNamespace(remote=loads.append)), mock.Mock())
+    actor_client = ActorClient(SimpleNamespace(round_trip=SimpleNamespace(remote=loads.append)), mock.Mock())
     for _ in range(32):
-        ferry.post((0, bytes(4200), ()))
+        actor_client.enqueue((0, bytes(4200), ()))
     await asyncio.sleep(0)
     assert [len(load) // 4200 for load in loads] == [32]
 
 
 async def test_a_reply_is_freed_without_the_collector():
     pytest.importorskip("ray")
-    from aiogpu_service.cluster.quay import Quay
+    from aiogpu_service.cluster.object_ref_poller import ObjectRefPoller
 
     futures, arrived = [concurrent.futures.Future()], []
     kept = weakref.ref(futures[0])
-    Quay(0).expect(SimpleNamespace(future=lambda: futures[0]), arrived.append)
+    ObjectRefPoller(0).expect(SimpleNamespace(future=lambda: futures[0]), arrived.append)
     gc.disable()
     try:
         futures.pop().set_result(b"reply")
@@ -67,32 +67,32 @@ async def test_a_reply_is_freed_without_the_collector():
 
 
 async def test_a_worker_that_is_starting_fails_with_its_actor():
-    (ferry := Ferry(None, None)).end(Error("its node has died"))
+    (actor_client := ActorClient(None, None)).end(Error("its node has died"))
     with pytest.raises(Error, match="its node has died"):
-        await ferry.start_worker()
+        await actor_client.start_worker()
 
 
 async def test_a_ferry_that_has_ended_holds_no_array():
-    ferry, arrays = Ferry(None, None), [np.zeros(1, "uint8") for _ in range(2)]
+    actor_client, arrays = ActorClient(None, None), [np.zeros(1, "uint8") for _ in range(2)]
     kept = [*map(weakref.ref, arrays)]
-    ferry.post((0, b"", [arrays.pop()]))
-    ferry.end(Error("its node has died"))
+    actor_client.enqueue((0, b"", [arrays.pop()]))
+    actor_client.end(Error("its node has died"))
     await asyncio.sleep(0)
-    ferry.post((0, b"", [arrays.pop()]))
+    actor_client.enqueue((0, b"", [arrays.pop()]))
     assert [each() for each in kept] == [None, None]
 
 
 def test_a_result_that_is_kept_lets_go_of_what_it_came_with():
-    ticket, load = Ticket("", results := Results(60, 1 << 20, copies=True)), np.arange(100, dtype="uint8")
-    ticket.reply(None, Done(0), [load[7:9]])
+    rest_call, load = RestCall("", results := Results(60, 1 << 20, copies=True)), np.arange(100, dtype="uint8")
+    rest_call.reply(None, Done(0), [load[7:9]])
     load = weakref.ref(load)
     results.tidy()
-    assert (load(), results.find(ticket.id).attachments[0].tolist()) == (None, [7, 8])
+    assert (load(), results.find(rest_call.id).attachments[0].tolist()) == (None, [7, 8])
 
 
 async def test_an_actor_that_is_stuck_is_given_up():
     pytest.importorskip("ray")
-    from aiogpu_service.cluster.staff import _start_worker
+    from aiogpu_service.cluster.actor_pool import _start_worker
 
     with pytest.raises(Error, match="stopped answering"):
         await _start_worker(SimpleNamespace(start_worker=asyncio.Event().wait), 0.01)

@@ -6,7 +6,7 @@ from flow_kit import N, add_one, add_up, axpy, both_ways, ramp, smooth, zeros
 
 from aiogpu import ArgumentError, Kernel, read, reduce, rw, write
 from aiogpu.flow.shards import _move_rows
-from aiogpu.kernels import library
+from aiogpu.kernels import module_cache
 from support import ON_GPU
 
 PARTITIONS = [{"partition": "blocked"}, {"partition": "cyclic"}, {"partition": "tiled", "tile": 7}]
@@ -36,7 +36,7 @@ async def test_a_new_scalar_or_extent_compiles_nothing(scheduler, monkeypatch):
     async with scheduler.flow() as flow:
         x, y = flow.data(ramp()), flow.data(zeros())
         await axpy(flow, 1.0, x, y)
-        monkeypatch.setattr(library, "build", None)
+        monkeypatch.setattr(module_cache, "build", None)
         axpy(flow, 2.5, x, y)
         axpy(flow, -0.5, x, y, 10)
         axpy(flow, 7.0, flow.data(ramp(5)), flow.data(zeros(5)))

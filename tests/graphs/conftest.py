@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from aiogpu.graphs import wrapping
+from aiogpu.graphs import codegen
 from aiogpu.kernels.program import build_wrapper
 from support import ON_GPU
 
@@ -32,7 +32,7 @@ def _wrappers_compile_for_a_gpu_too(nvrtc, monkeypatch):
         built.append((unit, constants, program.traits))
         return program
 
-    monkeypatch.setattr(wrapping, "build_wrapper", record)
+    monkeypatch.setattr(codegen, "build_wrapper", record)
     yield
     for unit, constants, traits in built if nvrtc else ():
         assert build_wrapper(unit, constants, nvrtc).traits.loads_non_coherently == traits.loads_non_coherently

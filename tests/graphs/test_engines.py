@@ -7,8 +7,8 @@ import pytest
 from graph_kit import N, agree, doubler, equal, flip, frame
 
 from aiogpu import ArgumentError, Graph, Kernel
+from aiogpu.graphs.codegen import check_namespace
 from aiogpu.graphs.engines import _loop_kernel
-from aiogpu.graphs.wrapping import check_namespace
 from aiogpu.kernels.program import build
 from support import INDEX, inc, saxpy, twice
 

@@ -10,7 +10,7 @@ from graph_kit import a_moment, doubler, equal, flip, frame
 from test_engines import FUSED, NOT_FUSED, SIZE, chain, mix, movers
 
 from aiogpu import ArgumentError, CompileError, Graph, Kernel, Scheduler, read, reduce, rw, write
-from aiogpu.graphs import series, wrapping
+from aiogpu.graphs import codegen, series
 from costs import SHORT, fix_every_cost
 from support import DEVICE, INDEX, held, inc, saxpy, twice
 
@@ -20,9 +20,9 @@ def sent(monkeypatch):
     """The number of steps in each series that has been sent or built. Every kernel is short, any chain worth one."""
     lengths, launches = [], series.Series.launches
 
-    def record(self, launchers, *others):
-        lengths.append(len(launchers))
-        return launches(self, launchers, *others)
+    def record(self, loaded_kernels, *others):
+        lengths.append(len(loaded_kernels))
+        return launches(self, loaded_kernels, *others)
 
     fix_every_cost(monkeypatch, SHORT)
     monkeypatch.setattr(series.Series, "launches", record)
@@ -204,14 +204,14 @@ async def test_reductions_are_a_series(scheduler, sent):
 
 
 async def test_a_series_is_compiled_again_after_a_failure_that_may_pass(scheduler, sent, monkeypatch):
-    failures, build_wrapper = [CompileError("the disk is full")], wrapping.build_wrapper
+    failures, build_wrapper = [CompileError("the disk is full")], codegen.build_wrapper
 
     def fail_once(*arguments):
         if failures:
             raise failures.pop()
         return build_wrapper(*arguments)
 
-    monkeypatch.setattr(wrapping, "build_wrapper", fail_once)
+    monkeypatch.setattr(codegen, "build_wrapper", fail_once)
     await in_rounds(scheduler, *ping_pong([twice]), rounds=5)
     assert sent
     assert not failures

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from aiogpu.libraries import imported
-from aiogpu.memory.foreign import adopt, current_streams
+from aiogpu.memory.array_interop import adopt, current_streams
 
 LAZY = """
 import asyncio

@@ -146,11 +146,11 @@ async def test_a_job_follows_its_producers_stream(scheduler):
     await warm(scheduler)
     x = await scheduler.upload(ones())
     async with held(scheduler, x) as producer:
-        followers = [add_one(scheduler, x) for _ in range(3)]
-        await eventually(lambda: followers[-1].stream is not None)
+        successors = [add_one(scheduler, x) for _ in range(3)]
+        await eventually(lambda: successors[-1].stream is not None)
         assert not producer.done()
-    await asyncio.gather(*followers)
-    assert {job.stream for job in followers} == {producer.stream}
+    await asyncio.gather(*successors)
+    assert {job.stream for job in successors} == {producer.stream}
     assert (await x.get())[:2].tolist() == [5, 4]
 
 
@@ -160,14 +160,14 @@ async def test_a_join_waits_on_the_device_and_needs_no_turn_of_the_loop(pair, de
     await warm(pair)
     gates, starts, joined, no_gate = [pair.flag(), pair.flag()], [pair.flag(), pair.flag()], pair.flag(), pair.flag()
     no_gate.value = 1
-    producers = [pair.submit(latch, starts[n], gates[n], None, threads=1, device=devices[n]) for n in (0, 1)]
+    predecessors = [pair.submit(latch, starts[n], gates[n], None, threads=1, device=devices[n]) for n in (0, 1)]
     try:
         await asyncio.gather(*(started.wait() for started in starts))
-        join = pair.submit(latch, joined, no_gate, None, threads=1, after=producers, device=0)
+        join = pair.submit(latch, joined, no_gate, None, threads=1, after=predecessors, device=0)
         await eventually(lambda: join.stream is not None)
-        assert not any(job.done() for job in producers)
+        assert not any(job.done() for job in predecessors)
         gates[1 - last].value = 1
-        await producers[1 - last]
+        await predecessors[1 - last]
         await a_moment()
         assert joined.value == 0
     finally:
@@ -176,7 +176,7 @@ async def test_a_join_waits_on_the_device_and_needs_no_turn_of_the_loop(pair, de
     while not joined.value and time.monotonic() < deadline:
         time.sleep(0.001)
     assert joined.value == 1
-    await asyncio.gather(join, *producers)
+    await asyncio.gather(join, *predecessors)
 
 
 @pytest.mark.parametrize("wrap", [lambda job: job, lambda job: [job], lambda job: (None, job)])
@@ -366,4 +366,4 @@ async def test_a_crowd_that_waits_for_a_compile_hears_of_its_failure(scheduler):
     jobs.pop(0).cancel()
     errors = await soon(asyncio.gather(*jobs, return_exceptions=True))
     assert list(map(type, errors)) == [CompileError] * 2 + [DependencyError] * 100
-    assert not scheduler._found().ledger.sharers
+    assert not scheduler._found().task_graph.sharers

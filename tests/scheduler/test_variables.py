@@ -35,14 +35,14 @@ async def test_variables_are_saved_beside_a_running_kernel_and_restored_in_anoth
     assert await run(scheduler, kernel, 7) == [2, 3, 1, 1, 4, 0, 0]
     latch = scheduler.submit(LATCH, started, is_open, block=1)
     await started.wait(1)
-    saved = await scheduler.devices[0].library.save_variables()
+    saved = await scheduler.devices[0].module_cache.save_variables()
     assert not latch.done()
     is_open.value = 1
     await latch
     async with Scheduler([DEVICE]) as other:
-        library = other.devices[0].library
-        library.restore_variables(saved)
-        assert await library.save_variables() == saved
+        module_cache = other.devices[0].module_cache
+        module_cache.restore_variables(saved)
+        assert await module_cache.save_variables() == saved
         assert await run(other, kernel, 7) == [3, 4, 2, 2, 5, 1, 0]
 
 
@@ -57,14 +57,14 @@ async def test_variables_are_saved_beside_a_running_kernel_and_restored_in_anoth
 )
 async def test_variables_that_hold_an_address_are_not_saved(scheduler, source):
     await run(scheduler, kernel := Kernel(source))
-    assert await scheduler.devices[0].library.save_variables() == {kernel.module_key: None}
+    assert await scheduler.devices[0].module_cache.save_variables() == {kernel.module_key: None}
 
 
 async def test_a_source_is_unloaded_after_its_jobs_and_starts_afresh(scheduler):
     kernel = Kernel("__device__ int total; __global__ void k(int* y) { *y = ++total; }")
-    library = scheduler.devices[0].library
+    module_cache = scheduler.devices[0].module_cache
     await run(scheduler, kernel)
-    modules = library.find(kernel).shared.modules
+    modules = module_cache.find(kernel).shared.modules
     jobs = [scheduler.submit(kernel, out(1, "int32"), block=1) for _ in range(3)]
     await scheduler._admitted().plans.unload(kernel.module_key)
     assert [y[0] for y in await asyncio.gather(*jobs)] == [2, 3, 4]

@@ -60,7 +60,7 @@ async def test_a_client_that_has_yet_to_hear_of_the_failure(server, scheduler, i
     if is_cancelled:
         failing.cancel()
     dependent = scheduler.replay(graph) if is_replay else scheduler.submit(inc, data, 1, threads=1)
-    scheduler._courier.turn()
+    scheduler._executor.turn()
     assert dependent.state == "running"
     _, outcome = await asyncio.gather(failing, dependent, return_exceptions=True)
     assert type(outcome) is DependencyError

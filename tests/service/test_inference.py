@@ -239,5 +239,5 @@ def test_any_body_gives_the_right_bytes_or_one_of_our_errors(request_, binary, s
     header = header[:position] + noise + header[position:]
     with contextlib.suppress(Error):
         header, rest = tensors.split(header + binary, b"%d" % (len(header) + slip // 2), 1 << 20)
-        array = tensors.Plan(header, declared, declared).arrays(rest)["x"]
+        array = tensors.InferSpec(header, declared, declared).arrays(rest)["x"]
         assert len(array.bytes) == array.shape[0] * array.shape[1]

@@ -135,7 +135,7 @@ async def test_what_a_client_held_is_freed_when_it_vanishes(server):
             held = [await client.resident(graph), await client.resident(graph), await client.upload(np.ones(MIB))]
             waiting = asyncio.ensure_future(held[0].result())
             assert await held[1].step() == {"y": 1}
-            client._courier.connection.transport.abort()
+            client._executor.connection.transport.abort()
             with pytest.raises(aiogpu_client.DisconnectedError):
                 await waiting
 

@@ -16,12 +16,12 @@ from aiogpu.protocol.channel import Flusher
 from aiogpu.protocol.messages import Decoder, Delete, Request
 from aiogpu_service import mailbox
 from aiogpu_service.arena import Arena
-from aiogpu_service.link import Link
+from aiogpu_service.worker_channel import WorkerChannel
 from serving import TOKEN, Server
 from support import twice
 
 
-class End(Link):
+class End(WorkerChannel):
     """Its transport holds what is written until `deliver`."""
 
     def __init__(self, file, arena, *, is_front):

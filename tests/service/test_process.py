@@ -51,7 +51,7 @@ async def test_beyond_loopback_the_cpu_device_must_be_asked_for(monkeypatch):
     monkeypatch.delenv("AIOGPU_DEVICES")
     config = Config.of(Settings(devices=None), is_exposed=True)
     with pytest.raises(ArgumentError, match=r"--gpus.*AIOGPU_DEVICES=cpu"):
-        await start_worker(config, outlet=None, code=-1)
+        await start_worker(config, reply_sink=None, code=-1)
 
 
 def test_a_made_token_is_private_and_goes_only_to_its_own_server(server, tmp_path, monkeypatch):

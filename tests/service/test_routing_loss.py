@@ -13,9 +13,9 @@ from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import pack, unpack
 from aiogpu.protocol.bodies import Array, DeviceInfo, Job
 from aiogpu_service.arena import Arena
-from aiogpu_service.front.desk import Desk
-from aiogpu_service.front.post import Post
+from aiogpu_service.front.admission import Admission
 from aiogpu_service.front.supervisor import Supervisor
+from aiogpu_service.front.worker_slot import WorkerSlot
 from aiogpu_service.settings import Settings
 
 
@@ -58,9 +58,9 @@ class Worker:
 class Caller:
     identity = None
 
-    def __init__(self, desk, request):
+    def __init__(self, admission, request):
         self.replies, self.request = [], request
-        self.call = desk.accept(self, request, (), 0)
+        self.call = admission.accept(self, request, (), 0)
 
     def own(self, identifier):
         pass
@@ -78,16 +78,16 @@ class Front:
     def __init__(self):
         self.settings, arena = Settings(spare=False, spin=0), Arena.create(1 << 20, writable=True)
         self.supervisor = Supervisor(self.settings, arena, is_routed=True)
-        self.desk, self.posts = Desk(self.settings, self.supervisor, arena), self.supervisor.posts
+        self.admission, self.slots = Admission(self.settings, self.supervisor, arena), self.supervisor.slots
 
     async def join(self, *nodes):
         for node in nodes:
-            post = Post(self.supervisor, lambda node=node: asyncio.sleep(0, Worker(node)), self.settings)
-            await post.start()
-            self.supervisor.admit(post)
+            slot = WorkerSlot(self.supervisor, lambda node=node: asyncio.sleep(0, Worker(node)), self.settings)
+            await slot.start()
+            self.supervisor.admit(slot)
 
     def ask(self, request):
-        return Caller(self.desk, request)
+        return Caller(self.admission, request)
 
     def store(self, value, data=None):
         return self.ask(wire.Store(0, pack(np.int64([value]), []), data))
@@ -104,7 +104,7 @@ class Front:
     async def settle(self):
         for _ in range(1000):
             await asyncio.sleep(0)
-            workers = [post.worker for post in self.posts if post.worker is not None]
+            workers = [slot.worker for slot in self.slots if slot.worker is not None]
             if not self.supervisor.pending and not any(each.inbox for each in workers):
                 return
             for worker in workers:
@@ -121,8 +121,8 @@ async def front():
 async def test_a_node_with_many_devices_is_one_loss(front):
     await front.join(*"aaaab")
     jobs = [front.job() for _ in range(200)]
-    for post in front.posts[:4]:
-        front.supervisor.dismiss(post)
+    for slot in front.slots[:4]:
+        front.supervisor.remove_slot(slot)
     await front.settle()
     assert [job.outcome for job in jobs] == [[]] * 200
 
@@ -133,12 +133,12 @@ async def test_a_barrier_parts_jobs_that_have_no_data(front, is_lost):
     before = [front.job() for _ in range(6)]
     barrier, after = front.ask(wire.Barrier(0)), front.job()
     if is_lost:
-        front.supervisor.dismiss(front.posts[0])
+        front.supervisor.remove_slot(front.slots[0])
     while not all(job.replies for job in before):
-        assert (barrier.call.post, after.call.post) == (None, None)
-        next(post.worker for post in front.posts if post.flying).answer()
+        assert (barrier.call.slot, after.call.slot) == (None, None)
+        next(slot.worker for slot in front.slots if slot.in_flight).answer()
         await asyncio.sleep(0)
-    assert after.call.post is None
+    assert after.call.slot is None
     await front.settle()
     assert (barrier.outcome, after.outcome) == ({}, [])
 
@@ -150,7 +150,7 @@ async def test_a_job_that_ends_one_worker_after_another_fails(front, nodes):
     for node in nodes[1:]:
         await front.join(node)
         if not job.replies:
-            front.supervisor.dismiss(job.call.post)
+            front.supervisor.remove_slot(job.call.slot)
     assert job.outcome == "ClosedError"
 
 
@@ -161,8 +161,8 @@ async def test_an_earlier_store_does_not_come_back_over_a_later_one(front):
     await front.settle()
     await front.join("b")
     front.store(-1, data), front.store(-2, data), front.job([lost], [data])
-    front.supervisor.dismiss(front.posts[0])
-    front.posts[0].worker.answer()
+    front.supervisor.remove_slot(front.slots[0])
+    front.slots[0].worker.answer()
     reader = front.job([data])
     await front.settle()
     assert reader.outcome in ([-2], "DataLostError")
@@ -207,20 +207,20 @@ async def test_a_store_that_runs_again_out_of_date_leaves_nothing(front):
     await front.join("a")
     data = await front.upload(0)
     front.store(-1, data), front.job(writes=[data])
-    front.posts[0].worker.run()  # Its answer is overtaken.
-    front.posts[0].worker.answer()
+    front.slots[0].worker.run()  # Its answer is overtaken.
+    front.slots[0].worker.answer()
     await front.join("b")
-    front.supervisor.dismiss(front.posts[0])
+    front.supervisor.remove_slot(front.slots[0])
     await front.settle()
-    front.desk.delete(data)
+    front.admission.delete(data)
     await front.settle()
-    assert not front.posts[0].worker.data
+    assert not front.slots[0].worker.data
 
 
 async def test_stats_of_a_worker_that_has_gone(front):
     await front.join("a")
     stats = front.ask(wire.Stats(0))
-    front.supervisor.dismiss(front.posts[0])
+    front.supervisor.remove_slot(front.slots[0])
     assert stats.outcome == "ClosedError"
 
 
@@ -229,7 +229,7 @@ async def test_each_call_is_answered_once_and_in_order_whatever_is_lost(front, s
     await front.join(*"abc")
     draw, data, callers = random.Random(seed), [await front.upload(0) for _ in range(4)], []
     for _ in range(1000):
-        used, post = draw.sample(data, draw.randint(0, 3)), draw.choice(front.posts)
+        used, slot = draw.sample(data, draw.randint(0, 3)), draw.choice(front.slots)
         with contextlib.suppress(DataLostError):
             match draw.choices(range(8), (20, 6, 1, 2, 2, 1, 15, 50))[0]:
                 case 0:
@@ -241,14 +241,14 @@ async def test_each_call_is_answered_once_and_in_order_whatever_is_lost(front, s
                 case 3 if callers:
                     front.supervisor.cancel(draw.choice(callers[-5:]).call)
                 case 4:
-                    front.supervisor.dismiss(post)
+                    front.supervisor.remove_slot(slot)
                     await front.join(draw.choice("abc"))
-                case 5 if post.worker is not None:
-                    post.lose(post.worker)
+                case 5 if slot.worker is not None:
+                    slot.lose(slot.worker)
                 case 6:
                     await asyncio.sleep(0)
-                case 7 if post.worker is not None:
-                    post.worker.answer()
+                case 7 if slot.worker is not None:
+                    slot.worker.answer()
     await front.settle()
     values = dict.fromkeys(data, 0)
     for caller in callers:

@@ -74,7 +74,7 @@ async def main():
     async with aiogpu.Scheduler() as scheduler:
         data = scheduler.zeros(1, "float32")
         await scheduler.compile(inc)
-        kind = type(scheduler.devices[0].errand_stream.queue)
+        kind = type(scheduler.devices[0].small_copy_stream.queue)
         launch, kind.launch = kind.launch, lambda *args: (seen.add(opened.name), launch(*args))
         for name in ["first", *["again"] * 50]:
             await scheduler.submit(inc, data, 1, threads=1, name=name)

@@ -10,8 +10,8 @@ import numpy as np
 
 from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
+from aiogpu.flow.cpp_types import IDENTIFIER, CppTypes
 from aiogpu.flow.logical import Logical, Reduce
-from aiogpu.flow.spelling import IDENTIFIER, Spelling
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.units import own_file
 from aiogpu.kernels.values import show
@@ -64,8 +64,8 @@ def arguments_of(given: Mapping[str, Any], dimensions: int) -> tuple[list[Argume
         elif isinstance(data, Logical) and data._is_token:
             tokens.append(Access(data, mode or READ_WRITE))
         elif isinstance(data, Logical):
-            unsaid = READ if not data._is_writable else READ_WRITE if data._is_written else WRITE
-            arguments.append(Argument(Role(name, data.dtype, len(data.shape), mode or unsaid), data))
+            default_mode = READ if not data._is_writable else READ_WRITE if data._is_written else WRITE
+            arguments.append(Argument(Role(name, data.dtype, len(data.shape), mode or default_mode), data))
         elif type(value) in _NUMBERS or isinstance(value, np.generic):
             arguments.append(Argument(Role(name, _NUMBERS.get(type(value)) or value.dtype), value))
         else:
@@ -143,10 +143,10 @@ def _may_alias(arguments: list[Argument]) -> bool:
 def _kernel(
     body: str, roles: tuple[Role, ...], may_alias: bool, is_aligned: bool, dimensions: int, unroll: int, is_tiled: bool
 ) -> Kernel:
-    spelling = Spelling()
+    cpp_types = CppTypes()
     parameters, locals_, prologue, reductions = [], [], [], []
     for name, dtype, rank, mode, operator, is_tiled_data in roles:
-        kind = spelling.of(dtype)
+        kind = cpp_types.of(dtype)
         element = f"const {kind}" if mode == READ else kind
         pointer = f"{element}* {'' if may_alias else '__restrict__ '}aiogpu_{name}_"
         if rank is None:
@@ -185,7 +185,7 @@ def _kernel(
         ]
     name = "parallel_for" if dimensions else "launch"
     source = string.Template(own_file(f"flow/cuda/{name}.cu")).substitute(
-        preamble=spelling.preamble,
+        preamble=cpp_types.preamble,
         parameters=", ".join(parameters),
         locals=" ".join(locals_),
         unroll=unroll,

@@ -11,7 +11,7 @@ from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
 from aiogpu.flow.logical import Logical, Reduce
 from aiogpu.flow.task import INERT, FlowTask, task_name
-from aiogpu.flow.track import Known, Track
+from aiogpu.flow.task_buffer import Known, TaskBuffer
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import as_it_is
 from aiogpu.ordering import READ, READ_WRITE, WRITE
@@ -26,7 +26,7 @@ def _modes(kernel: Kernel, count: int) -> tuple[int, ...]:
     return tuple(READ_WRITE if kernel.may_write(position) else READ for position in range(count))
 
 
-def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
+def plain_task(task_buffer: TaskBuffer, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
     """The usual task, with few checks: a kernel on numbers, and on data that tasks have used in this way before."""
     if type(work) is not Kernel:
         return None
@@ -46,27 +46,29 @@ def plain_task(track: Track, work: Any, args: tuple[Any, ...], options: dict[str
         else:
             return None
     key = tuple(form)
-    known = track.known.get(key)
+    known = task_buffer.known.get(key)
     try:
         if known is None or known[0] != options:
-            known = _learn(track, key, args, options)
+            known = _learn(task_buffer, key, args, options)
     except (ValueError, RuntimeError):  # An array has no truth.
         return None
     if known is None:
         return None
     options, accesses = known  # To share them spares the garbage collector too.
-    call = (work, tuple(map(_comparable, args)), options) if track.deferred else None
-    return FlowTask(track, work, values, options, accesses, True, call)
+    call = (work, tuple(map(_comparable, args)), options) if task_buffer.deferred else None
+    return FlowTask(task_buffer, work, values, options, accesses, True, call)
 
 
-def _learn(track: Track, key: tuple[Any, ...], args: tuple[Any, ...], options: dict[str, Any]) -> Known | None:
+def _learn(
+    task_buffer: TaskBuffer, key: tuple[Any, ...], args: tuple[Any, ...], options: dict[str, Any]
+) -> Known | None:
     work = key[0]
-    if "uses" in options or "after" in options or (accesses := _ready(track, work, args)) is None:
+    if "uses" in options or "after" in options or (accesses := _ready(task_buffer, work, args)) is None:
         return None
-    track.defer(work)
-    if len(track.known) >= _MOST_KNOWN:
-        track.known.clear()
-    track.known[key] = known = _as_they_are(options), accesses
+    task_buffer.defer(work)
+    if len(task_buffer.known) >= _MOST_KNOWN:
+        task_buffer.known.clear()
+    task_buffer.known[key] = known = _as_they_are(options), accesses
     return known
 
 
@@ -75,13 +77,13 @@ def _as_they_are(options: dict[str, Any]) -> dict[str, Any]:
     return {name: as_it_is(value) if name in _SIZES else value for name, value in options.items()}
 
 
-def _ready(track: Track, work: Kernel, args: tuple[Any, ...]) -> list[tuple[Logical, int]] | None:
+def _ready(task_buffer: TaskBuffer, work: Kernel, args: tuple[Any, ...]) -> list[tuple[Logical, int]] | None:
     """Its accesses, unless one needs a further check."""
     accesses = []
     for argument, usual in zip(args, _modes(work, len(args)), strict=True):
         data, mode = argument if type(argument) is Access else (argument, usual)
         if type(data) is Logical:
-            if data._is_ready is not track or (mode != READ and (usual == READ or not data._is_changed)):
+            if data._is_ready is not task_buffer or (mode != READ and (usual == READ or not data._is_changed)):
                 return None
             accesses.append((data, mode))
     return accesses
@@ -109,12 +111,12 @@ class _Exactly:
         return bool(number) or math.copysign(1, other.real) == math.copysign(1, number.real)
 
 
-class Call:
+class TaskBuilder:
     """Any other task. It is checked, then noted in its data, then added; a refusal comes before any change."""
 
-    def __init__(self, track: Track, work: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
+    def __init__(self, task_buffer: TaskBuffer, work: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
         self.name = task_name(work, options)
-        self._track, self._work, self._options = track, work, options
+        self._task_buffer, self._work, self._options = task_buffer, work, options
         self._passed = [argument for argument in args if not _is_token(argument)]
         self._hidden = [*_listed(options.get("uses")), *filter(_is_token, args)]
         count = len(self._passed)
@@ -130,8 +132,8 @@ class Call:
     def check(self) -> None:
         reset = {each.target for each in self.resets}
         for data, mode in self._accesses:
-            data._admit(self._track, WRITE if data in reset else mode, self.name)
-        if self._track.is_recording and any(
+            data._admit(self._task_buffer, WRITE if data in reset else mode, self.name)
+        if self._task_buffer.is_recording and any(
             isinstance(each, FlowTask) and each.job is None for each in _parts(self._options.get("after"))
         ):
             raise ArgumentError(f"{self.name} cannot come after= a task of the same repeat; give both a token")
@@ -150,12 +152,12 @@ class Call:
             options["uses"] = values[count:]
         if options.get("after") is not None:
             options["after"] = [_job_of(each) for each in _parts(options["after"])]
-        task = FlowTask(self._track, self._work, values[:count], options, self._accesses, is_plain)
+        task = FlowTask(self._task_buffer, self._work, values[:count], options, self._accesses, is_plain)
         if isinstance(self._work, Kernel):
-            self._track.defer(self._work)
+            self._task_buffer.defer(self._work)
         if not isinstance(self._work, Kernel):
             task.modes = current_modes()
-        (self._track.add if self._may_be_held() else self._track.add_at_once)(task)
+        (self._task_buffer.add if self._may_be_held() else self._task_buffer.add_at_once)(task)
         return task
 
     def _is_plain(self) -> bool:
@@ -184,9 +186,9 @@ def _parts(after: Any) -> list[Any]:
 def _job_of(earlier: Any) -> Any:
     if not isinstance(earlier, FlowTask):
         return earlier
-    if not earlier.track.is_recording:
-        earlier.track.flush()
-        earlier.track.sender.drain_now()
+    if not earlier.task_buffer.is_recording:
+        earlier.task_buffer.flush()
+        earlier.task_buffer.sender.drain_now()
     return earlier.job
 
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from aiogpu.arguments import ShapeLike, integer
 from aiogpu.errors import ArgumentError, BusyError, ClosedError, DependencyError
 from aiogpu.flow import bodies, inline, loops
-from aiogpu.flow.calls import Call, plain_task
+from aiogpu.flow.calls import TaskBuilder, plain_task
 from aiogpu.flow.dot import dot
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.partition import spread
@@ -20,7 +20,7 @@ from aiogpu.flow.repeat import Loop, repeating
 from aiogpu.flow.runner import Runner
 from aiogpu.flow.scope import Scope
 from aiogpu.flow.task import Compound, FlowTask
-from aiogpu.flow.track import Track
+from aiogpu.flow.task_buffer import TaskBuffer
 from aiogpu.graphs.graph import Graph
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import show
@@ -35,8 +35,10 @@ class Flow:
         self.task_count = 0
         self._stream = stream
         self._parent = parent
-        self._track: Track = parent._track if parent else Track(scheduler, deferred=bool(deferred))
-        self._scope: Scope = Scope(self._track, parent._scope if parent else None)
+        self._task_buffer: TaskBuffer = (
+            parent._task_buffer if parent else TaskBuffer(scheduler, deferred=bool(deferred))
+        )
+        self._scope: Scope = Scope(self._task_buffer, parent._scope if parent else None)
         self._place: int | str | None = parent._place if parent else None
         self._first = 0  # its place in the journal
         self._last: int | None = None  # once it has ended
@@ -45,18 +47,18 @@ class Flow:
     async def __aenter__(self) -> Self:
         if self._is_open or self._last is not None:
             raise ClosedError("a flow can be entered only once")
-        track = self._track
+        task_buffer = self._task_buffer
         if self._parent is not None:
-            await track.drain()
+            await task_buffer.drain()
             self._parent._admit()
             if self._parent._has_child:  # Each would take the tasks of the other for its own.
                 raise BusyError("a flow has one flow open inside it at a time; for more, use scheduler.flow()")
             self._parent._has_child = True
         if self._stream is not None:
-            if track.sender.local is None:
+            if task_buffer.sender.local is None:
                 raise ArgumentError("a flow on a server cannot follow a stream of this machine")
-            track.sender.gate = asyncio.ensure_future(track.sender.local.wait(self._stream))
-        self._first, self._is_open = len(track.journal), True
+            task_buffer.sender.gate = asyncio.ensure_future(task_buffer.sender.local.wait(self._stream))
+        self._first, self._is_open = len(task_buffer.failure_tracker), True
         return self
 
     async def __aexit__(
@@ -74,50 +76,50 @@ class Flow:
 
     async def _finish(self, *, is_clean: bool) -> BaseException | None:
         """Returns the first cause, if a task has failed."""
-        track, journal, withheld = self._track, self._track.journal, []
+        task_buffer, failure_tracker, withheld = self._task_buffer, self._task_buffer.failure_tracker, []
         self._scope.gather()
-        await track.drain()
+        await task_buffer.drain()
         if is_clean and self._stream is not None and not self._scope.changed:
-            await track.hand_over(self._stream)
+            await task_buffer.hand_over(self._stream)
         else:
-            await journal.settle(self._first)
+            await failure_tracker.settle(self._first)
             withheld = await self._scope.write_back()
-        cause = journal.report(self._first)
+        cause = failure_tracker.report(self._first)
         if cause is None and withheld and is_clean and self._parent is not None:  # The failure may be another flow's.
             return DependencyError(f"{withheld[0]!r} was not written back, because a task has failed")
         return cause
 
     def _close(self, *, cancels: bool) -> None:
-        track = self._track
+        task_buffer = self._task_buffer
         if self._parent is None:
-            track.close()
+            task_buffer.close()
         else:
             self._parent.task_count += self.task_count
             self._parent._has_child = False
             if cancels:  # As cancelled jobs, its tasks spoil the data of the flow around it.
-                track.flush()
-                track.sender.drain_now()
+                task_buffer.flush()
+                task_buffer.sender.drain_now()
         if cancels:
-            track.journal.cancel(self._first)
-        self._last = len(track.journal)
+            task_buffer.failure_tracker.cancel(self._first)
+        self._last = len(task_buffer.failure_tracker)
         self._scope.close()
 
     @property
     def phase(self) -> Literal["setup", "submitted", "finalized"]:
         if self._last is not None:
             return "finalized"
-        has_sent = self.task_count > (len(self._track.pending) if self._track.deferred else 0)
+        has_sent = self.task_count > (len(self._task_buffer.pending) if self._task_buffer.deferred else 0)
         return "submitted" if has_sent else "setup"
 
     @property
     def submission_time(self) -> float:
         """The seconds that planning and submitting its tasks has taken."""
-        return self._track.sender.seconds
+        return self._task_buffer.sender.seconds
 
     @property
     def replay_count(self) -> int:
         """How often tasks have left as a graph."""
-        return self._track.sender.replays
+        return self._task_buffer.sender.replays
 
     def data(
         self,
@@ -144,22 +146,22 @@ class Flow:
 
     def submit(self, work: Any, /, *args: Any, **options: Any) -> FlowTask:
         """Takes a kernel or a function as `Scheduler.submit` does, or a `Graph` with its ports by name."""
-        track = self._track
+        task_buffer = self._task_buffer
         if not self._is_open:
             self._admit()
         if self._place is not None and options.get("device") is None:
             options["device"] = self._place
-        if track.expected:
+        if task_buffer.expected:
             try:
-                task = track.expected[len(track.pending)]
+                task = task_buffer.expected[len(task_buffer.pending)]
                 if task.call == (work, args, options):
                     self.task_count += 1
-                    track.pending.append(task)
+                    task_buffer.pending.append(task)
                     return task
             except (IndexError, ValueError, RuntimeError):  # The epoch is longer, or an array has no truth.
                 pass
-        if (plain := plain_task(track, work, args, options)) is not None:
-            track.add(task := plain)
+        if (plain := plain_task(task_buffer, work, args, options)) is not None:
+            task_buffer.add(task := plain)
         elif type(work) is Graph:
             steps = [self._add(*step) for step in inline.steps_of(self._scope, work, args, options)]
             task = Compound(steps[-1].name, steps)
@@ -171,7 +173,7 @@ class Flow:
     def _add(self, work: Any, args: Sequence[Any], options: dict[str, Any]) -> FlowTask:
         if not isinstance(work, Kernel | str) and not callable(work):
             raise ArgumentError(f"the work of a task must be a Kernel, a function or a Graph, got {show(work)}")
-        call = Call(self._track, work, args, options)
+        call = TaskBuilder(self._task_buffer, work, args, options)
         call.check()
         for argument, _ in call.uses:
             if not isinstance(argument, Logical):
@@ -233,9 +235,9 @@ class Flow:
     def flush(self) -> None:
         """Ends an epoch: starts to send the tasks that a deferred flow has held."""
         self._admit()
-        self._track.flush()
+        self._task_buffer.flush()
         if self._scope.holds_callers_data:  # The caller's next job on it must come after them.
-            self._track.sender.drain_now()
+            self._task_buffer.sender.drain_now()
 
     def fence(self) -> Coroutine[Any, Any, None]:
         """Waits until all tasks so far have ended. It raises the first cause if one has failed."""
@@ -245,9 +247,9 @@ class Flow:
         return self._fence()
 
     async def _fence(self) -> None:
-        await self._track.sender.drain()
-        await self._track.journal.settle()
-        if (cause := self._track.journal.report()) is not None:
+        await self._task_buffer.sender.drain()
+        await self._task_buffer.failure_tracker.settle()
+        if (cause := self._task_buffer.failure_tracker.report()) is not None:
             raise cause
 
     @contextlib.contextmanager
@@ -274,26 +276,31 @@ class Flow:
         if until is not None and not (isinstance(until, Logical) and until.size == 1):
             raise ArgumentError(f"until= takes a flow's data of one element, got {show(until)}")
         return repeating(
-            self._track, None if times is None else integer("times", times), until, integer("every", every, 1)
+            self._task_buffer, None if times is None else integer("times", times), until, integer("every", every, 1)
         )
 
     def flow(self) -> "Flow":
         """A flow inside this one. It can use this one's data, and its own is written back when it ends."""
         self._admit()
-        return Flow(self._track.scheduler, parent=self)
+        return Flow(self._task_buffer.scheduler, parent=self)
 
     def dot(self) -> str:
         """Its tasks and the data between them, for Graphviz."""
-        track = self._track
-        track.sender.drain_now()
-        return dot([*track.journal.entries[self._first : self._last], (track.pending if self._is_open else [], 1)])
+        task_buffer = self._task_buffer
+        task_buffer.sender.drain_now()
+        return dot(
+            [
+                *task_buffer.failure_tracker.entries[self._first : self._last],
+                (task_buffer.pending if self._is_open else [], 1),
+            ]
+        )
 
     def _admit(self) -> None:
         if not self._is_open:
             raise ClosedError("enter the flow with `async with` first" if self._last is None else "the flow has ended")
 
     def _index(self, device: Any) -> int:
-        return integer("a device", getattr(device, "index", device), 0, len(self._track.scheduler.devices) - 1)
+        return integer("a device", getattr(device, "index", device), 0, len(self._task_buffer.scheduler.devices) - 1)
 
     def _device_for(self, name: str, device: Any) -> int | None:
         device = self._place if device is None else device

@@ -12,13 +12,13 @@ Costs = Sequence[Sequence[float]]
 Follows = Sequence[Mapping[int, float]]
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     order: list[int]
     devices: list[int]  # by task
     makespan: float
 
 
-def heft(costs: Costs, follows: Follows) -> Plan:
+def heft(costs: Costs, follows: Follows) -> Schedule:
     ranks, tails = [0.0] * len(costs), [0.0] * len(costs)
     for task in reversed(range(len(costs))):
         possible = [cost for cost in costs[task] if cost < math.inf]
@@ -29,7 +29,7 @@ def heft(costs: Costs, follows: Follows) -> Plan:
     return simulate(costs, follows, order)
 
 
-def simulate(costs: Costs, follows: Follows, order: list[int], fixed: Sequence[int] | None = None) -> Plan:
+def simulate(costs: Costs, follows: Follows, order: list[int], fixed: Sequence[int] | None = None) -> Schedule:
     """Gives each task in turn the device on which it ends first, or else its `fixed` one."""
     free = [0.0] * len(costs[0]) if costs else [0.0]
     ends, devices = [0.0] * len(costs), [0] * len(costs)
@@ -42,4 +42,4 @@ def simulate(costs: Costs, follows: Follows, order: list[int], fixed: Sequence[i
         choices = range(len(free)) if fixed is None else [fixed[task]]
         ends[task], devices[task] = min((end_on(task, device), device) for device in choices)
         free[devices[task]] = ends[task]
-    return Plan(order, devices, max(free))
+    return Schedule(order, devices, max(free))

@@ -50,5 +50,5 @@ def _fresh_buffer(scope: Scope, port: Port) -> Logical:
     """A task resets it, so that it starts afresh in each round of a repeat, and after a failure."""
     buffer = scope.helper(port, port.name, port.shape, port.dtype)
     initial = scope.constant((port, "init"), f"initial {port.name}", layout(port.shape, port.dtype), port.init)
-    scope.track.journal.overwriters.add(copy(f"reset {port.name}", buffer, initial))
+    scope.task_buffer.failure_tracker.overwriters.add(copy(f"reset {port.name}", buffer, initial))
     return buffer

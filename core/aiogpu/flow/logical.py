@@ -17,7 +17,7 @@ from aiogpu.ordering import READ, READ_WRITE, WRITE
 if TYPE_CHECKING:
     from aiogpu.flow.scope import Scope
     from aiogpu.flow.shards import Shards
-    from aiogpu.flow.track import Track
+    from aiogpu.flow.task_buffer import TaskBuffer
 
 OPERATORS = ("sum", "product", "min", "max", "and", "or", "xor")
 _FREEZES = {"read": READ, "write": WRITE, "rw": READ_WRITE}
@@ -37,7 +37,7 @@ class Logical:
         "_is_written",
         "_scope",
         "_shards",
-        "_track",
+        "_task_buffer",
         "_value",
         "dtype",
         "name",
@@ -48,13 +48,13 @@ class Logical:
     def __init__(self, scope: "Scope", name: str, layout: Layout, value: Any) -> None:
         self.name = name
         self.shape, self.dtype, self.nbytes = layout
-        self._scope, self._track = scope, scope.track
+        self._scope, self._task_buffer = scope, scope.task_buffer
         self._value = value  # what jobs take for it; None once its flow has ended
         self._is_stored = True  # whether `_value` is `Data`, and not the caller's array on a GPU
         self._is_own = True  # whether nothing but the flow uses `_value`, so that its tasks may be held back
         self._is_written = self._is_writable = True
         self._is_changed = self._is_token = False
-        self._is_ready: Track | None = None  # its track, while any task may use it with no further check
+        self._is_ready: TaskBuffer | None = None  # its track, while any task may use it with no further check
         self._frozen: list[int] = []
         self._shards: Shards | None = None
 
@@ -67,7 +67,7 @@ class Logical:
 
     def get(self) -> Coroutine[Any, Any, NDArray[Any]]:
         """Its value after the tasks submitted so far."""
-        self._admit(self._track, READ, "get()")
+        self._admit(self._task_buffer, READ, "get()")
         return self._fetch(None)
 
     @contextlib.asynccontextmanager
@@ -80,7 +80,7 @@ class Logical:
         access = _FREEZES.get(str(getattr(mode, "__name__", mode)))
         if access is None:
             raise ArgumentError(f'the mode must be "read", "write" or "rw", got {show(mode)}')
-        self._admit(self._track, access, "frozen()")
+        self._admit(self._task_buffer, access, "frozen()")
         self._frozen.append(access)
         self._changed_state()
         try:
@@ -96,12 +96,12 @@ class Logical:
 
     def _fetch(self, device: Any) -> Coroutine[Any, Any, Any]:
         """It takes its place among the tasks now."""
-        track, journal, place = self._track, self._track.journal, 0
+        task_buffer, failure_tracker, place = self._task_buffer, self._task_buffer.failure_tracker, 0
 
         def begin() -> Awaitable[Any]:
             nonlocal place
-            place = len(journal)
-            if (gate := track.sender.gate) is not None and not gate.done() and self._scope.is_lent(self):
+            place = len(failure_tracker)
+            if (gate := task_buffer.sender.gate) is not None and not gate.done() and self._scope.is_lent(self):
                 return self._copy_after(gate, device)  # The caller's stream may still be writing it.
             return self._copy_to(device)
 
@@ -109,21 +109,21 @@ class Logical:
             try:
                 array = await (await begun)
             except DependencyError as error:
-                await journal.settle()
-                raise journal.harm_to([self], place) or error from None
-            await journal.hear_alarms()
+                await failure_tracker.settle()
+                raise failure_tracker.taint_of([self], place) or error from None
+            await failure_tracker.check_error_flags()
             await asyncio.sleep(0)  # A job that failed just before has yet to call back.
-            if (cause := journal.harm_to([self], place)) is not None:
+            if (cause := failure_tracker.taint_of([self], place)) is not None:
                 raise cause
             return array
 
         if self._shards is not None:
             self._shards.gather()
-        track.flush()
-        return end(track.sender.in_turn(begin))
+        task_buffer.flush()
+        return end(task_buffer.sender.in_turn(begin))
 
     def _copy_to(self, device: Any) -> Awaitable[Any]:
-        scheduler, value = self._track.scheduler, self._value
+        scheduler, value = self._task_buffer.scheduler, self._value
         steps: list[Awaitable[Any]] = []
         if not self._is_stored:  # It may be any library's, with any strides.
             value = scheduler.zeros(self.shape, self.dtype)
@@ -137,19 +137,19 @@ class Logical:
         return await self._copy_to(device)
 
     async def _store(self, array: Any) -> None:
-        track = self._track
+        task_buffer = self._task_buffer
         self._note(WRITE)
-        await track.drain()
+        await task_buffer.drain()
         if self._is_stored:
             work = self._value.set(array)
         else:
-            work = track.scheduler.submit(_assign, write(self._value), read(array))
-        await asyncio.shield(track.transfer(f"the thaw of {self.name}", self, WRITE, work))
+            work = task_buffer.scheduler.submit(_assign, write(self._value), read(array))
+        await asyncio.shield(task_buffer.transfer(f"the thaw of {self.name}", self, WRITE, work))
 
-    def _admit(self, track: "Track", mode: int, user: str) -> None:
+    def _admit(self, task_buffer: "TaskBuffer", mode: int, user: str) -> None:
         """Checks an access, which is about to be made."""
         self._admit_ended(user)
-        if track is not self._track:
+        if task_buffer is not self._task_buffer:
             raise ArgumentError(f"{user} cannot use {self!r}, which belongs to another flow")
         if self._frozen and mode and (mode != READ or self._frozen[0] != READ):
             raise BusyError(f"{user} cannot {'read' if mode == READ else 'write'} {self!r} while it is frozen")
@@ -170,22 +170,22 @@ class Logical:
         elif self._shards is not None:
             self._shards.gather()
         is_usual = self._is_own and not self._is_token and not self._frozen and self._shards is None
-        self._is_ready = self._track if is_usual and self._is_written else None
+        self._is_ready = self._task_buffer if is_usual and self._is_written else None
 
     def _note_written(self) -> None:
-        if not self._is_written and self._track.is_recording:
-            self._track.first_written.append(self)
+        if not self._is_written and self._task_buffer.is_recording:
+            self._task_buffer.first_written.append(self)
         self._is_written = self._is_changed = True
 
     def _make_whole(self) -> None:
         if self._shards is not None:
             self._shards.gather()
             self._shards = None
-            self._track.sharded.discard(self)
+            self._task_buffer.sharded.discard(self)
 
     def _changed_state(self) -> None:
         self._is_ready = None
-        self._track.expect_nothing()
+        self._task_buffer.expect_nothing()
 
 
 def _copy(array: Any) -> Any:

@@ -8,7 +8,7 @@ from aiogpu.arguments import write
 from aiogpu.errors import ArgumentError
 from aiogpu.flow import bodies
 from aiogpu.flow.bodies import Argument, Box
-from aiogpu.flow.calls import Call, plain_task
+from aiogpu.flow.calls import TaskBuilder, plain_task
 from aiogpu.flow.logical import Reduce
 from aiogpu.flow.scope import Scope
 from aiogpu.flow.task import FlowTask
@@ -26,7 +26,7 @@ class Body:
         self.arguments, self._tokens = bodies.arguments_of(given, dimensions)
         self._accesses = [*((each.value, each.role.mode) for each in self.arguments if each.is_data), *self._tokens]
         for data, mode in self._accesses:
-            data._admit(scope.track, mode, name)
+            data._admit(scope.task_buffer, mode, name)
         reduced = [each.value for each in self.arguments if each.role.operator]
         if twice := [data for data in reduced if reduced.count(data) > 1]:
             raise ArgumentError(f"{name} reduces into {twice[0]!r} twice")
@@ -36,7 +36,7 @@ class Body:
         self._note()
         task = self._add(kernel, self.arguments, sum(box, ()), shape, device)
         if math.prod(stop - start for start, stop in box) >= bodies.LONG:
-            self.scope.track.hurry()
+            self.scope.task_buffer.flush_scheduler()
         return task
 
     def run_tiles(self, arguments: list[Argument], box: Box, device: int, tiling: Sequence[Any]) -> FlowTask:
@@ -57,10 +57,10 @@ class Body:
         self, kernel: Kernel, arguments: list[Argument], more: Sequence[Any], shape: dict[str, Any], device: Any
     ) -> FlowTask:
         options = {"name": self.name, **shape, **({} if device is None else {"device": device})}
-        track, args = self.scope.track, (*bodies.values(arguments), *more, *self._tokens)
-        if (task := plain_task(track, kernel, args, options)) is None:
-            return Call(track, kernel, args, options).add()
-        track.add(task)
+        task_buffer, args = self.scope.task_buffer, (*bodies.values(arguments), *more, *self._tokens)
+        if (task := plain_task(task_buffer, kernel, args, options)) is None:
+            return TaskBuilder(task_buffer, kernel, args, options).add()
+        task_buffer.add(task)
         return task
 
 

@@ -33,11 +33,11 @@ def spread(body: Body, box: Box, devices: tuple[int, ...], partition: Any, tile:
     parts = []
     for number, device in enumerate(devices):
         meaning = f"{body.name} used a row outside its own tile and its halo of {tiling.halo}"
-        alarm = body.scope.root.helper((meaning, number), "an alarm", 1, "int32")
-        body.scope.track.journal.alarms[alarm] = meaning
+        error_flag = body.scope.root.helper((meaning, number), "an alarm", 1, "int32")
+        body.scope.task_buffer.failure_tracker.error_flags[error_flag] = meaning
         own = [_on_device(each, number, device, cut) for each in body.arguments]
         own_box = ((0, tiling.tiles * tiling.tile), *box[1:])
-        own_tiling = (rows, tiling.tile, tiling.halo, len(devices), number, *box[0], write(alarm))
+        own_tiling = (rows, tiling.tile, tiling.halo, len(devices), number, *box[0], write(error_flag))
         parts.append(body.run_tiles(own, own_box, device, own_tiling))
     for data in written:
         data._shards.is_whole_stale = data._shards.are_halos_stale = True
@@ -84,7 +84,7 @@ def _cut_up(data: Logical, tiling: Tiling) -> None:
         data._make_whole()
         data._shards = Shards(data, tiling)
         data._changed_state()
-        data._track.sharded.add(data)
+        data._task_buffer.sharded.add(data)
         if data._is_written:
             data._shards.scatter()
 

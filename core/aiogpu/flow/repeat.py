@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from aiogpu.errors import ArgumentError, DependencyError
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.task import FlowTask
-from aiogpu.flow.track import Track
+from aiogpu.flow.task_buffer import TaskBuffer
 from aiogpu.graphs.graph import MOST_STEPS
 from aiogpu.ordering import READ
 
@@ -22,95 +22,97 @@ class Loop:
 
 
 @contextlib.asynccontextmanager
-async def repeating(track: Track, times: int | None, until: Logical | None, every: int) -> AsyncIterator[Loop]:
-    is_inner = track.is_recording
+async def repeating(
+    task_buffer: TaskBuffer, times: int | None, until: Logical | None, every: int
+) -> AsyncIterator[Loop]:
+    is_inner = task_buffer.is_recording
     if is_inner and until is not None:
         raise ArgumentError("a repeat inside another takes only a count")
-    _unshard(track)
+    _unshard(task_buffer)
     if not is_inner:
-        await track.drain()
-    loop, written = Loop(), len(track.first_written)
+        await task_buffer.drain()
+    loop, written = Loop(), len(task_buffer.first_written)
     try:
-        with track.recording() as body:
+        with task_buffer.recording() as body:
             yield loop
-            _unshard(track)
+            _unshard(task_buffer)
         if until is not None and times is None and not _writes(body, until):
             raise ArgumentError(f"the body of the repeat has no task that could change {until!r}")
         if is_inner:
-            _unroll(track, body, loop, times or 0)
+            _unroll(task_buffer, body, loop, times or 0)
         else:
-            await _iterate(track, body, loop, math.inf if times is None else times, until, every)
+            await _iterate(task_buffer, body, loop, math.inf if times is None else times, until, every)
     finally:
         if not loop.rounds:
-            _undo(track, written)
+            _undo(task_buffer, written)
         if not is_inner:
-            track.first_written.clear()
+            task_buffer.first_written.clear()
 
 
 def _writes(body: list[FlowTask], target: Logical) -> bool:
     return any(data is target and mode != READ for task in body for data, mode in task.accesses)
 
 
-def _unroll(track: Track, body: list[FlowTask], loop: Loop, times: int) -> None:
+def _unroll(task_buffer: TaskBuffer, body: list[FlowTask], loop: Loop, times: int) -> None:
     if len(body) * times > MOST_STEPS:
         raise ArgumentError(f"a repeat inside another is unrolled, so it can run at most {MOST_STEPS:,} tasks")
-    track.pending += body * times
+    task_buffer.pending += body * times
     loop.rounds = times
 
 
 async def _iterate(
-    track: Track, body: list[FlowTask], loop: Loop, most: float, until: Logical | None, every: int
+    task_buffer: TaskBuffer, body: list[FlowTask], loop: Loop, most: float, until: Logical | None, every: int
 ) -> None:
     tasks = set(body)
     try:
         while loop.rounds < most:
             rounds = int(most if until is None else min(every, most - loop.rounds))
-            if not body or track.sender.send_loop(body, rounds):
+            if not body or task_buffer.sender.send_loop(body, rounds):
                 loop.rounds += rounds
             else:
-                await _run_by_rounds(track, body, loop, rounds)
+                await _run_by_rounds(task_buffer, body, loop, rounds)
             is_over = until is not None and (await until.get()).any()
-            if track.journal.has_failure_among(tasks):
-                return _abandon(track, body)
+            if task_buffer.failure_tracker.has_failure_among(tasks):
+                return _abandon(task_buffer, body)
             if is_over:
                 break
     except Exception:
-        _abandon(track, body)
+        _abandon(task_buffer, body)
         raise
     return None
 
 
-async def _run_by_rounds(track: Track, body: list[FlowTask], loop: Loop, rounds: int) -> None:
+async def _run_by_rounds(task_buffer: TaskBuffer, body: list[FlowTask], loop: Loop, rounds: int) -> None:
     tasks = set(body)
     for _ in range(rounds):
-        track.sender.send(body)
+        task_buffer.sender.send(body)
         loop.rounds += 1
-        await track.sender.drain()
+        await task_buffer.sender.drain()
         await asyncio.sleep(0)
-        while len(track.journal.running) > _JOBS_AHEAD:
-            await asyncio.wait([next(iter(track.journal.running))])
-        if track.journal.has_failure_among(tasks):
+        while len(task_buffer.failure_tracker.running) > _JOBS_AHEAD:
+            await asyncio.wait([next(iter(task_buffer.failure_tracker.running))])
+        if task_buffer.failure_tracker.has_failure_among(tasks):
             return
 
 
-def _abandon(track: Track, body: list[FlowTask]) -> None:
+def _abandon(task_buffer: TaskBuffer, body: list[FlowTask]) -> None:
     """Rounds are missing, so all that the body writes is wrong, even where no task has failed."""
     accesses = dict.fromkeys(access for task in body for access in task.accesses)
     job: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     job.set_exception(DependencyError("a repeat stopped early, because a task had failed"))
-    track.account_for("the rest of a repeat", [*accesses], job)
+    task_buffer.account_for("the rest of a repeat", [*accesses], job)
 
 
-def _unshard(track: Track) -> None:
+def _unshard(task_buffer: TaskBuffer) -> None:
     """Each round must find the data as the first did."""
-    for data in list(track.sharded):
+    for data in list(task_buffer.sharded):
         data._make_whole()
 
 
-def _undo(track: Track, written: int) -> None:
+def _undo(task_buffer: TaskBuffer, written: int) -> None:
     """The body never ran, so what recording it has noted is not true."""
-    for data in track.sharded:
+    for data in task_buffer.sharded:
         data._shards = None
-    track.sharded.clear()
-    for data in track.first_written[written:]:
+    task_buffer.sharded.clear()
+    for data in task_buffer.first_written[written:]:
         data._is_written, data._is_ready = False, None

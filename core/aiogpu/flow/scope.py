@@ -11,12 +11,12 @@ from aiogpu.arguments import Layout, ShapeLike, check_dtype, holds_only_numbers,
 from aiogpu.errors import ArgumentError
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.runner import Stored
-from aiogpu.flow.track import Track
+from aiogpu.flow.task_buffer import TaskBuffer
 from aiogpu.kernels.values import show
-from aiogpu.memory import borrowing
+from aiogpu.memory import readonly_guard
+from aiogpu.memory.array_interop import GpuArray, is_tensor
 from aiogpu.memory.data import as_array
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import GpuArray, is_tensor
 from aiogpu.memory.guards import Watch, current, host_arrays
 from aiogpu.memory.operands import HostArray
 from aiogpu.ordering import READ, WRITE, Region, Regions
@@ -34,8 +34,8 @@ class _Claim:
 
 
 class Scope:
-    def __init__(self, track: Track, parent: "Scope | None") -> None:
-        self.track = track
+    def __init__(self, task_buffer: TaskBuffer, parent: "Scope | None") -> None:
+        self.task_buffer = task_buffer
         self.root: Scope = parent.root if parent else self
         self._made: list[Logical] = []
         self._arrays: dict[Logical, NDArray[Any]] = {}  # to write back to
@@ -82,7 +82,7 @@ class Scope:
 
     def adopt(self, given: Any, dtype: DTypeLike | None, name: str | None) -> Logical:
         if isinstance(given, Logical):
-            given._admit(self.track, 0, "flow.data")
+            given._admit(self.task_buffer, 0, "flow.data")
             return given
         name = self._name(name)
         if not isinstance(given, np.ndarray) and isinstance(given, Stored):
@@ -91,12 +91,14 @@ class Scope:
         check_dtype(array.dtype)
         operand = DeviceArray(array, READ) if isinstance(array, GpuArray) else HostArray(array, READ)
         form, claim = Layout(array.shape, array.dtype, operand.nbytes), _Claim((operand.lies_as(), array.dtype))
-        if (rival := self._rival(operand)) is not None:
-            if (rival.lies_as, rival.data.shape) != (claim.lies_as, form.shape):
-                raise ArgumentError(f"the array for {name} overlaps that of {rival.data.name}; pass a copy")
-            if rival.watch is not None and rival.watch.was_changed():
-                raise ArgumentError(f"the array of {rival.data!r} was written after flow.data took it; pass a copy")
-            return rival.data
+        if (conflicting_claim := self._conflicting_claim(operand)) is not None:
+            if (conflicting_claim.lies_as, conflicting_claim.data.shape) != (claim.lies_as, form.shape):
+                raise ArgumentError(f"the array for {name} overlaps that of {conflicting_claim.data.name}; pass a copy")
+            if conflicting_claim.watch is not None and conflicting_claim.watch.was_changed():
+                raise ArgumentError(
+                    f"the array of {conflicting_claim.data!r} was written after flow.data took it; pass a copy"
+                )
+            return conflicting_claim.data
         if isinstance(array, GpuArray):
             claim.data = data = self._lend(name, form, given)
             data._is_own = data._is_stored = False
@@ -120,27 +122,29 @@ class Scope:
             for item in () if holds_only_numbers(items) else items:
                 self.refuse_claimed(item, user)
         for array in host_arrays([given]):
-            if (rival := self._rival(HostArray(array, READ))) is not None and rival.data._is_stored:
-                raise ArgumentError(f"{user} takes the array behind {rival.data!r}; pass that data instead")
+            if (
+                conflicting_claim := self._conflicting_claim(HostArray(array, READ))
+            ) is not None and conflicting_claim.data._is_stored:
+                raise ArgumentError(f"{user} takes the array behind {conflicting_claim.data!r}; pass that data instead")
 
-    def _rival(self, operand: HostArray | DeviceArray) -> _Claim | None:
+    def _conflicting_claim(self, operand: HostArray | DeviceArray) -> _Claim | None:
         regions = self._regions.overlapping(operand.extent()) if operand.nbytes else []
         return regions[0].history.writer if regions else None
 
     def _adopt_stored(self, given: Stored, name: str) -> Logical:
         """Jobs outside an eager flow may use it too, so its tasks are never held back."""
         self._by_value[id(given)] = data = self._lend(name, Layout(given.shape, given.dtype, given.nbytes), given)
-        data._is_own = self.track.deferred
+        data._is_own = self.task_buffer.deferred
         return data
 
     def _upload(self, name: str, form: Layout, array: NDArray[Any]) -> Logical:
         data = self._zeros(name, form)
-        data._is_writable = borrowing.writable(array) is not None
-        self.track.transfer(f"the upload of {name}", data, WRITE, data._value.set(array))
+        data._is_writable = readonly_guard.writable(array) is not None
+        self.task_buffer.transfer(f"the upload of {name}", data, WRITE, data._value.set(array))
         return data
 
     def _zeros(self, name: str, form: Layout) -> Logical:
-        self._made.append(Logical(self, name, form, self.track.scheduler.zeros(form.shape, form.dtype)))
+        self._made.append(Logical(self, name, form, self.task_buffer.scheduler.zeros(form.shape, form.dtype)))
         return self._made[-1]
 
     def _lend(self, name: str, form: Layout, value: Any) -> Logical:
@@ -156,7 +160,7 @@ class Scope:
 
     def gather(self) -> None:
         """Brings together what is spread over devices, wherever the caller will see it."""
-        for data in list(self.track.sharded):
+        for data in list(self.task_buffer.sharded):
             if data._scope.is_lent(data):  # The caller may then change it, so the pieces cannot be used again.
                 data._make_whole()
             elif data._shards is not None and data in self._arrays:
@@ -169,35 +173,39 @@ class Scope:
 
     async def write_back(self) -> list[Logical]:
         """Returns the data that a failure kept from it."""
-        spoiled, changed = self.track.journal.spoiled(), self.changed
-        sound, room = [data for data in changed if data not in spoiled], self.track.sender.room
+        tainted, changed = self.task_buffer.failure_tracker.tainted(), self.changed
+        sound, room = [data for data in changed if data not in tainted], self.task_buffer.sender.room
         for first in range(0, len(sound), room):
             await asyncio.gather(*map(self._write_back, sound[first : first + room]), return_exceptions=True)
-        return [data for data in changed if data in spoiled]
+        return [data for data in changed if data in tainted]
 
     def _write_back(self, data: Logical) -> asyncio.Future[Any]:
         name, array = f"the write-back of {data.name}", HostArray(self._arrays[data], READ)
-        if (claim := self._rival(array)) is not None and claim.watch is not None and claim.watch.was_changed():
+        if (
+            (claim := self._conflicting_claim(array)) is not None
+            and claim.watch is not None
+            and claim.watch.was_changed()
+        ):
             refusal = asyncio.get_running_loop().create_future()
             refusal.set_exception(
                 ArgumentError(f"both the flow and its caller wrote the array of {data!r}; pass a copy")
             )
-            return self.track.transfer(name, data, READ, refusal)
+            return self.task_buffer.transfer(name, data, READ, refusal)
         if data in self._tensors:
             current.guards.raise_version(self._tensors[data], array.extent())
-        return self.track.transfer(name, data, READ, data._value.get(out=array.array))
+        return self.task_buffer.transfer(name, data, READ, data._value.get(out=array.array))
 
     def close(self) -> None:
         for claim in self._claims:
             self._regions.leave(claim.region)
             if claim.watch is not None:
                 claim.watch.close()
-        self.track.expect_nothing()
+        self.task_buffer.expect_nothing()
         for data in self._made:
             data._value.free()
         for data in (*self._made, *self._lent):
             self._by_value.pop(id(data._value), None)
-            self.track.sharded.discard(data)
+            self.task_buffer.sharded.discard(data)
             data._value = data._is_ready = data._shards = None
         self._made, self._arrays, self._lent, self._helpers, self._claims = [], {}, {}, {}, []
         self._tensors = {}

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from aiogpu.errors import DependencyError
 from aiogpu.flow.epochs import Epochs
-from aiogpu.flow.journal import Journal, inputs_of
+from aiogpu.flow.failure_tracker import FailureTracker, inputs_of
 from aiogpu.flow.planner import Planner
 from aiogpu.flow.runner import Local, Runner, least_memory
 from aiogpu.flow.task import FlowTask
@@ -31,7 +31,7 @@ _BRIEF_REST, _BRIEF_RESTS = 0.005, 8
 
 
 class Sender:
-    def __init__(self, scheduler: Runner, journal: Journal) -> None:
+    def __init__(self, scheduler: Runner, failure_tracker: FailureTracker) -> None:
         self.local = scheduler if isinstance(scheduler, Local) else None
         self.gate: asyncio.Future[None] | None = None  # that every job must follow
         self.seconds = 0.0
@@ -43,7 +43,7 @@ class Sender:
         self._compiles: list[asyncio.Task[bool]] = []  # that a plan waits for
         limit = self._dispatcher.max_pending or sys.maxsize
         self.room = limit if self.local else -(-limit // 2)  # for pending jobs; a server has other clients too
-        self._journal = journal
+        self._failure_tracker = failure_tracker
         self._epochs = Epochs(lambda: least_memory(scheduler) // 2)
         self._planner = Planner(scheduler)
         self._outbox: deque[Iterator[None]] = deque()  # Each yields wherever it can pause.
@@ -55,11 +55,11 @@ class Sender:
 
     def send(self, tasks: list[FlowTask]) -> None:
         """In the order given."""
-        self._post(self._in_order(tasks))
+        self._enqueue(self._in_order(tasks))
 
     def send_epoch(self, tasks: list[FlowTask]) -> None:
         """As graphs if they have come before, and otherwise as planned."""
-        self._post(self._by_windows(tasks))
+        self._enqueue(self._by_windows(tasks))
 
     def send_loop(self, tasks: list[FlowTask], times: int) -> bool:
         """As one graph, if they can be. Nothing else may be waiting to be sent."""
@@ -74,7 +74,7 @@ class Sender:
                 begun.set_result(_outcome_of(begin))
             yield
 
-        self._post(call())
+        self._enqueue(call())
         return begun
 
     async def drain(self) -> None:
@@ -91,7 +91,7 @@ class Sender:
         self._epochs.clear()
         self._alone.clear()
 
-    def _post(self, delivery: Iterator[None]) -> None:
+    def _enqueue(self, delivery: Iterator[None]) -> None:
         self._outbox.append(delivery)
         self._work(_SLICE)
 
@@ -117,7 +117,7 @@ class Sender:
                 asyncio.get_running_loop().call_soon(self._resume)
 
     def _is_resting(self) -> bool:
-        if self._dispatcher.ledger.pending >= self.room:
+        if self._dispatcher.task_graph.pending >= self.room:
             return True
         if self._compiles and not all(each.done() for each in self._compiles):
             return True
@@ -166,18 +166,18 @@ class Sender:
 
     def _send_chain(self, tasks: list[FlowTask], first: int) -> int:
         """Says how many tasks it took."""
-        if self.local is None or first + 1 >= len(tasks) or self._journal.failures or self._is_gated():
+        if self.local is None or first + 1 >= len(tasks) or self._failure_tracker.failures or self._is_gated():
             return 0
         window = tasks[first : first + LONGEST_CHAIN]
         if (chain := self.local._submit_chain(_steps(window))) is None:
             return 0
         job, count = chain
-        self._journal.record(window[:count], 1, job)
+        self._failure_tracker.record(window[:count], 1, job)
         return count
 
     def _send_one(self, task: FlowTask, device: int | None) -> int:
         options = task.options if device is None else {**task.options, "device": device}
-        self._journal.record([task], 1, job := _outcome_of(functools.partial(self._submit, task, options)))
+        self._failure_tracker.record([task], 1, job := _outcome_of(functools.partial(self._submit, task, options)))
         if task.is_plain and self.local is not None and not self._is_gated():
             self._note_alone(id(task.options), job)
         return 1
@@ -194,7 +194,7 @@ class Sender:
 
     def _submit(self, task: FlowTask, options: dict[str, Any]) -> Job:
         # The scheduler lets readers run once a failure has been seen. In a flow, the data stays wrong.
-        if self._journal.failures and (cause := self._journal.harm_to(inputs_of([task]))):
+        if self._failure_tracker.failures and (cause := self._failure_tracker.taint_of(inputs_of([task]))):
             error = DependencyError(f"{task!r} needed the output of a task that failed: {cause}")
             error.__cause__ = cause
             if not any(mode != READ and data._scope.is_lent(data) for data, mode in task.accesses):
@@ -208,11 +208,13 @@ class Sender:
 
     def _replay(self, tasks: list[FlowTask], times: int, *, will_repeat: bool) -> bool:
         graph = self._epochs.graph_for(tasks, will_repeat=will_repeat)
-        if graph is None or (self._journal.failures and self._journal.harm_to(inputs_of(tasks))):
+        if graph is None or (self._failure_tracker.failures and self._failure_tracker.taint_of(inputs_of(tasks))):
             return False
         device = tasks[0].options.get("device")
         options = self._gated({} if device is None else {"device": device})
-        self._journal.record(tasks, times, _outcome_of(lambda: self._scheduler.replay(graph, times=times, **options)))
+        self._failure_tracker.record(
+            tasks, times, _outcome_of(lambda: self._scheduler.replay(graph, times=times, **options))
+        )
         self.replays += 1
         return True
 

@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from aiogpu.arguments import Access, read, rw, write
-from aiogpu.flow.calls import Call
+from aiogpu.flow.calls import TaskBuilder
 from aiogpu.flow.logical import Logical
 from aiogpu.flow.task import FlowTask
 from aiogpu.kernels.kernel import Kernel
@@ -93,7 +93,7 @@ class Shards:
             "device": self.tiling.devices[number],
             "name": f"{name} {self._data.name}",
         }
-        Call(self._data._track, _move_rows(), (target, read(source), *extents), options).add()
+        TaskBuilder(self._data._task_buffer, _move_rows(), (target, read(source), *extents), options).add()
 
 
 @functools.cache
@@ -104,7 +104,7 @@ def _move_rows() -> Kernel:
 def copy(name: str, target: Logical, source: Logical) -> FlowTask:
     one_row = (target.nbytes, 1, 1, 0, 0, 1, 0, 0, 1)
     options = {"threads": _threads(target.nbytes), "name": name}
-    return Call(target._track, _move_rows(), (write(target), read(source), *one_row), options).add()
+    return TaskBuilder(target._task_buffer, _move_rows(), (write(target), read(source), *one_row), options).add()
 
 
 def _threads(nbytes: int) -> int:

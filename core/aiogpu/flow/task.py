@@ -16,7 +16,7 @@ from aiogpu.pytorch import Modes
 
 if TYPE_CHECKING:
     from aiogpu.flow.logical import Logical
-    from aiogpu.flow.track import Track
+    from aiogpu.flow.task_buffer import TaskBuffer
 
 INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))  # values that nothing can change
 
@@ -24,14 +24,14 @@ INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))  # va
 class FlowTask:
     """What a flow's calls return. To await it sends it, if it is deferred, and gives the result of its job."""
 
-    __slots__ = ("accesses", "call", "is_plain", "job", "modes", "options", "place", "track", "values", "work")
+    __slots__ = ("accesses", "call", "is_plain", "job", "modes", "options", "place", "task_buffer", "values", "work")
 
     place: int  # of its job, in the journal
     modes: Modes  # PyTorch's, when it was asked for; only a function has them
 
     def __init__(
         self,
-        track: "Track",
+        task_buffer: "TaskBuffer",
         work: Any,
         values: list[Any],
         options: dict[str, Any],
@@ -39,7 +39,7 @@ class FlowTask:
         is_plain: bool,
         call: object = None,
     ) -> None:
-        self.track = track
+        self.task_buffer = task_buffer
         self.work = work
         self.values = values  # the arguments of its job; those of a plain task have no wrappers
         self.options = options
@@ -55,7 +55,7 @@ class FlowTask:
         return self._result().__await__()
 
     async def _result(self) -> Any:
-        await self.track.drain()
+        await self.task_buffer.drain()
         if self.job is None:
             raise ClosedError(f"{self!r} did not run")
         result = await asyncio.shield(self.job)
@@ -72,15 +72,15 @@ class FlowTask:
 
     def outline(self) -> "FlowTask":
         """Its name and its data, which keep none of the caller's objects alive."""
-        return FlowTask(self.track, None, [], {"name": self.name}, self.accesses, False)
+        return FlowTask(self.task_buffer, None, [], {"name": self.name}, self.accesses, False)
 
     def arguments(self) -> list[Any]:
         """Its values, wrapped wherever the mode that its kernel's text would give makes a difference."""
         if not self.is_plain:
             return self.values
-        journal, modes = self.track.journal, dict[int, int]()
+        failure_tracker, modes = self.task_buffer.failure_tracker, dict[int, int]()
         for data, mode in self.accesses:
-            if mode == WRITE and data not in journal.alarms and self not in journal.overwriters:
+            if mode == WRITE and data not in failure_tracker.error_flags and self not in failure_tracker.overwriters:
                 mode = READ_WRITE  # It fails with an earlier writer, which spoils the data all the same.
             modes[id(data._value)] = modes.get(id(data._value), 0) | mode
         return [
@@ -97,7 +97,7 @@ class Compound(FlowTask):
     __slots__ = ("_parts",)
 
     def __init__(self, name: str, parts: list[FlowTask]) -> None:
-        super().__init__(parts[0].track, None, [], {"name": name}, [], False)
+        super().__init__(parts[0].task_buffer, None, [], {"name": name}, [], False)
         self._parts = parts
 
     @property
@@ -106,12 +106,12 @@ class Compound(FlowTask):
 
     async def _result(self) -> Any:
         results = [await part for part in self._parts]
-        journal = self.track.journal
-        if any(data in journal.alarms for part in self._parts for data, _ in part.accesses):
-            await journal.hear_alarms()
+        failure_tracker = self.task_buffer.failure_tracker
+        if any(data in failure_tracker.error_flags for part in self._parts for data, _ in part.accesses):
+            await failure_tracker.check_error_flags()
         for part in self._parts:
-            if part.place in journal.failures:
-                raise journal.failures[part.place]
+            if part.place in failure_tracker.failures:
+                raise failure_tracker.failures[part.place]
         return results[-1]
 
 

@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Layout
 from aiogpu.graphs.graph import Port
-from aiogpu.graphs.tenancy import Tenancy
+from aiogpu.graphs.persistent_launch import PersistentLaunch
 from aiogpu.kernels.signature import Address
-from aiogpu.memory.loan import Loan
+from aiogpu.memory.guarded_inputs import GuardedInputs
 from aiogpu.memory.transfers import copy_on_host
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
 
-Turn = Callable[[Callable[[Tenancy], Awaitable[Any]]], Awaitable[Any]]
+Turn = Callable[[Callable[[PersistentLaunch], Awaitable[Any]]], Awaitable[Any]]
 
 
 class Buffer:
@@ -38,32 +38,32 @@ class Buffer:
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
         """Takes the values as they are now."""
-        return self._set(Loan(self._dispatcher, [self._port.check(values)]))
+        return self._set(GuardedInputs(self._dispatcher, [self._port.check(values)]))
 
-    async def _set(self, loan: Loan) -> None:
-        async def store(tenancy: Tenancy) -> None:
-            (array,) = await loan.read()
-            staged = await _stage(tenancy, self._port)
+    async def _set(self, guarded_inputs: GuardedInputs) -> None:
+        async def store(persistent_launch: PersistentLaunch) -> None:
+            (array,) = await guarded_inputs.read()
+            staged = await _stage(persistent_launch, self._port)
             await copy_on_host(self._dispatcher, staged, array)
-            loan.end_read()
-            await tenancy.copy([(self.device_address, staged.ctypes.data, staged.nbytes)], staged)
+            guarded_inputs.end_read()
+            await persistent_launch.copy([(self.device_address, staged.ctypes.data, staged.nbytes)], staged)
 
-        with loan:
+        with guarded_inputs:
             await self._in_turn(store)
 
 
-async def fetch(tenancy: Tenancy, addresses: Mapping[Port, int]) -> list[NDArray[Any]]:
+async def fetch(persistent_launch: PersistentLaunch, addresses: Mapping[Port, int]) -> list[NDArray[Any]]:
     """Their values at one moment."""
-    staged = [await _stage(tenancy, port) for port in addresses]
+    staged = [await _stage(persistent_launch, port) for port in addresses]
     pairs = zip(staged, addresses.values(), strict=True)
-    await tenancy.copy([(array.ctypes.data, address, array.nbytes) for array, address in pairs], staged)
+    await persistent_launch.copy([(array.ctypes.data, address, array.nbytes) for array, address in pairs], staged)
     fetched = [np.empty_like(array) for array in staged]
     for target, source in zip(fetched, staged, strict=True):
-        await copy_on_host(tenancy.device.dispatcher, target, source)
+        await copy_on_host(persistent_launch.device.dispatcher, target, source)
     return fetched
 
 
-async def _stage(tenancy: Tenancy, port: Port) -> NDArray[Any]:
-    return await tenancy.device.dispatcher.pinned.pinned_array(
-        Layout(port.shape, port.dtype, port.nbytes), tenancy.device
+async def _stage(persistent_launch: PersistentLaunch, port: Port) -> NDArray[Any]:
+    return await persistent_launch.device.dispatcher.pinned.pinned_array(
+        Layout(port.shape, port.dtype, port.nbytes), persistent_launch.device
     )

@@ -16,18 +16,18 @@ from aiogpu.arguments import layout, seconds
 from aiogpu.backends.interface import Geometry, GraphBuilder, Queue
 from aiogpu.errors import ArgumentError
 from aiogpu.graphs import nodes, signals
-from aiogpu.graphs.blueprint import Blueprint, Operation, Slot, blaming, lay_out, written_constant
+from aiogpu.graphs.codegen import own_headers, row
+from aiogpu.graphs.compiled_graph import CompiledGraph, Operation, Slot, blaming, lay_out, written_constant
 from aiogpu.graphs.fusion import Unfusable, fuse
-from aiogpu.graphs.wrapping import own_headers, row
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.units import own_file
 from aiogpu.kernels.values import show
 from aiogpu.memory import transfers
+from aiogpu.memory.array_interop import GpuArray
 from aiogpu.memory.data import Data
-from aiogpu.memory.foreign import GpuArray
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ, WRITE
-from aiogpu.streams import errands
+from aiogpu.streams import small_copies
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -38,13 +38,13 @@ _STATE_SIZE = 64
 _ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1))
 
 
-class Terms(NamedTuple):
+class ResidentOptions(NamedTuple):
     lifetime: float | None
     lease: float | None
     engine: str | None
 
     @classmethod
-    def of(cls, lifetime: object, lease: object, engine: Any) -> "Terms":
+    def of(cls, lifetime: object, lease: object, engine: Any) -> "ResidentOptions":
         if engine not in (None, "while", "fused"):
             raise ArgumentError(f'engine must be "while", "fused" or None, got {show(engine)}')
         return cls(_duration("lifetime", lifetime), _duration("lease", lease), engine)
@@ -69,14 +69,14 @@ class DeviceRange(NamedTuple):
     owner: object
 
 
-class _Duty(enum.IntFlag):
+class _LoopAction(enum.IntFlag):
     START = 1
     PUBLISH = 2
     WAIT = 4
     LOOK = 8
 
 
-class Premises:
+class ResidentMemory:
     """A resident's memory. The host sees inputs and outputs in pinned arrays.
 
     The workload uses those directly if each is small and one plain kernel passes over it. Otherwise it has copies on
@@ -85,12 +85,12 @@ class Premises:
 
     words: NDArray[Any]
 
-    def __init__(self, device: "Device", blueprint: Blueprint) -> None:
+    def __init__(self, device: "Device", compiled_graph: CompiledGraph) -> None:
         self.device = device
-        self.workload, self.handler = blueprint.programs
+        self.workload, self.handler = compiled_graph.programs
         self.arrays: dict[Slot, NDArray[Any]] = {}
         self.blocks: list[Block] = []
-        self._blueprint = blueprint
+        self._compiled_graph = compiled_graph
         self._state = Slot(np.zeros(_STATE_SIZE, np.uint8))
         self._inner: dict[Slot, int] = {}
 
@@ -101,26 +101,30 @@ class Premises:
             return int(self.words.ctypes.data) + 8 * signals.BY_NAME[slot.source.name]  # type: ignore[union-attr]
         return self._inner[slot]
 
-    async def furnish(self, task: "Task") -> None:
-        device, blueprint, pinned = self.device, self._blueprint, self.device.dispatcher.pinned
+    async def allocate(self, task: "Task") -> None:
+        device, compiled_graph, pinned = self.device, self._compiled_graph, self.device.dispatcher.pinned
         for operation in (*self.workload, *self.handler):
             for position, value in enumerate(operation.values):
                 if type(value) is Slot and isinstance(value.source, Data) and operation.modes[position] != READ:
                     with blaming(operation):
                         raise written_constant(position)
         self.words = await pinned.pinned_array(layout(signals.WORDS, "uint64"), device)
-        for slot in (*blueprint.ports_of("input").values(), *blueprint.ports_of("output").values()):
+        for slot in (*compiled_graph.ports_of("input").values(), *compiled_graph.ports_of("output").values()):
             self.arrays[slot] = await pinned.pinned_array(slot.layout, device)
         hosts = self._route_ports()
-        copied = [slot for slot in blueprint.slots if isinstance(slot.source, Data | GpuArray)]
+        copied = [slot for slot in compiled_graph.slots if isinstance(slot.source, Data | GpuArray)]
         placed = {*copied, *hosts}
-        own = [slot for slot in blueprint.slots if slot not in placed and not slot.pages and not slot.is_port("signal")]
+        own = [
+            slot
+            for slot in compiled_graph.slots
+            if slot not in placed and not slot.pages and not slot.is_port("signal")
+        ]
         offsets, size = lay_out([self._state, *own])
         data = [slot.source for slot in copied if isinstance(slot.source, Data)]
         self.blocks = await device.memory.reserve(task, data, [size, *(slot.nbytes for slot in copied)])
         arena, *blocks = self.blocks
         self._inner = {slot: arena.address + offset for slot, offset in offsets.items()} | hosts
-        await errands.run(device, errands.zero, arena.address, size, arena)
+        await small_copies.run(device, small_copies.zero, arena.address, size, arena)
         for slot in own:
             if slot.initial is not None:
                 await transfers.upload(device, self._inner[slot], slot.initial, arena, task)
@@ -131,7 +135,7 @@ class Premises:
     def memory(self) -> list[NDArray[Any] | DeviceRange]:
         """All its arrays. Two residents of one graph list theirs in the same order."""
         hosts = {array.ctypes.data for array in self.arrays.values()}
-        slots = (slot for slot in self._blueprint.slots if slot in self._inner and slot.nbytes)
+        slots = (slot for slot in self._compiled_graph.slots if slot in self._inner and slot.nbytes)
         ranges = (DeviceRange(self.device, self._inner[slot], slot.nbytes, self) for slot in slots)
         return [*self.arrays.values(), *(each for each in ranges if each.address not in hosts)]
 
@@ -192,24 +196,24 @@ class Premises:
 
     async def _build_loop(self) -> Callable[[Queue], None]:
         device, operations = self.device, [*self.handler, *self.workload]
-        driver = await asyncio.shield(device.library.load(_loop_kernel()))
+        driver = await asyncio.shield(device.module_cache.load(_loop_kernel()))
         await nodes.wrap_fed_kernels(operations, device)
 
         def turn(
-            builder: GraphBuilder, duty: _Duty, after: Sequence[object], loop: int, branch: int = 0
+            builder: GraphBuilder, action: _LoopAction, after: Sequence[object], loop: int, branch: int = 0
         ) -> list[object]:
-            values = (self.words.ctypes.data, self._inner[self._state], duty, loop, branch)
+            values = (self.words.ctypes.data, self._inner[self._state], action, loop, branch)
             return [builder.launch(driver.entries.plain, _ONE_THREAD, driver.program.signature.pack(*values), after)]
 
         def fill(outer: GraphBuilder) -> None:
             loop = outer.condition()
-            first = turn(outer, _Duty.START if self.handler else _Duty.START | _Duty.WAIT, [], loop)
+            first = turn(outer, _LoopAction.START if self.handler else _LoopAction.START | _LoopAction.WAIT, [], loop)
             body = outer.conditional(loop, first, repeats=True)
             if self.handler:
                 branch, handled = body.condition(), nodes.add(body, device, self.handler, self.address, [])
-                body = body.conditional(branch, turn(body, _Duty.LOOK, handled, loop, branch), repeats=False)
+                body = body.conditional(branch, turn(body, _LoopAction.LOOK, handled, loop, branch), repeats=False)
             worked = nodes.add(body, device, self.workload, self.address, [])
-            turn(body, _Duty.PUBLISH if self.handler else _Duty.PUBLISH | _Duty.WAIT, worked, loop)
+            turn(body, _LoopAction.PUBLISH if self.handler else _LoopAction.PUBLISH | _LoopAction.WAIT, worked, loop)
 
         return functools.partial(_run, await nodes.build(device, operations, fill), driver)
 
@@ -220,7 +224,7 @@ def _run(executable: object, _driver: object, queue: Queue) -> None:
 
 def _is_heavy(operation: Operation) -> bool:
     """Whether it may cross the bus many times for one element."""
-    return operation.launcher is None or operation.launcher.loaded.program.traits.uses_atomics
+    return operation.loaded_kernel is None or operation.loaded_kernel.loaded.program.traits.uses_atomics
 
 
 @functools.cache

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from aiogpu.backends.interface import Geometry, SourceError, Toolchain
 from aiogpu.errors import CompileError
-from aiogpu.graphs.blueprint import Operation, is_function, launcher_of, order
-from aiogpu.graphs.wrapping import Wrapping
-from aiogpu.kernels.library import Loaded
+from aiogpu.graphs.codegen import FusedUnit
+from aiogpu.graphs.compiled_graph import Operation, is_function, loaded_kernel_of, order
+from aiogpu.kernels.module_cache import LoadedProgram
 from aiogpu.kernels.program import obeys_position_macros
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Unfusable(Exception):
 
 
 class Fused(NamedTuple):
-    loaded: Loaded
+    loaded: LoadedProgram
     geometry: Geometry
     operations: list[Operation]  # in the order of their rows
 
@@ -42,40 +42,40 @@ async def _fuse(device: "Device", handler: Sequence[Operation], workload: Sequen
     kernels = [operation for operation in (*handler, *workload) if operation.step is not None]
     for operation in kernels:
         check(operation)
-    wrapping = Wrapping([*handler, *workload])
+    fused_unit = FusedUnit([*handler, *workload])
     if not any(operation.step is not None for operation in workload):
         raise Unfusable("it has no kernel")
-    if len(kernels) > _MOST_STEPS or wrapping.size > MOST_TABLE_BYTES:
+    if len(kernels) > _MOST_STEPS or fused_unit.size > MOST_TABLE_BYTES:
         raise Unfusable("its steps have more arguments than one kernel can take")
     repacks = await device.dispatcher.compilers.run(can_repack, kernels, device.backend.toolchain)
     geometry = _repacked_geometry(kernels) if repacks else native_geometry(kernels)
     blocks = math.prod(geometry.grid)
-    _check_room(blocks, min(launcher_of(each).entries.plain.resident_blocks(1, 0) for each in kernels))
+    _check_room(blocks, min(loaded_kernel_of(each).entries.plain.resident_blocks(1, 0) for each in kernels))
 
-    parts = [_sequence(wrapping, part, repacks) for part in (handler, workload)]
-    template = f"aiogpu::persistent<{wrapping.size}"
-    loaded = await load(device, wrapping, template, parts, geometry, kernels if repacks else ())
+    parts = [_sequence(fused_unit, part, repacks) for part in (handler, workload)]
+    template = f"aiogpu::persistent<{fused_unit.size}"
+    loaded = await load(device, fused_unit, template, parts, geometry, kernels if repacks else ())
     return Fused(loaded, geometry._replace(cooperative=blocks > 1), [*handler, *workload])
 
 
 async def load(
     device: "Device",
-    wrapping: Wrapping,
+    fused_unit: FusedUnit,
     template: str,
     parts: Sequence[str],
     geometry: Geometry,
     repacked: Sequence[Operation],
-) -> Loaded:
+) -> LoadedProgram:
     """The template's arguments go on with the numbers of threads and blocks, and then the parts."""
     threads, blocks = math.prod(geometry.block), math.prod(geometry.grid)
     try:
         shapes = set(map(_shape, repacked))
-        program = await wrapping.compile(device, f"{template}, {threads}, {blocks}", parts, shapes=shapes)
+        program = await fused_unit.compile(device, f"{template}, {threads}, {blocks}", parts, shapes=shapes)
     except SourceError as error:
         raise Unfusable(f"its kernels do not compile as one: {error}") from None
     if program.traits.loads_non_coherently:
         raise Unfusable("a kernel loads non-coherently, as __ldg does, and could see the data of an earlier iteration")
-    loaded = await wrapping.install(device, program)
+    loaded = await fused_unit.install(device, program)
     function = loaded.entries.plain
     if function.static_shared_memory + geometry.shared_mem > device.backend.limits.shared_memory:
         raise Unfusable("its kernels need too much shared memory together")
@@ -84,19 +84,19 @@ async def load(
 
 
 def _is_idle(operation: Operation) -> bool:
-    return operation.launcher is not None and not operation.launcher.blocks
+    return operation.loaded_kernel is not None and not operation.loaded_kernel.blocks
 
 
 def check(operation: Operation) -> None:
     if is_function(operation):
         raise Unfusable(f"{operation.label} is a function")
-    launcher = launcher_of(operation)
-    traits = launcher.loaded.program.traits
+    loaded_kernel = loaded_kernel_of(operation)
+    traits = loaded_kernel.loaded.program.traits
     if traits.has_mutable_globals:
         raise Unfusable(f"{operation.label} has __device__ variables, which a fused copy would not share")
-    if launcher.geometry.cooperative:
+    if loaded_kernel.geometry.cooperative:
         raise Unfusable(f"{operation.label} is cooperative")
-    if launcher.prints:
+    if loaded_kernel.prints:
         raise Unfusable(f"{operation.label} prints")
     if traits.may_skip_barrier:
         raise Unfusable(f"a thread of {operation.label} may return ahead of a barrier")
@@ -116,12 +116,12 @@ def can_repack(kernels: Sequence[Operation], toolchain: Toolchain) -> bool:
 
 
 def _has_independent_threads(operation: Operation) -> bool:
-    launcher = launcher_of(operation)
-    geometry = launcher.geometry
+    loaded_kernel = loaded_kernel_of(operation)
+    geometry = loaded_kernel.geometry
     shares = (
-        launcher.loaded.program.traits.synchronizes
+        loaded_kernel.loaded.program.traits.synchronizes
         or geometry.shared_mem
-        or launcher.entries.plain.static_shared_memory
+        or loaded_kernel.entries.plain.static_shared_memory
     )
     is_small = math.prod(geometry.grid + geometry.block) <= _MOST_REPACKED and max(geometry.grid) < 1 << 16
     return is_small and not shares
@@ -129,44 +129,44 @@ def _has_independent_threads(operation: Operation) -> bool:
 
 def _repacked_geometry(kernels: Sequence[Operation]) -> Geometry:
     """One block if that will do, since its barrier is ten times faster than a grid's."""
-    threads = max(math.prod(each.grid + each.block) for each in (launcher_of(each).geometry for each in kernels))
+    threads = max(math.prod(each.grid + each.block) for each in (loaded_kernel_of(each).geometry for each in kernels))
     if threads <= _ONE_BLOCK:
         return Geometry((1, 1, 1), (max(threads + -threads % 32, _REPACKED_BLOCK), 1, 1))
     return Geometry((-(-threads // _REPACKED_BLOCK), 1, 1), (_REPACKED_BLOCK, 1, 1))
 
 
 def native_geometry(kernels: Sequence[Operation]) -> Geometry:
-    geometries = [launcher_of(operation).geometry for operation in kernels]
+    geometries = [loaded_kernel_of(operation).geometry for operation in kernels]
     if len({geometry.block for geometry in geometries}) > 1:
         raise Unfusable("its kernels have blocks of different shapes")
     x, y, z = map(max, zip(*(geometry.grid for geometry in geometries), strict=True))
     for operation, geometry in zip(kernels, geometries, strict=True):
-        if geometry.grid != (x, y, z) and launcher_of(operation).loaded.program.traits.reads_grid_size:
+        if geometry.grid != (x, y, z) and loaded_kernel_of(operation).loaded.program.traits.reads_grid_size:
             raise Unfusable(f"{operation.label} reads gridDim, and another kernel has a larger grid")
     return Geometry((x, y, z), geometries[0].block, max(geometry.shared_mem for geometry in geometries))
 
 
 def _shape(operation: Operation) -> str:
-    grid, block, *_ = launcher_of(operation).geometry
+    grid, block, *_ = loaded_kernel_of(operation).geometry
     return f"::aiogpu::fused::Shape<{', '.join(map(str, grid + block))}>"
 
 
-def placed(wrapping: Wrapping, operation: Operation, repacks: bool) -> str:
+def placed(fused_unit: FusedUnit, operation: Operation, repacks: bool) -> str:
     """As a C++ type that runs it on its share of the threads."""
-    step = wrapping.step(operation)
-    if operation.launcher is None:
+    step = fused_unit.step(operation)
+    if operation.loaded_kernel is None:
         return step
-    extents = _shape(operation) if repacks else ", ".join(map(str, operation.launcher.geometry.grid))
+    extents = _shape(operation) if repacks else ", ".join(map(str, operation.loaded_kernel.geometry.grid))
     return f"aiogpu::fused::{'Repacked' if repacks else 'Native'}<{extents}, {step}>"
 
 
-def _sequence(wrapping: Wrapping, operations: Sequence[Operation], repacks: bool) -> str:
+def _sequence(fused_unit: FusedUnit, operations: Sequence[Operation], repacks: bool) -> str:
     """Each step joins the first stage after all those that it follows."""
     order(operations)
     depths: dict[Operation, int] = {}
     stages: dict[int, list[str]] = {}
     for operation in operations:
         depths[operation] = depth = max((depths[each] + 1 for each in operation.follows), default=0)
-        stages.setdefault(depth, []).append(placed(wrapping, operation, repacks))
+        stages.setdefault(depth, []).append(placed(fused_unit, operation, repacks))
     spelt = (f"aiogpu::fused::Stage<{', '.join(steps)}>" for steps in stages.values())
     return f"aiogpu::fused::Sequence<{', '.join(spelt)}>"

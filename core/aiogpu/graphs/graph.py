@@ -14,8 +14,8 @@ from aiogpu.functions import Function, name_of
 from aiogpu.kernels.geometry import Request, Size
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.values import Unfit, as_it_is, cast, gather, show
+from aiogpu.memory.array_interop import adopt, is_array
 from aiogpu.memory.data import Data
-from aiogpu.memory.foreign import adopt, is_array
 from aiogpu.memory.pages import Pages, is_result
 
 MOST_STEPS = 100_000

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from aiogpu.backends.interface import GraphBuilder
 from aiogpu.errors import ArgumentError, CompileError, DeviceFaultError
 from aiogpu.functions import Function, check_callable
-from aiogpu.graphs.blueprint import Addresses, Operation, Slot, blaming, is_function, launcher_of, order
+from aiogpu.graphs.codegen import FusedUnit, row
+from aiogpu.graphs.compiled_graph import Addresses, Operation, Slot, blaming, is_function, loaded_kernel_of, order
 from aiogpu.graphs.series import Series, series_of
-from aiogpu.graphs.wrapping import Wrapping, row
 from aiogpu.tasks.function import set_up
 from aiogpu.tasks.instances import Instance
 from aiogpu.tasks.python_call import presented
@@ -27,18 +27,18 @@ async def wrap_fed_kernels(operations: Iterable[Operation], device: "Device") ->
 
 
 async def _wrap(operation: Operation, device: "Device") -> None:
-    assert operation.launcher is not None
+    assert operation.loaded_kernel is not None
     with blaming(operation):
-        if operation.launcher.loaded.program.traits.has_mutable_globals:
+        if operation.loaded_kernel.loaded.program.traits.has_mutable_globals:
             raise ArgumentError("a kernel with __device__ variables cannot take a port as a scalar; pass a pointer")
-        wrapping, threads = Wrapping([operation]), math.prod(operation.launcher.geometry.block)
+        fused_unit, threads = FusedUnit([operation]), math.prod(operation.loaded_kernel.geometry.block)
         try:
-            program = await wrapping.compile(
-                device, f"aiogpu::once<{wrapping.size}, {threads}", [wrapping.step(operation)]
+            program = await fused_unit.compile(
+                device, f"aiogpu::once<{fused_unit.size}, {threads}", [fused_unit.step(operation)]
             )
         except CompileError as error:
             raise CompileError(f"it cannot take a port as a scalar; pass a pointer:\n{error}") from None
-        operation.wrapper = await wrapping.install(device, program)
+        operation.wrapper = await fused_unit.install(device, program)
 
 
 async def build(
@@ -60,7 +60,7 @@ async def build(
             operation.instance = instances.setdefault(work, operation.instance or shared or Instance())
             await set_up(work, device, operation.instance)
     if any(map(is_function, operations)):  # CuPy may load kernels.
-        await device.lull()
+        await device.wait_until_idle()
     return await device.offload(build_now)
 
 
@@ -81,41 +81,43 @@ def add(
 
 def series_for(operations: Sequence[Operation], device: "Device") -> Series | None:
     """If they are kernels of one block that could only run one at a time. Larger grids meet no faster than nodes do."""
-    if not operations or any(each.launcher is None or each.launcher.blocks != 1 or each.is_fed for each in operations):
+    if not operations or any(
+        each.loaded_kernel is None or each.loaded_kernel.blocks != 1 or each.is_fed for each in operations
+    ):
         return None
     order(operations)
     if not all(earlier in later.follows for earlier, later in itertools.pairwise(operations)):
         return None
-    return series_of(device, {launcher_of(each): each.kernel for each in operations})
+    return series_of(device, {loaded_kernel_of(each): each.kernel for each in operations})
 
 
 def add_series(
     builder: GraphBuilder, series: Series, operations: Sequence[Operation], address: Addresses, repeats: int
 ) -> None:
-    launchers, arguments = list(map(launcher_of, operations)), [_packed(each, address) for each in operations]
+    loaded_kernels, arguments = list(map(loaded_kernel_of, operations)), [_packed(each, address) for each in operations]
     last: list[object] = []
-    for launch in series.launches(launchers * repeats, arguments * repeats):
+    for launch in series.launches(loaded_kernels * repeats, arguments * repeats):
         last = [builder.launch(*launch, last)]
 
 
 def _add(
     builder: GraphBuilder, device: "Device", operation: Operation, address: Addresses, after: list[object]
 ) -> object:
-    launcher, values = operation.launcher, operation.values
+    loaded_kernel, values = operation.loaded_kernel, operation.values
     if operation.step is None:
         return builder.copy(address(values[0]), address(values[1]), values[0].nbytes, after)
-    if launcher is None:
+    if loaded_kernel is None:
         return _add_function(builder, device, operation, address, after)
-    if not launcher.blocks:
+    if not loaded_kernel.blocks:
         return builder.join(after)
     if operation.wrapper is not None:
-        return builder.launch(operation.wrapper.entries.plain, launcher.geometry, row(operation, address), after)
-    return builder.launch(launcher.entries.plain, launcher.geometry, _packed(operation, address), after)
+        return builder.launch(operation.wrapper.entries.plain, loaded_kernel.geometry, row(operation, address), after)
+    return builder.launch(loaded_kernel.entries.plain, loaded_kernel.geometry, _packed(operation, address), after)
 
 
 def _packed(operation: Operation, address: Addresses) -> bytes:
     values = (address(value) if type(value) is Slot else value for value in operation.values)
-    return launcher_of(operation).signature.pack(*values)
+    return loaded_kernel_of(operation).signature.pack(*values)
 
 
 def _add_function(

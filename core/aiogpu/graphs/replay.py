@@ -10,23 +10,23 @@ from aiogpu.arguments import Out, integer, layout
 from aiogpu.backends.interface import GraphBuilder
 from aiogpu.errors import ArgumentError
 from aiogpu.graphs import nodes
-from aiogpu.graphs.blueprint import Blueprint, Slot, initial_image, is_function, lay_out
+from aiogpu.graphs.compiled_graph import CompiledGraph, Slot, initial_image, is_function, lay_out
 from aiogpu.graphs.graph import Graph, Port, check_inputs
 from aiogpu.graphs.series import SHORTEST, Series
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
+from aiogpu.memory.array_interop import GpuArray, adopt
 from aiogpu.memory.data import Data, create
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import GpuArray, adopt
 from aiogpu.memory.operands import InPlace, Result
 from aiogpu.ordering import READ, READ_WRITE, WRITE, History
 from aiogpu.streams.flags import FlagUse
-from aiogpu.streams.flight import UNKNOWN, Cost, Flight, Milestone
 from aiogpu.streams.stream import Stream
+from aiogpu.streams.submission import UNKNOWN, Cost, LazyMarker, Submission
 from aiogpu.tasks import placement
-from aiogpu.tasks.call import Call
-from aiogpu.tasks.departure import Departure
+from aiogpu.tasks.device_task import DeviceTask
 from aiogpu.tasks.options import Options
+from aiogpu.tasks.prologue import LaunchPrologue
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -42,24 +42,24 @@ class Replayable:
     """What a scheduler keeps of a graph between replays."""
 
     def __init__(self, dispatcher: "Dispatcher", graph: Graph) -> None:
-        self.blueprint = blueprint = Blueprint(dispatcher, graph)
+        self.compiled_graph = compiled_graph = CompiledGraph(dispatcher, graph)
         self.version = _version(graph)
-        self.inputs, self.outputs = blueprint.ports_of("input"), blueprint.ports_of("output")
-        self.outside = [slot for slot in blueprint.slots if isinstance(slot.source, Data | GpuArray)]
-        if any(slot.is_port("signal") for slot in blueprint.slots):
+        self.inputs, self.outputs = compiled_graph.ports_of("input"), compiled_graph.ports_of("output")
+        self.outside = [slot for slot in compiled_graph.slots if isinstance(slot.source, Data | GpuArray)]
+        if any(slot.is_port("signal") for slot in compiled_graph.slots):
             raise ArgumentError("the graph uses the signals of a resident, so it cannot be replayed")
         if any(isinstance(slot.source, GpuArray) and slot.source.strides for slot in self.outside):
             raise ArgumentError("a GPU array in a graph that is replayed must be contiguous")
         self.pinned: list[tuple[Any, Slot]] = [
-            (slot.source, slot) for slot in blueprint.slots if slot.pages is not None and slot.flag is None
+            (slot.source, slot) for slot in compiled_graph.slots if slot.pages is not None and slot.flag is None
         ]
         # Those that are not known to be stateless.
         self.kernels = list({step.work: None for step in graph.steps if isinstance(step.work, Kernel)})
-        self.flags = [slot.flag for slot in blueprint.slots if slot.flag is not None]
+        self.flags = [slot.flag for slot in compiled_graph.slots if slot.flag is not None]
         self.functions = [step.work for step in graph.steps if not isinstance(step.work, Kernel)]
         self.history = History()
-        self.mode = READ_WRITE if blueprint.ports_of("buffer") else WRITE
-        self.is_open_ended = any(slot.pages is not None for slot in blueprint.slots)
+        self.mode = READ_WRITE if compiled_graph.ports_of("buffer") else WRITE
+        self.is_open_ended = any(slot.pages is not None for slot in compiled_graph.slots)
         self.costs: defaultdict[int, Cost] = defaultdict(Cost)  # by the magnitude of `times`
         self.device: Device | None = None
         self.compiling: asyncio.Task[None] | None = None
@@ -76,17 +76,19 @@ class Replayable:
         return self.compiling is not None and self.compiling.done() and self.arena is None
 
     async def compile(self, device: "Device") -> None:
-        blueprint, dispatcher = self.blueprint, device.dispatcher
-        (operations,) = blueprint.programs
-        await blueprint.compile(device)
+        compiled_graph, dispatcher = self.compiled_graph, device.dispatcher
+        (operations,) = compiled_graph.programs
+        await compiled_graph.compile(device)
         await nodes.wrap_fed_kernels(operations, device)
         if not any(map(is_function, operations)):
             self.unroll = max(_UNROLLED_NODES // max(len(operations), 1), 1)
         if not self.is_open_ended:  # The host may count on seeing the writes of each kernel as it ends.
             self.series = nodes.series_for(operations, device)
-        self.prints = any(each.launcher is not None and each.launcher.prints for each in operations)
+        self.prints = any(each.loaded_kernel is not None and each.loaded_kernel.prints for each in operations)
         outside = set(self.outside)
-        self.offsets, size = lay_out(slot for slot in blueprint.slots if slot not in outside and slot.pages is None)
+        self.offsets, size = lay_out(
+            slot for slot in compiled_graph.slots if slot not in outside and slot.pages is None
+        )
         arena = create(dispatcher, layout(size, "uint8"))
         arena._host = await dispatcher.helpers.run(initial_image, self.offsets, size)
         self.arena = arena
@@ -95,7 +97,7 @@ class Replayable:
         repeats, is_series, arena, *outside = key
         addresses = {slot: arena + offset for slot, offset in self.offsets.items()}
         addresses |= zip(self.outside, outside, strict=True)
-        (operations,) = self.blueprint.programs
+        (operations,) = self.compiled_graph.programs
 
         def address(slot: Slot) -> int:
             return addresses.get(slot) or slot.address
@@ -114,7 +116,7 @@ class Replayable:
         self.executables[key] = executable
 
 
-class ReplayTask(Call):
+class ReplayTask(DeviceTask):
     """Its arguments are the arrays outside the graph, the inputs, the outputs, and in the end the arena."""
 
     __slots__ = ("times",)
@@ -124,9 +126,9 @@ class ReplayTask(Call):
 
     @property
     def steps(self) -> int:
-        return self.times * len(self.plan.blueprint.programs[0])
+        return self.times * len(self.plan.compiled_graph.programs[0])
 
-    def take_all(self, inputs: list[Any]) -> None:
+    def bind_all(self, inputs: list[Any]) -> None:
         replayable = self.plan
         for flag in replayable.flags:
             self.hold(FlagUse(flag))
@@ -144,7 +146,7 @@ class ReplayTask(Call):
             self.hold(InPlace(array, slot.mode, slot.pages))
         outs = (Out(*slot.layout) for slot in replayable.outputs.values())
         for given in (*inputs, *outs):
-            argument, mode = self.capture(given, READ)
+            argument, mode = self.bind_argument(given, READ)
             if type(argument) is DeviceArray and argument.array.strides:
                 argument.pack()
             self.arguments.append(argument)
@@ -180,14 +182,14 @@ class ReplayTask(Call):
             self.modes.append(READ_WRITE)
             if replayable.series is not None and self.steps >= SHORTEST:
                 replayable.series.note(device, self.steps)
-        if any(operand.is_late for operand in operands) and self.outwait_producers():
+        if any(operand.is_late for operand in operands) and self.wait_for_predecessors():
             return None
         if replayable.is_open_ended and self.waits_for_loads(device):
             return None
         if self._schedule(device) is None or (not self.prepared and any(each.needs_block for each in operands)):
             self.prepare(device)
         elif self.fetch(device) and not self.chain(device, False):
-            self.stand_in(device.computes, self.board)
+            self.enqueue(device.computes, self.submit_to)
         return None
 
     async def _prepare(self, device: "Device") -> None:
@@ -216,21 +218,21 @@ class ReplayTask(Call):
             return None
         return [(executables[key], count) for key, count in keys.items()]
 
-    def board(self, stream: Stream) -> None:
-        replayable, device, departure = self.plan, stream.device, Departure(stream)
+    def submit_to(self, stream: Stream) -> None:
+        replayable, device, prologue = self.plan, stream.device, LaunchPrologue(stream)
         if (schedule := self._schedule(device)) is None:  # Its data has been evicted meanwhile.
-            return self.dispatcher.ledger.resume(self)
-        if not departure.accept(self):
+            return self.dispatcher.task_graph.resume(self)
+        if not prologue.accept(self):
             return None
-        *addresses, arena = departure.resolve(self, stream.scratch.address)[len(replayable.outside) :]
+        *addresses, arena = prologue.resolve(self, stream.staging.address)[len(replayable.outside) :]
         ports = (*replayable.inputs.values(), *replayable.outputs.values())
         ends = [(arena + replayable.offsets[slot], at, slot.nbytes) for slot, at in zip(ports, addresses, strict=True)]
         uploads, downloads = ends[: len(replayable.inputs)], ends[len(replayable.inputs) :]
 
-        flight: Flight
+        submission: Submission
 
         def send() -> None:
-            flight.begun = clock()
+            submission.begun = clock()
             for port, given, nbytes in uploads:
                 stream.queue.copy(port, given, nbytes)
             for executable, count in schedule:
@@ -238,31 +240,31 @@ class ReplayTask(Call):
                     stream.queue.run(executable)
             for port, result, nbytes in downloads:
                 stream.queue.copy(result, port, nbytes)
-            if flight.prints:
-                flight.milestone = Milestone()
-                flight.milestone.record(stream.queue)
+            if submission.prints:
+                submission.lazy_marker = LazyMarker()
+                submission.lazy_marker.record(stream.queue)
 
-        departure.keeps.append(schedule)
+        prologue.keeps.append(schedule)
         is_brief = len(ends) + sum(count for _, count in schedule) <= _FEW_CALLS
         cost = replayable.costs[self.times.bit_length()] if is_brief and not replayable.is_open_ended else None
-        self.flight = flight = departure.board(cost, UNKNOWN if cost is None else cost.seconds, False)
-        flight.rows, flight.open_ended, flight.prints = 1, replayable.is_open_ended, replayable.prints
-        flight.tasks.append(self)
+        self.submission = submission = prologue.begin(cost, UNKNOWN if cost is None else cost.seconds, False)
+        submission.rows, submission.open_ended, submission.prints = 1, replayable.is_open_ended, replayable.prints
+        submission.tasks.append(self)
         self.started = True
         self.dispatcher.launches += 1
-        if flight.expected >= UNKNOWN:
-            device.gpu.hazards.add(flight)
+        if submission.expected >= UNKNOWN:
+            device.gpu.hazards.add(submission)
         if is_brief:
-            self._send_now(flight, send)
+            self._send_now(submission, send)
         else:
-            self.run_on_worker(flight, send)
+            self.run_on_worker(submission, send)
         return None
 
-    def _send_now(self, flight: Flight, send: Callable[[], None]) -> None:
-        flight.stream.send(flight, send)
-        flight.stream.close(flight)
-        if flight.error is None:
-            self.let_followers_go()
+    def _send_now(self, submission: Submission, send: Callable[[], None]) -> None:
+        submission.stream.send(submission, send)
+        submission.stream.close(submission)
+        if submission.error is None:
+            self.release_successors()
 
     def results(self) -> dict[str, Any]:
         arrays = (operand.array for operand in self.operands or () if type(operand) is Result)
@@ -289,10 +291,10 @@ def replay(dispatcher: "Dispatcher", graph: Graph, times: Any, given: dict[str, 
     job._task, task.times, task.operands = task, integer("times", times, 1), []
     try:
         options.apply(task)
-        task.take_all(inputs)
+        task.bind_all(inputs)
     except Exception as error:
-        dispatcher.ledger.doom(task, error)
-    dispatcher.ledger.enter(task)
+        dispatcher.task_graph.fail_later(task, error)
+    dispatcher.task_graph.enter(task)
     dispatcher.wake()
     return job
 

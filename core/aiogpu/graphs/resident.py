@@ -14,24 +14,24 @@ from numpy.typing import NDArray
 from aiogpu.arguments import Layout
 from aiogpu.errors import ArgumentError, BusyError, ClosedError
 from aiogpu.graphs import signals
-from aiogpu.graphs.blueprint import Blueprint
 from aiogpu.graphs.buffers import Buffer, fetch
-from aiogpu.graphs.engines import DeviceRange, Premises, Terms
+from aiogpu.graphs.compiled_graph import CompiledGraph
+from aiogpu.graphs.engines import DeviceRange, ResidentMemory, ResidentOptions
 from aiogpu.graphs.graph import Graph, check_inputs
+from aiogpu.graphs.persistent_launch import PersistentLaunch
 from aiogpu.graphs.signals import DEVICE_READY, DONE, HOST_READY, LEFT, TEAR_DOWN, TIMES, TIMES_KEPT
-from aiogpu.graphs.tenancy import Tenancy
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.kernels.signature import Address
+from aiogpu.memory.array_interop import GpuArray
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import GpuArray
-from aiogpu.memory.loan import Loan, refuse_unwritten
+from aiogpu.memory.guarded_inputs import GuardedInputs, refuse_unwritten
 from aiogpu.memory.locks import lock_for
 from aiogpu.memory.transfers import copy_on_host
 from aiogpu.ordering import READ
 from aiogpu.streams.flags import FlagUse
 from aiogpu.tasks import placement
-from aiogpu.tasks.routine import Routine
+from aiogpu.tasks.internal_task import InternalTask
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -60,22 +60,24 @@ class Resident:
     _engine: tuple[str, str]  # its name, and the reason for it
 
     def __init__(
-        self, dispatcher: "Dispatcher", graph: Graph, handler: Graph | None, terms: Terms, device: Any
+        self, dispatcher: "Dispatcher", graph: Graph, handler: Graph | None, options: ResidentOptions, device: Any
     ) -> None:
         self._dispatcher = dispatcher
-        self._blueprint: Blueprint | None = Blueprint(dispatcher, graph, Graph() if handler is None else handler)
-        self._graph, self._handler, self._terms = graph.copy(), handler and handler.copy(), terms
+        self._compiled_graph: CompiledGraph | None = CompiledGraph(
+            dispatcher, graph, Graph() if handler is None else handler
+        )
+        self._graph, self._handler, self._options = graph.copy(), handler and handler.copy(), options
         self._device = None if device is None else dispatcher.device_at(device)
-        self._ports: dict[str, Any] = {name: slot.source for name, slot in self._blueprint.ports.items()}
+        self._ports: dict[str, Any] = {name: slot.source for name, slot in self._compiled_graph.ports.items()}
         self._starting: asyncio.Future[Any] | None = None
-        self._tenancy: Tenancy | None = None
-        self._premises: Callable[[], Premises | None] = lambda: None
+        self._persistent_launch: PersistentLaunch | None = None
+        self._resident_memory: Callable[[], ResidentMemory | None] = lambda: None
         self._words = np.zeros(TIMES, np.uint64).data
         self._buffer_addresses: dict[str, Address] = {}
         self._raised = 0  # by the host
         self._awaited = _NEVER  # the iteration whose end makes the result ready, if the host alone raises them
         self._is_driven = handler is not None  # whether the device may raise iterations too
-        self._is_stepping = self._is_dismissed = False
+        self._is_stepping = self._is_discarded = False
         self._free_at = _NEVER  # Once this iteration has ended, `data_ready` has nothing else to check.
         self._next_check, self._checked = 0.0, -1
         self._spin_until = self._streak_end = 0.0
@@ -87,13 +89,13 @@ class Resident:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        if self._is_dismissed:
+        if self._is_discarded:
             raise ClosedError("the resident has been torn down")
         try:
             self._starting = self._starting or self._start()
             await self._starting
         except BaseException:
-            self._dismiss()
+            self._discard()
             raise
         return self
 
@@ -103,7 +105,7 @@ class Resident:
     @property
     def is_launched(self) -> bool:
         """True from its start to its tear-down, also while it is off the device between leases."""
-        return self._tenancy is not None and not self._words[TEAR_DOWN]
+        return self._persistent_launch is not None and not self._words[TEAR_DOWN]
 
     @property
     def iterations(self) -> int:
@@ -153,8 +155,8 @@ class Resident:
             return self._raise_with_care(inputs)
         words[HOST_READY] = raised = self._raised + 1
         self._raised = self._awaited = self._free_at = raised  # The device is at work, so the rest costs nothing.
-        tenancy: Tenancy = self._tenancy  # type: ignore[assignment]
-        if words[LEFT] >= tenancy.launches or words[TEAR_DOWN]:
+        persistent_launch: PersistentLaunch = self._persistent_launch  # type: ignore[assignment]
+        if words[LEFT] >= persistent_launch.launches or words[TEAR_DOWN]:
             self._launched().launch()
         return raised
 
@@ -164,8 +166,13 @@ class Resident:
         for _ in _LOOKS:
             if words[DONE] >= awaited:
                 return True
-        tenancy: Tenancy = self._tenancy  # type: ignore[assignment]
-        if clock() < self._spin_until and awaited != _NEVER and words[LEFT] < tenancy.sent and not words[TEAR_DOWN]:
+        persistent_launch: PersistentLaunch = self._persistent_launch  # type: ignore[assignment]
+        if (
+            clock() < self._spin_until
+            and awaited != _NEVER
+            and words[LEFT] < persistent_launch.sent
+            and not words[TEAR_DOWN]
+        ):
             return False
         return self._has_ended(self._asked_for() or 1)
 
@@ -182,13 +189,13 @@ class Resident:
     def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
         """One iteration, from inputs as they are now to copies of the outputs. Callers take turns."""
         self._launched()
-        return self._step(inputs.keys(), Loan(self._dispatcher, self._check(inputs).values()))
+        return self._step(inputs.keys(), GuardedInputs(self._dispatcher, self._check(inputs).values()))
 
-    async def _step(self, names: Iterable[str], loan: Loan) -> dict[str, NDArray[Any]]:
+    async def _step(self, names: Iterable[str], guarded_inputs: GuardedInputs) -> dict[str, NDArray[Any]]:
         self._launched()
-        with loan:
+        with guarded_inputs:
             async with lock_for(self):
-                arrays = await loan.read()
+                arrays = await guarded_inputs.read()
                 while self._asked_for() > self._words[DONE]:
                     await self._until_ended(self._asked_for())
                 self._check_unpaused()
@@ -196,7 +203,7 @@ class Resident:
                 try:
                     for name, array in zip(names, arrays, strict=True):
                         await copy_on_host(self._dispatcher, self._targets[name], array)
-                    loan.end_read()
+                    guarded_inputs.end_read()
                     await self._until_ended(self._raise())
                     return await self._copy_outputs()
                 finally:
@@ -204,129 +211,145 @@ class Resident:
 
     async def tear_down(self) -> None:
         """Returns once it has left the device. An iteration that is under way ends first."""
-        self._dismiss()
-        if self._tenancy is not None:
-            await self._tenancy.vacate()
+        self._discard()
+        if self._persistent_launch is not None:
+            await self._persistent_launch.stop()
 
     def stats(self) -> dict[str, Any]:
         """`latency` is the device's, in seconds from seeing data_ready to raising result_ready."""
-        tenancy = self._started()
+        persistent_launch = self._started()
         times = np.array(self._words[TIMES : TIMES + TIMES_KEPT]) / 1e9
         times = times[times > 0]
         quantiles = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999, "max": 1}
         return {
             "engine": self._engine[0],
             "reason": self._engine[1],
-            "device": tenancy.device.index,
+            "device": persistent_launch.device.index,
             "iterations": self.iterations,
-            "launches": tenancy.launches,
-            "on_device": not tenancy.is_gone,
+            "launches": persistent_launch.launches,
+            "on_device": not persistent_launch.is_gone,
             "latency": {name: float(np.quantile(times, q)) if len(times) else None for name, q in quantiles.items()},
         }
 
     def _start(self, state: ResidentState | None = None) -> asyncio.Future[Any]:
         self._dispatcher.admit()
-        blueprint, self._blueprint = self._blueprint, None
-        if blueprint is None:
+        compiled_graph, self._compiled_graph = self._compiled_graph, None
+        if compiled_graph is None:
             raise ClosedError("the resident has been torn down")
-        routine = Routine(self._dispatcher, "a resident", lambda: self._move_in(blueprint, routine, state))
-        constants: list[Any] = [slot.source for slot in blueprint.slots if isinstance(slot.source, Data | GpuArray)]
-        routine.operands = [DeviceArray(each, READ) for each in constants if isinstance(each, GpuArray)]
-        routine.arguments = [each for each in constants if isinstance(each, Data)]
-        routine.modes = [READ] * len(routine.arguments)
-        tied = placement.only_choice(self._dispatcher, [*routine.operands, *routine.arguments], self._device)
-        works = (each.step.work for program in blueprint.programs for each in program if each.step)
-        routine.device, variables = tied, self._dispatcher.plans.variables
-        held = [variables.record(routine, kernel) for kernel in {each for each in works if isinstance(each, Kernel)}]
+        internal_task = InternalTask(
+            self._dispatcher, "a resident", lambda: self._start_on_device(compiled_graph, internal_task, state)
+        )
+        constants: list[Any] = [
+            slot.source for slot in compiled_graph.slots if isinstance(slot.source, Data | GpuArray)
+        ]
+        internal_task.operands = [DeviceArray(each, READ) for each in constants if isinstance(each, GpuArray)]
+        internal_task.arguments = [each for each in constants if isinstance(each, Data)]
+        internal_task.modes = [READ] * len(internal_task.arguments)
+        tied = placement.only_choice(
+            self._dispatcher, [*internal_task.operands, *internal_task.arguments], self._device
+        )
+        works = (each.step.work for program in compiled_graph.programs for each in program if each.step)
+        internal_task.device, variables = tied, self._dispatcher.plans.variables
+        held = [
+            variables.record(internal_task, kernel) for kernel in {each for each in works if isinstance(each, Kernel)}
+        ]
         if not any(held):
-            routine.device = routine.device or placement.in_turn(routine)
-        routine.operands += [FlagUse(slot.flag) for slot in blueprint.slots if slot.flag is not None]
-        for operand in routine.operands:
-            operand.borrow(routine)
-        for data in routine.arguments:
-            data._order(routine, READ)
-        return routine.enter_as_job()
+            internal_task.device = internal_task.device or placement.in_turn(internal_task)
+        internal_task.operands += [FlagUse(slot.flag) for slot in compiled_graph.slots if slot.flag is not None]
+        for operand in internal_task.operands:
+            operand.borrow(internal_task)
+        for data in internal_task.arguments:
+            data._order(internal_task, READ)
+        return internal_task.enter_as_job()
 
-    async def _move_in(self, blueprint: Blueprint, routine: Routine, state: ResidentState | None) -> None:
-        routine.device = device = routine.device or placement.in_turn(routine)
-        terms = self._terms
-        if device.backend.has_watchdog and (terms.lease is None or terms.lease > _LONGEST_WATCHED_LEASE):
+    async def _start_on_device(
+        self, compiled_graph: CompiledGraph, internal_task: InternalTask, state: ResidentState | None
+    ) -> None:
+        internal_task.device = device = internal_task.device or placement.in_turn(internal_task)
+        options = self._options
+        if device.backend.has_watchdog and (options.lease is None or options.lease > _LONGEST_WATCHED_LEASE):
             raise ArgumentError(
                 f"{device.name} has a watchdog that kills long kernels, so a resident there needs a lease of at most "
-                f"{_LONGEST_WATCHED_LEASE} s, got {terms.lease}"
+                f"{_LONGEST_WATCHED_LEASE} s, got {options.lease}"
             )
-        routine.prepared = True
-        await blueprint.compile(device)
-        premises = Premises(device, blueprint)
-        await premises.furnish(routine)
+        internal_task.prepared = True
+        await compiled_graph.compile(device)
+        resident_memory = ResidentMemory(device, compiled_graph)
+        await resident_memory.allocate(internal_task)
         if state is not None:
-            await premises.overwrite(state.memory, routine)
-            premises.words[[HOST_READY, DEVICE_READY, DONE]], self._raised = state.counts, state.counts[0]
-        self._premises = weakref.ref(premises)
-        engine = await premises.choose_engine(terms.engine)
+            await resident_memory.overwrite(state.memory, internal_task)
+            resident_memory.words[[HOST_READY, DEVICE_READY, DONE]], self._raised = state.counts, state.counts[0]
+        self._resident_memory = weakref.ref(resident_memory)
+        engine = await resident_memory.choose_engine(options.engine)
         self._engine = engine.name, engine.reason
         self._inputs, self._outputs = (
-            MappingProxyType({name: premises.arrays[slot] for name, slot in blueprint.ports_of(kind).items()})
+            MappingProxyType(
+                {name: resident_memory.arrays[slot] for name, slot in compiled_graph.ports_of(kind).items()}
+            )
             for kind in ("input", "output")
         )
         self._targets = {name: array.view() for name, array in self._inputs.items()}
         queue = await device.offload(device.backend.create_queue)
-        self._tenancy = tenancy = Tenancy(device, queue, premises.words, terms.lease, engine.start, premises)
-        weakref.finalize(self, tenancy.abandon)
-        for slot in blueprint.slots:
+        self._persistent_launch = persistent_launch = PersistentLaunch(
+            device, queue, resident_memory.words, options.lease, engine.start, resident_memory
+        )
+        weakref.finalize(self, persistent_launch.abandon)
+        for slot in compiled_graph.slots:
             if slot.flag is not None and slot.is_signalled:
-                slot.flag._residents.append(tenancy)
-        named = {name: slot for name, slot in blueprint.ports_of("buffer").items() if not name.startswith("#")}
+                slot.flag._residents.append(persistent_launch)
+        named = {name: slot for name, slot in compiled_graph.ports_of("buffer").items() if not name.startswith("#")}
         self._buffer_addresses = {
-            name: Address(premises.address(slot), weakref.ref(premises)) for name, slot in named.items()
+            name: Address(resident_memory.address(slot), weakref.ref(resident_memory)) for name, slot in named.items()
         }
-        self._words = tenancy.words
+        self._words = persistent_launch.words
         self._set_stepping(False)
-        if self._is_dismissed:
-            return tenancy.abandon()
-        await device.offload(lambda: tenancy.move_in(stays=self._is_driven))
-        if terms.lifetime is not None:
-            tenancy.end_after(terms.lifetime, None if state is None else state.lifetime)
-        if not isinstance(tenancy.error, ClosedError):  # A handler may already have ended it, which is no failure.
-            raise tenancy.fresh_error()
+        if self._is_discarded:
+            return persistent_launch.abandon()
+        await device.offload(lambda: persistent_launch.start(stays=self._is_driven))
+        if options.lifetime is not None:
+            persistent_launch.end_after(options.lifetime, None if state is None else state.lifetime)
+        if not isinstance(
+            persistent_launch.error, ClosedError
+        ):  # A handler may already have ended it, which is no failure.
+            raise persistent_launch.fresh_error()
         return None
 
     def _is_still(self) -> bool:
         """Whether it is between two iterations, with no handler running."""
-        tenancy = self._started()
-        return tenancy.is_off_device or (not self._is_driven and self._words[DONE] >= self._raised)
+        persistent_launch = self._started()
+        return persistent_launch.is_off_device or (not self._is_driven and self._words[DONE] >= self._raised)
 
     def _memory(self) -> list[NDArray[Any] | DeviceRange]:
-        if (premises := self._premises()) is None:
+        if (resident_memory := self._resident_memory()) is None:
             raise ClosedError("the resident has been torn down")
-        return premises.memory()
+        return resident_memory.memory()
 
     def _check_unpaused(self) -> None:
         if self._started().is_paused:
             raise self._started().fresh_error()
 
-    def _dismiss(self) -> None:
-        self._is_dismissed, self._blueprint = True, None
-        if self._tenancy is not None:
-            self._tenancy.abandon()
+    def _discard(self) -> None:
+        self._is_discarded, self._compiled_graph = True, None
+        if self._persistent_launch is not None:
+            self._persistent_launch.abandon()
 
-    def _started(self) -> Tenancy:
-        if self._tenancy is None:
+    def _started(self) -> PersistentLaunch:
+        if self._persistent_launch is None:
             raise ClosedError("the resident has not started: use `async with`, or await it")
-        return self._tenancy
+        return self._persistent_launch
 
-    def _launched(self) -> Tenancy:
-        tenancy = self._started()
-        if self._words[TEAR_DOWN] or tenancy.is_paused:
-            raise tenancy.fresh_error()
-        return tenancy
+    def _launched(self) -> PersistentLaunch:
+        persistent_launch = self._started()
+        if self._words[TEAR_DOWN] or persistent_launch.is_paused:
+            raise persistent_launch.fresh_error()
+        return persistent_launch
 
     def _give_address(self, signal: str) -> int:
-        tenancy = self._launched()
+        persistent_launch = self._launched()
         self._is_driven, self._free_at, self._awaited = True, _NEVER, _NEVER
-        tenancy.stay()
+        persistent_launch.keep_running()
         words = self._words
-        return Address(tenancy.address + 8 * signals.BY_NAME[signal], lambda: words)
+        return Address(persistent_launch.address + 8 * signals.BY_NAME[signal], lambda: words)
 
     def _check(self, inputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
         if inputs.keys() != self._inputs.keys():
@@ -354,31 +377,31 @@ class Resident:
         return self._raise()
 
     def _raise(self) -> int:
-        tenancy = self._launched()
+        persistent_launch = self._launched()
         self._words[HOST_READY] = self._raised = self._raised + 1
         number = self._asked_for()
         self._awaited = _NEVER if self._is_driven else number
         self._set_stepping(self._is_stepping)
-        if self._words[LEFT] >= tenancy.launches:
-            tenancy.launch()
+        if self._words[LEFT] >= persistent_launch.launches:
+            persistent_launch.launch()
         return number
 
     def _has_ended(self, number: int) -> bool:
         """Launches the resident again if it has left with work to do, and raises if that work will never end."""
-        words, tenancy = self._words, self._started()
-        has_left = tenancy.is_gone  # Read first: once it has left, `DONE` is final.
+        words, persistent_launch = self._words, self._started()
+        has_left = persistent_launch.is_gone  # Read first: once it has left, `DONE` is final.
         if (done := words[DONE]) >= number:
             return True
-        if has_left and (words[TEAR_DOWN] or tenancy.is_paused):
-            raise tenancy.fresh_error()
-        if words[LEFT] >= tenancy.launches and self._asked_for() > done:
-            tenancy.launch()
+        if has_left and (words[TEAR_DOWN] or persistent_launch.is_paused):
+            raise persistent_launch.fresh_error()
+        if words[LEFT] >= persistent_launch.launches and self._asked_for() > done:
+            persistent_launch.launch()
         if (now := clock()) > self._next_check:
             if self._checked == done:  # After a fault, no word ever moves.
-                tenancy.look_for_fault()
+                persistent_launch.look_for_fault()
             self._next_check, self._checked = now + _FAULT_CHECK_INTERVAL, done
             self._spin_until = 0 if self._dispatcher.shares_the_gil else self._next_check
-        if tenancy.sent < tenancy.launches or self._dispatcher.shares_the_gil:
+        if persistent_launch.sent < persistent_launch.launches or self._dispatcher.shares_the_gil:
             sleep(0)  # A caller that spins would keep the GIL from the thread that it is waiting for.
         return False
 
@@ -409,10 +432,10 @@ class Resident:
             return dict(zip(self._outputs, await fetch(self._started(), ports), strict=True))
         return copies
 
-    async def _in_turn(self, action: Callable[[Tenancy], Awaitable[Any]]) -> Any:
-        tenancy = self._started()
+    async def _in_turn(self, action: Callable[[PersistentLaunch], Awaitable[Any]]) -> Any:
+        persistent_launch = self._started()
         async with lock_for(self):
             if not self._is_driven and not self._words[TEAR_DOWN]:
                 await self._until_ended(self._raised)
             self._check_unpaused()
-            return await action(tenancy)
+            return await action(persistent_launch)

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from aiogpu.backends.interface import Function, Geometry, Toolchain
 from aiogpu.errors import Error
 from aiogpu.graphs import fusion
-from aiogpu.graphs.blueprint import Operation, launcher_of
+from aiogpu.graphs.codegen import ROW_ALIGNMENT, FusedUnit, blank
+from aiogpu.graphs.compiled_graph import Operation, loaded_kernel_of
 from aiogpu.graphs.fusion import Unfusable
 from aiogpu.graphs.graph import Step
-from aiogpu.graphs.wrapping import ROW_ALIGNMENT, Wrapping, blank
 from aiogpu.kernels.kernel import Kernel
-from aiogpu.kernels.library import Launcher, Loaded
+from aiogpu.kernels.module_cache import LoadedKernel, LoadedProgram
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -36,12 +36,12 @@ Launch = tuple[Function, Geometry, bytes]
 class Series:
     """For one set of kernels, each at its shape. It runs them in any order, with any arguments."""
 
-    def __init__(self, kernels: Mapping[Launcher, Kernel]) -> None:
-        self.loaded: Loaded | None = None
+    def __init__(self, kernels: Mapping[LoadedKernel, Kernel]) -> None:
+        self.loaded: LoadedProgram | None = None
         self.geometry: Geometry
         self._kernels = kernels
-        self._numbers = {launcher: number for number, launcher in enumerate(kernels)}
-        self._row_size = max(launcher.signature.row_size for launcher in kernels)
+        self._numbers = {loaded_kernel: number for number, loaded_kernel in enumerate(kernels)}
+        self._row_size = max(loaded_kernel.signature.row_size for loaded_kernel in kernels)
         self._rows = rows = fusion.MOST_TABLE_BYTES // (self._row_size + 1)
         self._pack = struct.Struct(f"={rows * self._row_size}s{rows + -rows % ROW_ALIGNMENT}sQI").pack
         self._launches = 0
@@ -63,12 +63,14 @@ class Series:
 
     def is_usable(self, device: "Device") -> bool:
         """A cooperative launch needs room for all its blocks at once, which residents may never leave it."""
-        return self.loaded is not None and not (self.geometry.cooperative and device.tenancies)
+        return self.loaded is not None and not (self.geometry.cooperative and device.persistent_launches)
 
-    def launches(self, launchers: Sequence[Launcher], arguments: Sequence[bytes], state: int = 0) -> Iterator[Launch]:
+    def launches(
+        self, loaded_kernels: Sequence[LoadedKernel], arguments: Sequence[bytes], state: int = 0
+    ) -> Iterator[Launch]:
         """What stands for those launches. With several blocks, `state` is the address of `STATE_BYTES` zeros."""
         assert self.loaded is not None
-        rows, numbers = self._rows, bytes(map(self._numbers.__getitem__, launchers))
+        rows, numbers = self._rows, bytes(map(self._numbers.__getitem__, loaded_kernels))
         padded = [each.ljust(self._row_size, b"\0") for each in arguments]
         for first in range(0, len(padded), rows):
             part = padded[first : first + rows]
@@ -79,10 +81,12 @@ class Series:
         operations = list(itertools.starmap(_operation, self._kernels.items()))
         try:
             geometry, repacks = await device.dispatcher.compilers.run(_arrange, operations, device.backend.toolchain)
-            wrapping = Wrapping(operations, is_series=True)
-            steps = [fusion.placed(wrapping, each, repacks) for each in operations]
+            fused_unit = FusedUnit(operations, is_series=True)
+            steps = [fusion.placed(fused_unit, each, repacks) for each in operations]
             template = f"aiogpu::series<{self._rows}, {self._row_size}"
-            self.loaded = await fusion.load(device, wrapping, template, steps, geometry, operations if repacks else ())
+            self.loaded = await fusion.load(
+                device, fused_unit, template, steps, geometry, operations if repacks else ()
+            )
             self.geometry = geometry._replace(cooperative=math.prod(geometry.grid) > 1)
         except Unfusable:
             pass
@@ -90,7 +94,7 @@ class Series:
             self._launches, self._compiling = 0, None
 
 
-def series_of(device: "Device", kernels: Mapping[Launcher, Kernel]) -> Series | None:
+def series_of(device: "Device", kernels: Mapping[LoadedKernel, Kernel]) -> Series | None:
     """None if it is plain at once that they can have none."""
     known, key = device.series, frozenset(kernels)
     if (series := known.pop(key, None)) is None:
@@ -103,18 +107,18 @@ def series_of(device: "Device", kernels: Mapping[Launcher, Kernel]) -> Series | 
     return series
 
 
-def _fits(device: "Device", launcher: Launcher) -> bool:
-    signature = launcher.signature
+def _fits(device: "Device", loaded_kernel: LoadedKernel) -> bool:
+    signature = loaded_kernel.signature
     return (
-        0 < launcher.blocks <= _MOST_BLOCKS[device.backend.kind]
+        0 < loaded_kernel.blocks <= _MOST_BLOCKS[device.backend.kind]
         and (signature.row_size + 1) * SHORTEST <= fusion.MOST_TABLE_BYTES
         and all(each.is_pointer or each.alignment <= ROW_ALIGNMENT for each in signature.parameters)
     )
 
 
-def _operation(launcher: Launcher, kernel: Kernel) -> Operation:
-    values = list(map(blank, launcher.signature.parameters))
-    return Operation(Step(kernel, (), None, kernel.label), values, [], launcher)
+def _operation(loaded_kernel: LoadedKernel, kernel: Kernel) -> Operation:
+    values = list(map(blank, loaded_kernel.signature.parameters))
+    return Operation(Step(kernel, (), None, kernel.label), values, [], loaded_kernel)
 
 
 def _arrange(operations: Sequence[Operation], toolchain: Toolchain) -> tuple[Geometry, bool]:
@@ -126,6 +130,6 @@ def _arrange(operations: Sequence[Operation], toolchain: Toolchain) -> tuple[Geo
     except Unfusable:
         if not fusion.can_repack(operations, toolchain):
             raise
-    launchers = list(map(launcher_of, operations))
-    threads = max(math.prod(each.geometry.block) for each in launchers)
-    return Geometry((max(each.blocks for each in launchers), 1, 1), (threads, 1, 1)), True
+    loaded_kernels = list(map(loaded_kernel_of, operations))
+    threads = max(math.prod(each.geometry.block) for each in loaded_kernels)
+    return Geometry((max(each.blocks for each in loaded_kernels), 1, 1), (threads, 1, 1)), True

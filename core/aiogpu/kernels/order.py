@@ -112,7 +112,7 @@ class VariableOrder:
                 self._append(task, source)
             task.waiting -= 1
             if not task.waiting:
-                dispatcher.ledger.ready.append(task)
+                dispatcher.task_graph.ready.append(task)
         dispatcher.wake()
 
     def _append(self, task: "Task", source: str) -> None:

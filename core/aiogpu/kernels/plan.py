@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.kernels.geometry import Request
 from aiogpu.kernels.kernel import Kernel
-from aiogpu.kernels.library import Launcher
+from aiogpu.kernels.module_cache import LoadedKernel
 from aiogpu.kernels.order import VariableOrder
 from aiogpu.kernels.program import Program
 from aiogpu.kernels.signature import Parameter, Signature
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 
-class Plan:
+class KernelPlan:
     """A kernel at one shape, on any device."""
 
     __slots__ = (
@@ -24,7 +24,7 @@ class Plan:
         "_variables",
         "count",
         "kernel",
-        "launchers",
+        "loaded_kernels",
         "modes",
         "parameters",
         "plain_count",
@@ -36,7 +36,7 @@ class Plan:
     def __init__(self, kernel: Kernel, request: Request, devices: int, variables: VariableOrder) -> None:
         self.kernel = kernel
         self.request = request
-        self.launchers: list[Launcher | None] = [None] * devices
+        self.loaded_kernels: list[LoadedKernel | None] = [None] * devices
         self._variables = variables
         # The rest is known once it has been compiled.
         self.signature: Signature | None = None
@@ -54,32 +54,32 @@ class Plan:
         if self._variables.is_stateful(self.kernel) is False:
             self.plain_count = self.count
 
-    def launcher(self, device: "Device") -> Launcher | None:
+    def loaded_kernel(self, device: "Device") -> LoadedKernel | None:
         """None if the device has yet to load the kernel."""
-        if self.launchers[device.index] is None and (loaded := device.library.find(self.kernel)) is not None:
+        if self.loaded_kernels[device.index] is None and (loaded := device.module_cache.find(self.kernel)) is not None:
             self.learn(loaded.program)
-            self.launchers[device.index] = loaded.launcher(self.request, device)
-        return self.launchers[device.index]
+            self.loaded_kernels[device.index] = loaded.loaded_kernel(self.request, device)
+        return self.loaded_kernels[device.index]
 
 
-class Plans:
+class KernelPlanCache:
     """What a scheduler knows of its kernels, over all its devices."""
 
     def __init__(self, devices: Sequence["Device"]) -> None:
         self._devices = devices
-        self._plans: weakref.WeakValueDictionary[tuple[str, Request], Plan] = weakref.WeakValueDictionary()
+        self._plans: weakref.WeakValueDictionary[tuple[str, Request], KernelPlan] = weakref.WeakValueDictionary()
         self._kinds = {device.backend.kind: device for device in reversed(devices)}  # the first of each
         self.variables = VariableOrder(devices[0].dispatcher, self._look_up, self._compile, devices[0])
 
     def _look_up(self, kernel: Kernel) -> bool | None:
-        found = {each.backend.kind: loaded for each in self._devices if (loaded := each.library.find(kernel))}
+        found = {each.backend.kind: loaded for each in self._devices if (loaded := each.module_cache.find(kernel))}
         if len(found) < len(self._kinds):
             return None
         return any(loaded.program.traits.has_mutable_globals for loaded in found.values())
 
     async def _compile(self, kernel: Kernel) -> bool:
         """Whether it is stateful on any kind of device. A kernel may be meant for just one."""
-        compiles = (device.library.compile(kernel) for device in self._kinds.values())
+        compiles = (device.module_cache.compile(kernel) for device in self._kinds.values())
         outcomes = await asyncio.gather(*compiles, return_exceptions=True)
         programs = [each for each in outcomes if isinstance(each, Program)]
         for error in outcomes:
@@ -95,26 +95,26 @@ class Plans:
         dispatcher = self._devices[0].dispatcher
         while True:
             plans = {plan for plan in self._plans.values() if plan.kernel.module_key == module_key}
-            jobs = [task for task in dispatcher.ledger.live if type(task.plan) is Plan and task.plan in plans]
+            jobs = [task for task in dispatcher.task_graph.live if type(task.plan) is KernelPlan and task.plan in plans]
             if not jobs:
                 break
             await dispatcher.join(jobs)
         for plan in plans:  # Recipes and ended tasks may hold it for long.
-            plan.launchers[:] = [None] * len(self._devices)
+            plan.loaded_kernels[:] = [None] * len(self._devices)
         self.variables.forget(module_key)
         for device in self._devices:
-            device.library.release(module_key)
+            device.module_cache.release(module_key)
         await asyncio.shield(dispatcher.spawn(self._unload_unused()))
 
     async def _unload_unused(self) -> None:
         for device in self._devices:
-            await device.library.unload_unused()
+            await device.module_cache.unload_unused()
 
-    def find(self, kernel: Kernel, shape: tuple[Any, ...]) -> Plan:
+    def find(self, kernel: Kernel, shape: tuple[Any, ...]) -> KernelPlan:
         request = Request.of(*shape)
         plan = self._plans.get((kernel.key, request))
         if plan is None:
-            plan = self._plans[kernel.key, request] = Plan(kernel, request, len(self._devices), self.variables)
-            if loaded := next(filter(None, (device.library.find(kernel) for device in self._devices)), None):
+            plan = self._plans[kernel.key, request] = KernelPlan(kernel, request, len(self._devices), self.variables)
+            if loaded := next(filter(None, (device.module_cache.find(kernel) for device in self._devices)), None):
                 plan.learn(loaded.program)
         return plan

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiogpu.memory import transfers
-from aiogpu.memory.copies import Copies
 from aiogpu.memory.operands import HostArray
-from aiogpu.memory.scratch import SMALL
+from aiogpu.memory.residency import Residency
+from aiogpu.memory.staging import SMALL
 from aiogpu.ordering import READ
-from aiogpu.streams import errands
-from aiogpu.streams.flight import Flight
-from aiogpu.tasks.routine import Routine
+from aiogpu.streams import small_copies
+from aiogpu.streams.submission import Submission
+from aiogpu.tasks.internal_task import InternalTask
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 
-class DataAccess(Routine):
+class DataAccess(InternalTask):
     """If one copy is all that it takes, and a stream is free, it spares its coroutine and the turns that go with it.
 
     Its argument is the data. Its operand, if it has one, is the caller's array.
@@ -27,18 +27,18 @@ class DataAccess(Routine):
 
     def advance(self) -> None:
         (data,) = self.arguments
-        is_settled = data._home is not None and all(each.ended for each in self.producers or ())
-        self.flight = self._send(data, data._home) if is_settled else None
-        if self.flight is None:
+        is_settled = data._home is not None and all(each.ended for each in self.predecessors or ())
+        self.submission = self._send(data, data._home) if is_settled else None
+        if self.submission is None:
             return super().advance()
-        self.flight.tasks.append(self)
+        self.submission.tasks.append(self)
         self.started = True
         return None
 
-    def _send(self, data: Copies, device: "Device") -> Flight | None:
+    def _send(self, data: Residency, device: "Device") -> Submission | None:
         self._result: Any = None
         array, keep = self.operands[0] if self.operands else None, data._copies[device]
-        if array is None and data.nbytes <= SMALL and errands.has_room(device):
+        if array is None and data.nbytes <= SMALL and small_copies.has_room(device):
             self._result = np.empty(data.shape, data.dtype)
             return transfers.start_small(device, data._address, self._result, keep)
         if type(array) is not HostArray:
@@ -50,8 +50,8 @@ class DataAccess(Routine):
         self._result = array.array
         return transfers.start_pinned(device, data._address, array.array, keep, upward=False)
 
-    def land(self) -> None:
-        self.dispatcher.ledger.end(self, self._result)
+    def complete(self) -> None:
+        self.dispatcher.task_graph.end(self, self._result)
 
     def forget(self) -> None:
         super().forget()

@@ -13,18 +13,18 @@ from aiogpu.errors import ArgumentError, DataLostError
 from aiogpu.fairness import give_turn
 from aiogpu.job import Job
 from aiogpu.kernels.values import Unfit, cast, gather, show
-from aiogpu.memory import lending
+from aiogpu.memory import dlpack_export
 from aiogpu.memory.access import DataAccess
-from aiogpu.memory.copies import Copies
+from aiogpu.memory.array_interop import GpuArray, adopt
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import GpuArray, adopt
 from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.operands import HostArray
-from aiogpu.memory.scratch import SMALL
+from aiogpu.memory.residency import Residency
+from aiogpu.memory.staging import SMALL
 from aiogpu.ordering import READ, WRITE
-from aiogpu.streams.foreign import follow_current_streams
+from aiogpu.streams.stream_interop import follow_current_streams
 from aiogpu.tasks import placement
-from aiogpu.tasks.routine import Routine, awaited
+from aiogpu.tasks.internal_task import InternalTask, awaited
 from aiogpu.workers import notify
 
 if TYPE_CHECKING:
@@ -39,17 +39,17 @@ class _Hold:
     pass
 
 
-class Data(Copies):
+class Data(Residency):
     """Made by `Scheduler.upload` and `Scheduler.zeros`. Each call takes its place among the jobs when it is made."""
 
-    __slots__ = ("_dispatcher", "_freed", "_holds", "_keeper", "_loans")
+    __slots__ = ("_dispatcher", "_exports", "_fast_path_dispatcher", "_freed", "_holds")
 
     def __init__(self, dispatcher: "Dispatcher", layout: Layout) -> None:
         super().__init__(layout)
         self._dispatcher = dispatcher
-        self._keeper: Dispatcher | None = dispatcher  # None while a job must call `_record` to use it
+        self._fast_path_dispatcher: Dispatcher | None = dispatcher  # None while a job must call `_record` to use it
         self._freed = False
-        self._loans = self._holds = 0
+        self._exports = self._holds = 0
 
     def __repr__(self) -> str:
         return f"<Data {self.shape} {self.dtype}{' freed' * self._freed}>"
@@ -64,45 +64,45 @@ class Data(Copies):
 
     def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
         """Its value, in a new NumPy array or in `out`."""
-        routine, target = self._routine("Data.get"), None
+        internal_task, target = self._internal_task("Data.get"), None
         if out is not None:
             if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
                 raise ArgumentError(f"out must be an array of {self.dtype} with shape {self.shape}, got {show(out)}")
             refuse_mask(out, "filled from data")
             target = HostArray(out, WRITE)
             target.require_writable("out")
-            routine.operands = [target]
-            target.borrow(routine)
-        routine.plan = lambda: self._read(target)
-        self._record(routine, READ)
-        return awaited(routine.enter_as_job())
+            internal_task.operands = [target]
+            target.borrow(internal_task)
+        internal_task.plan = lambda: self._read(target)
+        self._record(internal_task, READ)
+        return awaited(internal_task.enter_as_job())
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
         """Takes an array of its shape and dtype, or a list."""
         return awaited(self._set(as_array(values, self.dtype)))
 
     def _set(self, array: NDArray[Any] | GpuArray) -> Job:
-        routine = self._routine("Data.set")
+        internal_task = self._internal_task("Data.set")
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ArgumentError(
                 f"this Data takes an array of {self.dtype} with shape {self.shape}, "
                 f"got one of {array.dtype} with shape {array.shape}"
             )
         source = HostArray(array, READ) if isinstance(array, np.ndarray) else DeviceArray(array, READ)
-        if self._lent_on is not None or isinstance(source, DeviceArray):
-            routine.device = placement.only_choice(self._dispatcher, [self, source])
-        routine.operands, routine.plan = [source], lambda: self._write(source, routine)
-        source.borrow(routine)
+        if self._exported_on is not None or isinstance(source, DeviceArray):
+            internal_task.device = placement.only_choice(self._dispatcher, [self, source])
+        internal_task.operands, internal_task.plan = [source], lambda: self._write(source, internal_task)
+        source.borrow(internal_task)
         if isinstance(source, DeviceArray):
-            source.watch(routine)
-        self._record(routine, WRITE)
-        return routine.enter_as_job()
+            source.watch(internal_task)
+        self._record(internal_task, WRITE)
+        return internal_task.enter_as_job()
 
     def free(self) -> None:
         """Gives its memory back once the jobs submitted so far are through with it. To drop it does the same."""
         if self._freed:
             return
-        self._freed, self._keeper = True, None
+        self._freed, self._fast_path_dispatcher = True, None
         self._let_go()
 
     def _hold(self) -> object:
@@ -123,30 +123,30 @@ class Data(Copies):
         if self._history.is_idle and not is_locked(self):
             self._drop_all()
         elif self._dispatcher.error is None:
-            routine = Routine(self._dispatcher, "Data.free", self._drop_when_still)
-            self._history.record(routine, WRITE)
-            routine.enter()
+            internal_task = InternalTask(self._dispatcher, "Data.free", self._drop_when_still)
+            self._history.record(internal_task, WRITE)
+            internal_task.enter()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return lending.dlpack_device(lending.lender(self))
+        return dlpack_export.dlpack_device(dlpack_export.export_device(self))
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         """Shares its device memory. The consumer's stream is ordered after the jobs submitted so far."""
         self._dispatcher.admit()
         self._check(self._dispatcher)
-        self._dispatcher.hurry()
+        self._dispatcher.flush()
         for failure in self._history.writer.failures or ():
             if not failure.is_seen:
                 failure.origin.dependents.see()
                 raise failure.error()
-        return lending.export(self, stream, options)
+        return dlpack_export.export(self, stream, options)
 
-    def _routine(self, name: str) -> Routine:
+    def _internal_task(self, name: str) -> InternalTask:
         self._dispatcher.admit()
         self._check(self._dispatcher)
-        routine = DataAccess(self._dispatcher, name)
-        routine.arguments = [self]
-        return routine
+        internal_task = DataAccess(self._dispatcher, name)
+        internal_task.arguments = [self]
+        return internal_task
 
     def _check(self, dispatcher: "Dispatcher") -> None:
         if self._freed:
@@ -165,8 +165,8 @@ class Data(Copies):
 
     def _order(self, task: "Task", mode: int) -> None:
         self._history.record(task, mode)
-        if self._lent_on is not None:  # The caller may have work of its own on it.
-            follow_current_streams(task, self._lent_on)
+        if self._exported_on is not None:  # The caller may have work of its own on it.
+            follow_current_streams(task, self._exported_on)
 
     async def _read(self, out: HostArray | None) -> NDArray[Any]:
         if out is None:
@@ -188,10 +188,10 @@ class Data(Copies):
 
     async def _write(self, source: HostArray | DeviceArray, task: "Task") -> None:
         source.check_unchanged(task.label)
-        if isinstance(source, HostArray) and self.nbytes <= SMALL and self._lent_on is None:
+        if isinstance(source, HostArray) and self.nbytes <= SMALL and self._exported_on is None:
             async with lock_for(self):
                 return self._replace(np.array(source.source(), order="C"))
-        device: Device = task.device or self._lent_on or next(iter(self._copies), None) or placement.in_turn(task)
+        device: Device = task.device or self._exported_on or next(iter(self._copies), None) or placement.in_turn(task)
         task.device, task.prepared = device, True
         await device.open()
         await device.memory.reserve(task, [self], ())
@@ -211,7 +211,7 @@ def create(dispatcher: "Dispatcher", layout: Layout) -> Data:
     if layout.nbytes > SMALL:
         dispatcher.roomiest.memory.check_fit("this Data", [layout.nbytes])
         if _BULKY * layout.nbytes > min(device.memory.pool.limit for device in dispatcher.devices):
-            data._keeper = None  # A job that takes it is checked for whether it can ever fit.
+            data._fast_path_dispatcher = None  # A job that takes it is checked for whether it can ever fit.
     return data
 
 

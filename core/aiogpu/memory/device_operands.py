@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from aiogpu.errors import ArgumentError, ClosedError
 from aiogpu.kernels.signature import Address
 from aiogpu.memory import transfers
-from aiogpu.memory.foreign import GpuArray, cuda_backend
+from aiogpu.memory.array_interop import GpuArray, cuda_backend
 from aiogpu.memory.operands import Operand
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ, Extent
-from aiogpu.streams import foreign
+from aiogpu.streams import stream_interop
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -69,15 +69,15 @@ class DeviceArray(Operand):
         ordinal, streams = self.array.ordinal, self.array.streams
         others = (each.array for each in task.operands or () if type(each) is DeviceArray and each is not self)
         if all(other.ordinal != ordinal or other.streams.keys() != streams.keys() for other in others):
-            foreign.follow_streams(task, task.dispatcher.device_on(ordinal), streams)
+            stream_interop.follow_streams(task, task.dispatcher.device_on(ordinal), streams)
 
     def watch(self, task: "Task") -> None:
         """After `borrow`. It does nothing where earlier work, of jobs or of `after=`, may still have to write it."""
-        barrier = task.dispatcher.ledger.barrier
+        barrier = task.dispatcher.task_graph.barrier
         if self.has_pending_writer or task.follows_hidden_writes or not self.nbytes or (barrier and not barrier.ended):
             return
         gpu = task.dispatcher.device_on(self.array.ordinal).gpu
-        if gpu.needs_gaps() and any(flight.open_ended for flight in gpu.long_flights()):
+        if gpu.needs_gaps() and any(submission.open_ended for submission in gpu.long_submissions()):
             return  # A module load may be holding the driver's lock until a kernel ends that waits for this very loop.
         sample = cuda_backend().Sample(self.array)
         if sample.take(next(iter(self.array.streams))):
@@ -110,19 +110,19 @@ class DeviceArray(Operand):
         await transfers.repack(device, self.array, block, None, gather=False)
 
 
-def resample_inputs(task: "Task", *, has_run: bool) -> foreign.Waiting | None:
+def resample_inputs(task: "Task", *, has_run: bool) -> stream_interop.Waiting | None:
     """For the arrays whose second sample is due now. None if `was_changed` can tell already."""
     arrays = [each for each in task.operands or () if type(each) is DeviceArray and (each.mode == READ) == has_run]
     return resample(task, arrays) if arrays else None
 
 
-def resample(task: "Task", arrays: Sequence[DeviceArray]) -> foreign.Waiting | None:
+def resample(task: "Task", arrays: Sequence[DeviceArray]) -> stream_interop.Waiting | None:
     samples, dispatcher, until = [each.sample for each in arrays if each.sample is not None], task.dispatcher, 0.0
     for array in arrays:
         if array.sample is not None and not array.is_resampled:
             array.is_resampled, device = True, dispatcher.device_on(array.array.ordinal)
             device.call(device.attempt, array.sample.take_again)
-            until = clock() + _SAMPLE_TIME if device.is_calm else 0.0
+            until = clock() + _SAMPLE_TIME if device.driver_is_free else 0.0
 
     def are_complete() -> bool:
         return all(sample.is_complete for sample in samples)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import with_padding
 from aiogpu.errors import ArgumentError
-from aiogpu.memory.scratch import SMALL
+from aiogpu.memory.staging import SMALL
 
 _RUN = np.dtype("V64")  # A cache line costs no more to read than one of its bytes.
 _FEWEST_PLACES, _MOST_PLACES = 64, 256

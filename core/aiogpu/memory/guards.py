@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Access
 from aiogpu.errors import ArgumentError
-from aiogpu.memory import borrowing
-from aiogpu.memory.copies import Copies
+from aiogpu.memory import readonly_guard
+from aiogpu.memory.array_interop import adopt, is_array
 from aiogpu.memory.fingerprint import Fingerprint, changed_error, write_counter
-from aiogpu.memory.foreign import adopt, is_array
 from aiogpu.memory.pages import Pages
-from aiogpu.memory.scratch import SMALL
+from aiogpu.memory.residency import Residency
+from aiogpu.memory.staging import SMALL
 from aiogpu.ordering import Extent, Region, Regions
 
 _MOST_ITEMS = 8
@@ -115,7 +115,7 @@ def host_arrays(things: Iterable[Any]) -> Iterator[NDArray[Any]]:
     """Those of them that are arrays of numbers in host memory, of any library."""
     for thing in things:
         array = thing
-        if not isinstance(thing, np.ndarray) and is_array(thing) and not isinstance(thing, Copies):
+        if not isinstance(thing, np.ndarray) and is_array(thing) and not isinstance(thing, Residency):
             with contextlib.suppress(ArgumentError):  # A job that takes it will say so.
                 array = adopt(thing)
         if isinstance(array, np.ndarray) and not array.dtype.hasobject and array.dtype.itemsize:
@@ -157,7 +157,7 @@ class Guards:
         """For autograd, which then refuses what it had saved of the tensor. `extent` is None on a GPU."""
         guards = [self._guards[region] for region in self._overlapping(extent)] if extent else []
         before = [(guard, guard.count_writes()) for guard in guards if guard.count_writes is not None]
-        borrowing.raise_version(tensor)
+        readonly_guard.raise_version(tensor)
         for guard, writes in before:
             guard.writes += guard.count_writes() - writes  # type: ignore[operator,misc]
 

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Out, check_dtype, holds_only_numbers, with_padding
 from aiogpu.errors import ArgumentError
-from aiogpu.memory import borrowing, transfers
+from aiogpu.memory import readonly_guard, transfers
 from aiogpu.memory.fingerprint import changed_error, write_counter
 from aiogpu.memory.guards import Watch, current
 from aiogpu.memory.pages import Pages
 from aiogpu.memory.pool import Block
-from aiogpu.memory.scratch import SMALL, ZEROS
+from aiogpu.memory.staging import SMALL, ZEROS
 from aiogpu.ordering import READ, WRITE, Extent, Region, Regions
 from aiogpu.tasks.failures import keep_region
 
@@ -31,7 +31,7 @@ class Operand:
     mode = READ
     is_copied = True
     needs_block = False
-    in_scratch = False
+    in_staging = False
     twin: "Operand | None" = None  # another argument that is the same array, and whose copy this one shares
     block: Block | None = None
     offset = 0  # in scratch
@@ -45,7 +45,7 @@ class Operand:
     _region: Region | None = None
 
     @property
-    def holds_followers(self) -> bool:
+    def blocks_successors(self) -> bool:
         """Whether none may be sent before the job has ended. A write of theirs could be taken for the caller's."""
         return self.writes_host or self.was_changed is not None
 
@@ -79,10 +79,10 @@ class Operand:
     def note_failure(self, task: "Task") -> None:
         """Its job has failed, so later readers of what that was to write may have to."""
         if self._region is not None and self.given is not None and self.mode != READ:
-            keep_region(task, self._region, *borrowing.memory_owner(self.given))
+            keep_region(task, self._region, *readonly_guard.memory_owner(self.given))
 
     @property
-    def suits_scratch(self) -> bool:
+    def suits_staging(self) -> bool:
         """Whether the loop can copy it in a moment."""
         return False
 
@@ -90,7 +90,7 @@ class Operand:
         """For scratch."""
         raise NotImplementedError
 
-    def take_back(self, scratch: memoryview) -> None:
+    def take_back(self, staging: memoryview) -> None:
         """From scratch, if the job may have written it."""
 
     async def fill(self, device: "Device", block: Block, task: "Task") -> None:
@@ -114,20 +114,20 @@ class Result(Operand):
         self.shape, self.dtype, self.nbytes = out
 
     @classmethod
-    def in_scratch_at(cls, out: Out, offset: int) -> "Result":
+    def in_staging_at(cls, out: Out, offset: int) -> "Result":
         result = cls(out)
-        result.in_scratch, result.offset = True, offset
+        result.in_staging, result.offset = True, offset
         return result
 
     @property
-    def suits_scratch(self) -> bool:
+    def suits_staging(self) -> bool:
         return True
 
     def contents(self) -> memoryview:
         return ZEROS[: self.nbytes]
 
-    def take_back(self, scratch: memoryview) -> None:
-        self.array = np.ndarray(self.shape, self.dtype, scratch, self.offset).copy()
+    def take_back(self, staging: memoryview) -> None:
+        self.array = np.ndarray(self.shape, self.dtype, staging, self.offset).copy()
 
     async def collect(self, device: "Device", block: Block) -> None:
         self.array = device.dispatcher.pinned.result(Out(self.shape, self.dtype, self.nbytes))
@@ -154,7 +154,7 @@ class HostArray(Operand):
         if self.dtype.hasobject or not self.nbytes:
             check_dtype(self.dtype)
         if mode != READ:
-            self.target = borrowing.writable(array)
+            self.target = readonly_guard.writable(array)
             self.writes_host = self.target is not None
             self.given = array if self.writes_host else None
 
@@ -180,7 +180,7 @@ class HostArray(Operand):
         writers = regions.writers(self.extent()) if regions.any_written else ()
         self.is_late, self._borrower = bool(writers) and not all(writer.ended for writer in writers), task.label
         if self.is_late or self.nbytes > SMALL:
-            self._marked = borrowing.mark(self.array)
+            self._marked = readonly_guard.mark(self.array)
             self._start_watch(regions)
         else:
             self.snapshot = _to_bytes(self.array)
@@ -230,7 +230,7 @@ class HostArray(Operand):
         return changed_error(borrower, is_tensor=is_tensor)
 
     @property
-    def suits_scratch(self) -> bool:
+    def suits_staging(self) -> bool:
         return self.nbytes <= SMALL or self.array.flags.c_contiguous
 
     def contents(self) -> bytes | memoryview:
@@ -254,8 +254,8 @@ class HostArray(Operand):
         self.end_read()
         return self.source()
 
-    def take_back(self, scratch: memoryview) -> None:
-        contents = scratch[self.offset : self.offset + self.nbytes]
+    def take_back(self, staging: memoryview) -> None:
+        contents = staging[self.offset : self.offset + self.nbytes]
         self.write_back(contents if self.snapshot is None else contents.tobytes())
 
     def write_back(self, contents: bytes | memoryview) -> None:
@@ -270,7 +270,7 @@ class HostArray(Operand):
     async def fill(self, device: "Device", block: Block, task: "Task") -> None:
         await transfers.upload(device, block.address, with_padding(self.source()), block, task)
         if self.was_changed is not None and self.was_changed():  # To raise would leave a `Data` half replaced.
-            task.dispatcher.ledger.fail(task, self.changed_error(self._borrower))
+            task.dispatcher.task_graph.fail(task, self.changed_error(self._borrower))
         self.end_read()
 
     async def collect(self, device: "Device", block: Block) -> None:
@@ -292,7 +292,7 @@ class HostArray(Operand):
     def release(self) -> None:
         marked, self._marked, self.packed = self._marked, (), None
         for array in marked:
-            borrowing.unmark(array)
+            readonly_guard.unmark(array)
         if self._watch is not None:
             self._watch.close()
             self._watch = self.was_changed = None
@@ -318,14 +318,14 @@ class InPlace(HostArray):
         self.order(task, self.mode)
         if self.writes_host:
             self.is_late = self.is_late or not self.array.flags.writeable  # Earlier marks must be gone.
-            borrowing.exempt(self.array)
+            readonly_guard.exempt(self.array)
             self._guards, self.given = current.guards, self.array if self.given is None else self.given
             self._writes_in_place(task)
 
     def release(self) -> None:
         if self.writes_host:
             self.writes_host = False
-            borrowing.end_exemption(self.array)
+            readonly_guard.end_exemption(self.array)
         super().release()
 
 
@@ -333,7 +333,7 @@ class Contained(InPlace):
     """An array in a function's container, which gets the very object. So it is watched, and never marked."""
 
     def __init__(self, array: NDArray[Any], mode: int) -> None:
-        super().__init__(array, READ if borrowing.writable(array) is None else mode, None)
+        super().__init__(array, READ if readonly_guard.writable(array) is None else mode, None)
 
     def borrow(self, task: "Task") -> None:
         self.has_pending_writer = task.dispatcher.regions.is_being_written(self.extent())

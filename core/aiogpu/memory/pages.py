@@ -36,7 +36,7 @@ class Pages(mmap.mmap):
 
     address: int
     pins: dict[str, Backend]  # by kind of device
-    keeper: object = None  # whoever will unpin them
+    pinned_by: object = None  # whoever will unpin them
 
     @classmethod
     def allocate(cls, nbytes: int) -> "Pages":

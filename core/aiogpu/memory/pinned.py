@@ -12,8 +12,8 @@ from aiogpu.errors import OutOfMemoryError
 from aiogpu.memory.locks import is_locked, lock_for
 from aiogpu.memory.pages import Pages, as_result, bytes_of
 from aiogpu.memory.pool import Block, Pool
-from aiogpu.memory.scratch import SMALL
-from aiogpu.tasks.routine import Routine
+from aiogpu.memory.staging import SMALL
+from aiogpu.tasks.internal_task import InternalTask
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -29,7 +29,7 @@ class PinnedMemory:
 
     def pages_of(self, array: NDArray[Any]) -> Pages | None:
         pages = Pages.under(array)
-        return pages if pages is not None and pages.keeper is self else None
+        return pages if pages is not None and pages.pinned_by is self else None
 
     def array(self, layout: Layout) -> NDArray[Any]:
         """Zeros."""
@@ -59,9 +59,9 @@ class PinnedMemory:
         pages = self.pages_of(array)
         if dispatcher.gpus and pages is not None and not self.pin_at_once(pages, dispatcher.gpus[0]):
             dispatcher.admit()
-            pinning = Routine(dispatcher, "pinning", lambda: self.pin(pages, dispatcher.gpus[0]))
+            pinning = InternalTask(dispatcher, "pinning", lambda: self.pin(pages, dispatcher.gpus[0]))
             pinning.enter()
-            dispatcher.ledger.gates = [pinning]  # It stands behind the gates that it replaces.
+            dispatcher.task_graph.gates = [pinning]  # It stands behind the gates that it replaces.
         return array
 
     def result(self, layout: Layout) -> NDArray[Any]:
@@ -82,7 +82,7 @@ class PinnedMemory:
             return None
         self._retired += (slab.handle for slab in pool.shed(down_to=pool.limit - pool.slab_size(size)))
         pages = Pages.allocate(pool.slab_size(size))
-        pages.keeper = self
+        pages.pinned_by = self
         self._dispatcher.tidy_later()
         return pool.take_from(pool.add(pages.address, size, pages))
 
@@ -94,7 +94,7 @@ class PinnedMemory:
 
     def pin_at_once(self, pages: Pages, device: "Device") -> bool:
         """Whether they are pinned, or were few enough to pin here and now."""
-        if len(pages) <= SMALL and device.is_open and device.is_calm and not is_locked(self):
+        if len(pages) <= SMALL and device.is_open and device.driver_is_free and not is_locked(self):
             pages.pin(device.backend)
         return device.backend.kind in pages.pins
 
@@ -102,7 +102,7 @@ class PinnedMemory:
         if device.backend.kind not in pages.pins:
             await device.open()
             async with lock_for(self):
-                if self._retired and not device.gpu.long_flights():
+                if self._retired and not device.gpu.long_submissions():
                     await self._unpin_retired(device)
                 await device.offload(pages.pin, device.backend)
 
@@ -125,5 +125,5 @@ class PinnedMemory:
         """Arrays that the caller still holds stay valid, as ordinary memory."""
         for pages in (*self._retired, *(slab.handle for slab in self.pool.slabs)):
             pages.unpin()
-            pages.keeper = None
+            pages.pinned_by = None
         self._retired, self.pool = [], Pool(self.pool.limit)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from aiogpu.memory.scratch import ALIGNMENT
+from aiogpu.memory.staging import ALIGNMENT
 
 _LARGEST_SLAB = 2 << 20  # Blocks of half this size or more get a slab each.
 _BLOCKS_A_SLAB = 256
@@ -51,7 +51,7 @@ class Pool:
         self.on_return: Callable[[], None] | None = None
         self.slabs: set[Slab] = set()
         self._used = 0
-        self._with_vacancies: dict[int, dict[Slab, None]] = {}
+        self._partial_slabs: dict[int, dict[Slab, None]] = {}
         self._idle: dict[Slab, None] = {}  # oldest first
 
     @property
@@ -69,14 +69,14 @@ class Pool:
 
     def take(self, block_size: int) -> Block | None:
         """A vacant block, if there is one and the limit allows it."""
-        if self.used + block_size > self.limit or not (slabs := self._with_vacancies.get(block_size)):
+        if self.used + block_size > self.limit or not (slabs := self._partial_slabs.get(block_size)):
             return None
         return self.take_from(next(reversed(slabs)))
 
     def take_from(self, slab: Slab) -> Block:
         address = slab.vacant.pop()
         if not slab.vacant:
-            self._close_vacancy(slab)
+            self._drop_partial_slab(slab)
         self._idle.pop(slab, None)
         slab.taken += 1
         self._used += slab.block_size
@@ -86,7 +86,7 @@ class Pool:
         slab = Slab(address, self.slab_size(block_size), block_size, handle)
         self.slabs.add(slab)
         self.reserved += slab.size
-        self._with_vacancies.setdefault(block_size, {})[slab] = None
+        self._partial_slabs.setdefault(block_size, {})[slab] = None
         self._idle[slab] = None
         return slab
 
@@ -102,14 +102,14 @@ class Pool:
         for slab in shed:
             del self._idle[slab]
             self.slabs.remove(slab)
-            self._close_vacancy(slab)
+            self._drop_partial_slab(slab)
         return shed
 
-    def _close_vacancy(self, slab: Slab) -> None:
-        slabs = self._with_vacancies[slab.block_size]
+    def _drop_partial_slab(self, slab: Slab) -> None:
+        slabs = self._partial_slabs[slab.block_size]
         del slabs[slab]
         if not slabs:
-            del self._with_vacancies[slab.block_size]
+            del self._partial_slabs[slab.block_size]
 
     def _settle(self) -> None:
         while self.returned:
@@ -117,7 +117,7 @@ class Pool:
             slab.vacant.append(address)
             slab.taken -= 1
             self._used -= slab.block_size
-            self._with_vacancies.setdefault(slab.block_size, {})[slab] = None
+            self._partial_slabs.setdefault(slab.block_size, {})[slab] = None
             if not slab.taken:
                 slab.idle_since = monotonic()
                 self._idle[slab] = None

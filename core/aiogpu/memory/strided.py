@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from aiogpu.backends.interface import Backend, Queue
-from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.array_interop import GpuArray
 from aiogpu.memory.pool import Block
 
 _BRIEF = 64 << 20  # bytes, which take well under a millisecond

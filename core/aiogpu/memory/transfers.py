@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiogpu.backends.interface import Queue
-from aiogpu.memory.foreign import GpuArray
+from aiogpu.memory.array_interop import GpuArray
 from aiogpu.memory.pages import bytes_of
 from aiogpu.memory.pool import Block
-from aiogpu.memory.scratch import SMALL
-from aiogpu.streams import errands
-from aiogpu.streams.flight import Flight
+from aiogpu.memory.staging import SMALL
+from aiogpu.streams import small_copies
+from aiogpu.streams.submission import Submission
 from aiogpu.workers import CORES
 
 if TYPE_CHECKING:
@@ -39,21 +39,23 @@ async def download(device: "Device", address: int, array: NDArray[Any], keep: ob
     await _carry(device, address, array, keep, None, upward=False)
 
 
-def start_pinned(device: "Device", address: int, array: NDArray[Any], keep: object, *, upward: bool) -> Flight | None:
+def start_pinned(
+    device: "Device", address: int, array: NDArray[Any], keep: object, *, upward: bool
+) -> Submission | None:
     """With no await. None unless the array is large and pinned, and a transfer stream is free."""
     pages = device.dispatcher.pinned.pages_of(array) if array.nbytes > SMALL and array.flags.c_contiguous else None
-    if pages is None or device.backend.kind not in pages.pins or (flight := device.transfers.claim_now()) is None:
+    if pages is None or device.backend.kind not in pages.pins or (submission := device.transfers.claim_now()) is None:
         return None
-    _send(_as_copy(flight, (keep, array)), address, array, upward)
-    flight.stream.signal(flight)
+    _send(_as_copy(submission, (keep, array)), address, array, upward)
+    submission.stream.signal(submission)
     _count(device, array, upward)
-    return flight
+    return submission
 
 
-def start_small(device: "Device", address: int, array: NDArray[Any], keep: object) -> Flight:
+def start_small(device: "Device", address: int, array: NDArray[Any], keep: object) -> Submission:
     """A download with no await. The stream for errands has room."""
     _count(device, array, upward=False)
-    return errands.fetch(device.errand_stream, address, array, keep)
+    return small_copies.fetch(device.small_copy_stream, address, array, keep)
 
 
 async def copy_on_host(dispatcher: "Dispatcher", target: NDArray[Any], source: NDArray[Any]) -> None:
@@ -67,21 +69,21 @@ async def copy_on_host(dispatcher: "Dispatcher", target: NDArray[Any], source: N
 
 
 async def copy_between(source: "Device", target: "Device", origin: Block, copy: Block, nbytes: int) -> None:
-    flight = await _claim(target, None, (origin, copy))
-    flight.stream.send(flight, flight.stream.queue.copy, copy.address, origin.address, nbytes)
-    await _finish(flight)
+    submission = await _claim(target, None, (origin, copy))
+    submission.stream.send(submission, submission.stream.queue.copy, copy.address, origin.address, nbytes)
+    await _finish(submission)
     target.dispatcher.moved[source.index, target.index] += nbytes
 
 
 async def repack(device: "Device", array: GpuArray, block: Block, task: "Task | None", *, gather: bool) -> None:
     """Copies an array of any strides into a block, or back."""
-    flight, repacker = await _claim(device, task, (array, block)), device.repacker
+    submission, repacker = await _claim(device, task, (array, block)), device.repacker
     if repacker.is_brief(array, gather):
-        flight.stream.send(flight, repacker.copy, flight.stream.queue, array, block, gather)
-        await _finish(flight)
+        submission.stream.send(submission, repacker.copy, submission.stream.queue, array, block, gather)
+        await _finish(submission)
     else:
-        device.gpu.hazards.add(flight)
-        await _on_threads(flight, 1, repacker.copy, flight.stream.queue, array, block, gather)
+        device.gpu.hazards.add(submission)
+        await _on_threads(submission, 1, repacker.copy, submission.stream.queue, array, block, gather)
 
 
 async def _carry(
@@ -89,12 +91,12 @@ async def _carry(
 ) -> None:
     pinned = device.dispatcher.pinned
     if array.nbytes <= SMALL:
-        await _by_errands(device, address, array, keep, upward)
+        await _by_small_copies(device, address, array, keep, upward)
     elif array.flags.c_contiguous and (pages := pinned.pages_of(array)) is not None:
         await pinned.pin(pages, device)
         await _directly(await _claim(device, task, (keep, array)), address, array, upward)
     elif not await _staged(device, address, array, keep, task, upward):
-        await _by_errands(device, address, array, keep, upward)
+        await _by_small_copies(device, address, array, keep, upward)
     _count(device, array, upward)
 
 
@@ -112,19 +114,19 @@ def _staged_in(block: Block, like: NDArray[Any]) -> NDArray[Any]:
     return bytes_of(block, like.nbytes).view(like.dtype).reshape(like.shape)
 
 
-async def _directly(flight: Flight, address: int, pinned: NDArray[Any], upward: bool) -> None:
-    _send(flight, address, pinned, upward)
-    await _finish(flight)
+async def _directly(submission: Submission, address: int, pinned: NDArray[Any], upward: bool) -> None:
+    _send(submission, address, pinned, upward)
+    await _finish(submission)
 
 
-def _send(flight: Flight, address: int, pinned: NDArray[Any], upward: bool) -> None:
+def _send(submission: Submission, address: int, pinned: NDArray[Any], upward: bool) -> None:
     ends = (address, pinned.ctypes.data) if upward else (pinned.ctypes.data, address)
-    flight.stream.send(flight, flight.stream.queue.copy, *ends, pinned.nbytes)
+    submission.stream.send(submission, submission.stream.queue.copy, *ends, pinned.nbytes)
 
 
-async def _by_errands(device: "Device", address: int, array: NDArray[Any], keep: object, upward: bool) -> None:
+async def _by_small_copies(device: "Device", address: int, array: NDArray[Any], keep: object, upward: bool) -> None:
     for start, piece in _pieces(address, array, SMALL):
-        await errands.run(device, errands.put if upward else errands.fetch, start, piece, keep)
+        await small_copies.run(device, small_copies.put if upward else small_copies.fetch, start, piece, keep)
 
 
 async def _staged(
@@ -135,25 +137,25 @@ async def _staged(
     size = pinned.pool.block_size(min(_CHUNK, pinned.pool.limit // 32))
     is_brief = _is_brief(array) and array.nbytes <= size
     chunk = size if is_brief else min(max(-(-array.nbytes // LANES), _SMALLEST_CHUNK), size)
-    flight = await _claim(device, task, keep)
+    submission = await _claim(device, task, keep)
     try:
         wanted = min(-(-array.nbytes // chunk), LANES) if size >= SMALL else 0
         blocks = [block for _ in range(wanted) if (block := pinned.take(size)) is not None]
         for block in blocks:
             await pinned.pin(block.slab.handle, device)
     except BaseException:
-        flight.stream.signal(flight)
+        submission.stream.signal(submission)
         raise
     if is_brief and blocks:
-        staged, flight.keeps = _staged_in(blocks[0], array), (keep, blocks)
+        staged, submission.keeps = _staged_in(blocks[0], array), (keep, blocks)
         if upward:
             staged[...] = array
-        await _directly(flight, address, staged, upward)
+        await _directly(submission, address, staged, upward)
         if not upward:
             array[...] = staged
     else:
         pieces = deque(_pieces(address, array, chunk))
-        await _on_threads(flight, len(blocks), _run_lane, flight.stream.queue, pieces, deque(blocks), upward)
+        await _on_threads(submission, len(blocks), _run_lane, submission.stream.queue, pieces, deque(blocks), upward)
     return bool(blocks)
 
 
@@ -189,30 +191,30 @@ def _pieces(address: int, array: NDArray[Any], limit: int) -> Iterator[_Piece]:
                 yield from _pieces(address + index * row, array[index], limit)
 
 
-async def _claim(device: "Device", task: "Task | None", keep: object) -> Flight:
+async def _claim(device: "Device", task: "Task | None", keep: object) -> Submission:
     rank = (math.inf, 0) if task is None else (task.priority, task.number)
     return _as_copy(await device.transfers.claim(*rank), keep)
 
 
-def _as_copy(flight: Flight, keep: object) -> Flight:
-    flight.is_copy, flight.keeps = True, keep
-    return flight
+def _as_copy(submission: Submission, keep: object) -> Submission:
+    submission.is_copy, submission.keeps = True, keep
+    return submission
 
 
-async def _on_threads(flight: Flight, count: int, function: Callable[..., object], *args: Any) -> None:
-    stream = flight.stream
-    calls = [stream.device.dispatcher.copiers.run(stream.attempt, flight, function, args) for _ in range(count)]
+async def _on_threads(submission: Submission, count: int, function: Callable[..., object], *args: Any) -> None:
+    stream = submission.stream
+    calls = [stream.device.dispatcher.copiers.run(stream.attempt, submission, function, args) for _ in range(count)]
     try:
         for call in calls:
             await call
     except BaseException:
         await asyncio.gather(*calls)  # The threads are still using the arrays.
-        stream.signal(flight)
+        stream.signal(submission)
         raise
-    await _finish(flight)
+    await _finish(submission)
 
 
-async def _finish(flight: Flight) -> None:
-    flight.stream.signal(flight)
-    flight.stream.device.dispatcher.wake()
-    await flight.landing()
+async def _finish(submission: Submission) -> None:
+    submission.stream.signal(submission)
+    submission.stream.device.dispatcher.wake()
+    await submission.wait_complete()

@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiogpu.backends.interface import Backend, Marker, Queue
 from aiogpu.errors import DeviceFaultError
-from aiogpu.kernels.library import Library
-from aiogpu.memory.budget import Budget
+from aiogpu.kernels.module_cache import ModuleCache
+from aiogpu.memory.manager import DeviceMemoryManager
 from aiogpu.memory.pages import Pages
-from aiogpu.memory.scratch import JOB_SCRATCH, SCRATCH_SIZE, Scratch
+from aiogpu.memory.staging import JOB_STAGING, STAGING_SIZE, StagingBuffer
 from aiogpu.memory.strided import Repacker
-from aiogpu.streams import foreign, nvtx, peers
-from aiogpu.streams.flight import Flight
+from aiogpu.streams import nvtx, peers, stream_interop
 from aiogpu.streams.function_streams import FunctionStream, FunctionStreams
-from aiogpu.streams.rotation import Rotation
 from aiogpu.streams.stream import Stream
+from aiogpu.streams.stream_pool import StreamPool
+from aiogpu.streams.submission import Submission
 from aiogpu.tasks.instances import Functions
 from aiogpu.workers import Workers
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
+    from aiogpu.graphs.persistent_launch import PersistentLaunch
     from aiogpu.graphs.series import Series
-    from aiogpu.graphs.tenancy import Tenancy
     from aiogpu.tasks.task import Task
 
 T = TypeVar("T")
@@ -42,16 +42,16 @@ class Gpu:
         self.stalls = 0  # how often work has been found overdue, perhaps behind a resident in a hardware queue
         self.loading: set[object] = set()  # kernels on their way to being loaded
 
-    def long_flights(self) -> list[Flight]:
-        return [each for each in list(self.hazards) if type(each) is Flight and not each.has_ended]
+    def long_submissions(self) -> list[Submission]:
+        return [each for each in list(self.hazards) if type(each) is Submission and not each.has_ended]
 
     def needs_gaps(self) -> bool:
         """Whether one of our calls may be waiting for every kernel to end."""
-        return any(type(each) is not Flight or not each.signalled for each in list(self.hazards))
+        return any(type(each) is not Submission or not each.signalled for each in list(self.hazards))
 
     def may_wait_for_host(self) -> bool:
         """Whether to start a kernel that may do so. It would shut out pending loads, unless another already does."""
-        return not self.loading or any(flight.open_ended for flight in self.long_flights())
+        return not self.loading or any(submission.open_ended for submission in self.long_submissions())
 
 
 _gpus: dict[tuple[str, int], Gpu] = {}
@@ -75,21 +75,23 @@ class Device:
         kind = nvtx.NamedStream if nvtx.is_wanted() else Stream
         self.compute_streams = tuple(kind(self, f"device {index} compute {n}") for n in range(computes))
         self.transfer_streams = tuple(kind(self, f"device {index} transfer {n}") for n in range(transfers))
-        self.errand_stream = kind(self, f"device {index} errands")
-        self.streams = (self.errand_stream, *self.compute_streams, *self.transfer_streams)
-        self.errands = Rotation([self.errand_stream], self.horizon)
-        self.computes = Rotation(self.compute_streams, self.horizon)
-        self.transfers = Rotation(self.transfer_streams, self.horizon) if transfers else self.computes
-        self.rotations = tuple(dict.fromkeys((self.errands, self.transfers, self.computes)))
-        self.memory = Budget(self, min(limit or self.memory_total, self.memory_total))
-        self.library = Library(self)
+        self.small_copy_stream = kind(self, f"device {index} errands")
+        self.streams = (self.small_copy_stream, *self.compute_streams, *self.transfer_streams)
+        self.small_copy_pool = StreamPool([self.small_copy_stream], self.horizon)
+        self.computes = StreamPool(self.compute_streams, self.horizon)
+        self.transfers = StreamPool(self.transfer_streams, self.horizon) if transfers else self.computes
+        self.stream_pools = tuple(dict.fromkeys((self.small_copy_pool, self.transfers, self.computes)))
+        self.memory = DeviceMemoryManager(self, min(limit or self.memory_total, self.memory_total))
+        self.module_cache = ModuleCache(self)
         self.repacker = Repacker(backend)
-        self.lines: dict[object, Any] = {}  # of tasks that wait for a compute stream, by what lets them leave together
+        self.batch_queues: dict[
+            object, Any
+        ] = {}  # of tasks that wait for a compute stream, by what lets them leave together
         self.function_streams = FunctionStreams(self)  # Each joins `compute_streams` when it is opened.
         self.functions = Functions(self.function_streams)
         self._unreachable: set[Device] = set()  # peers from which a direct copy has failed its test
         self.series: dict[object, Series] = {}  # by their launchers, the most recently used last
-        self.tenancies: set[Tenancy] = set()  # of residents
+        self.persistent_launches: set[PersistentLaunch] = set()  # of residents
         self.is_open = False
         self.fault: DeviceFaultError | None = None
         self._driver = Workers(f"device {index}")
@@ -117,35 +119,35 @@ class Device:
 
     @property
     def barrier_up(self) -> bool:
-        barrier = self.dispatcher.ledger.barrier
+        barrier = self.dispatcher.task_graph.barrier
         return barrier is not None and not barrier.ended
 
     async def synchronize(self) -> None:
         """Waits for every job submitted so far that runs here or yet may, and for all else in its streams."""
         self.dispatcher.admit()
-        tasks = (task for task in self.dispatcher.ledger.live if task.obeys_barriers)
+        tasks = (task for task in self.dispatcher.task_graph.live if task.obeys_barriers)
         await self.synchronize_streams(self.streams, [task for task in tasks if task.place in (None, self.index)])
 
     async def synchronize_streams(self, streams: Sequence[Stream], tasks: Sequence["Task"] = ()) -> None:
         self.dispatcher.check()
-        self.dispatcher.hurry()
+        self.dispatcher.flush()
         # A function may be capturing a graph in its stream, which a marker would spoil.
         marked = [each for each in streams if self.is_open and not (isinstance(each, FunctionStream) and each.users)]
-        waits = [foreign.after_marker(self, stream.queue.mark) for stream in marked]
-        flying = [task for stream in streams for flight in stream.flights for task in flight.tasks]
-        await self.dispatcher.join([*tasks, *flying])
+        waits = [stream_interop.after_marker(self, stream.queue.mark) for stream in marked]
+        in_flight = [task for stream in streams for submission in stream.submissions for task in submission.tasks]
+        await self.dispatcher.join([*tasks, *in_flight])
         for wait in filter(None, waits):
             await wait()
 
-    def marker_after(self, flight: Flight) -> Marker:
+    def marker_after(self, submission: Submission) -> Marker:
         """Blocks while the device's thread catches up."""
-        milestone, caught_up = flight.stream.milestone(flight), threading.Event()
-        flight.stream.device.call(caught_up.set)
+        lazy_marker, caught_up = submission.stream.lazy_marker(submission), threading.Event()
+        submission.stream.device.call(caught_up.set)
         caught_up.wait()
-        return milestone.marker
+        return lazy_marker.marker
 
     @property
-    def is_calm(self) -> bool:
+    def driver_is_free(self) -> bool:
         """Whether the loop may call the driver itself: no call can block for long, or overtake an earlier one."""
         return not self.gpu.hazards and not self._driver.backlog
 
@@ -177,17 +179,19 @@ class Device:
         finally:
             self.gpu.hazards.discard(hazard)
 
-    async def lull(self) -> None:
+    async def wait_until_idle(self) -> None:
         """Waits for a moment at which a load or an unpin would not shut other jobs out of the driver for long.
 
         That is when the long kernels and iterations of this moment have ended, and no kernel is waiting for the host.
         """
         if self.backend.stalls:
-            earlier = {flight for flight in self.gpu.long_flights() if flight.signalled}
-            iterations = [tenancy.watch_iteration() for tenancy in self.tenancies]
+            earlier = {submission for submission in self.gpu.long_submissions() if submission.signalled}
+            iterations = [persistent_launch.watch_iteration() for persistent_launch in self.persistent_launches]
 
             def is_quiet() -> bool:
-                is_held = any(flight in earlier or flight.open_ended for flight in self.gpu.long_flights())
+                is_held = any(
+                    submission in earlier or submission.open_ended for submission in self.gpu.long_submissions()
+                )
                 return not is_held and all(has_ended() for has_ended in iterations)
 
             await self.dispatcher.poller.until(is_quiet, eager=False)
@@ -230,27 +234,31 @@ class Device:
         backend, undo = self.backend, self._undo
         backend.open()
         undo.append(backend.close)
-        scratch_total = SCRATCH_SIZE * (1 + len(self.compute_streams))
-        pages = Pages.allocate(scratch_total + _COUNTER_SPACING * len(self.streams))
+        staging_total = STAGING_SIZE * (1 + len(self.compute_streams))
+        pages = Pages.allocate(staging_total + _COUNTER_SPACING * len(self.streams))
         pages.pin(backend)
         undo.append(pages.unpin)
-        mirror = backend.allocate(scratch_total)
+        mirror = backend.allocate(staging_total)
         undo.append(lambda: backend.free(mirror))
         for n, stream in enumerate(self.streams):
-            start = min(n * SCRATCH_SIZE, scratch_total)
-            scratch = range(start, min(start + SCRATCH_SIZE, scratch_total))
-            self._equip(stream, backend.create_queue(), pages, scratch, scratch_total + n * _COUNTER_SPACING, mirror)
+            start = min(n * STAGING_SIZE, staging_total)
+            staging = range(start, min(start + STAGING_SIZE, staging_total))
+            self._init_stream(
+                stream, backend.create_queue(), pages, staging, staging_total + n * _COUNTER_SPACING, mirror
+            )
         for other in (each for each in self.dispatcher.devices if each.is_open):
             for source, target in ((self, other), (other, self)):
                 if target.can_access(source) and not peers.connect(source.backend, target.backend, pages):
                     target._unreachable.add(source)
 
-    def _equip(self, stream: Stream, queue: Queue, pages: Pages, scratch: range, counter: int, mirror: int) -> None:
-        """`scratch` and `counter` are offsets in `pages`."""
+    def _init_stream(
+        self, stream: Stream, queue: Queue, pages: Pages, staging: range, counter: int, mirror: int
+    ) -> None:
+        """`staging` and `counter` are offsets in `pages`."""
         self._undo.append(queue.close)
         view, stream.queue = memoryview(pages), queue
-        stream.scratch = Scratch(
-            view[scratch.start : scratch.stop], pages.address + scratch.start, mirror + scratch.start
+        stream.staging = StagingBuffer(
+            view[staging.start : staging.stop], pages.address + staging.start, mirror + staging.start
         )
         stream.counter, stream.counter_address = view[counter : counter + 8].cast("Q"), pages.address + counter
 
@@ -262,10 +270,12 @@ class Device:
     def _open_stream_now(self, stream: FunctionStream) -> None:
         with self.dispatcher.opening:
             if not stream.is_open:
-                pages = Pages.allocate(JOB_SCRATCH + _COUNTER_SPACING)
+                pages = Pages.allocate(JOB_STAGING + _COUNTER_SPACING)
                 pages.pin(self.backend)
                 self._undo.append(pages.unpin)
-                self._equip(stream, self.backend.create_function_queue(), pages, range(JOB_SCRATCH), JOB_SCRATCH, 0)
+                self._init_stream(
+                    stream, self.backend.create_function_queue(), pages, range(JOB_STAGING), JOB_STAGING, 0
+                )
                 self.compute_streams += (stream,)
                 self.streams += (stream,)
                 stream.is_open = True
@@ -273,8 +283,8 @@ class Device:
     def drain(self) -> None:
         """Blocks until nothing runs here."""
         self._driver.stop(wait=True)
-        for tenancy in list(self.tenancies):
-            tenancy.close()
+        for persistent_launch in list(self.persistent_launches):
+            persistent_launch.close()
         for stream in self.streams:
             stream.worker.stop(wait=True)
             if self.is_open:
@@ -283,7 +293,7 @@ class Device:
     def close(self) -> None:
         """Blocks, and must follow `drain`."""
         self.functions.close()
-        self.library.close()
+        self.module_cache.close()
         self.memory.close()
         self._close()
 

@@ -16,7 +16,7 @@ from aiogpu.tasks.failures import Cancelled, Failure, new_failure
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
-    from aiogpu.graphs.tenancy import Tenancy
+    from aiogpu.graphs.persistent_launch import PersistentLaunch
     from aiogpu.tasks.task import Task
 
 
@@ -28,7 +28,9 @@ class Mapped:
         self._array: NDArray[Any] = dispatcher.pinned.array(layout(length, dtype))
         self._failure: Failure | None = None  # of a job that took it, until that is seen and another job takes it
         self._jobs = 0  # that took it and have yet to end
-        self._residents: list[Tenancy] = []  # that may write it; one that has ended stays until it is taken again
+        self._residents: list[
+            PersistentLaunch
+        ] = []  # that may write it; one that has ended stays until it is taken again
 
     async def _until(self, condition: Callable[[], object]) -> None:
         def has_ended() -> bool:
@@ -47,7 +49,7 @@ class Mapped:
         await (give_turn() if has_ended() else self._dispatcher.poller.until(has_ended))
 
 
-def _has_ended(resident: "Tenancy") -> bool:
+def _has_ended(resident: "PersistentLaunch") -> bool:
     return bool(resident.words[TEAR_DOWN]) and resident.is_gone
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from aiogpu.containers import leaves
 from aiogpu.libraries import imported
-from aiogpu.memory.foreign import cuda_backend, current_streams, is_tensor
+from aiogpu.memory.array_interop import cuda_backend, current_streams, is_tensor
 from aiogpu.pytorch import repair_graph_tables
-from aiogpu.streams.foreign import PER_THREAD_STREAM, follow_streams
-from aiogpu.tasks.routine import Wait
+from aiogpu.streams.stream_interop import PER_THREAD_STREAM, follow_streams
+from aiogpu.tasks.internal_task import Wait
 from aiogpu.workers import notify
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def run_to_its_end(work: Callable[[], object], own: "Stream | None", *, uses_gpu
             if own is not None and own.device.backend.ordinal == ordinal:
                 handles -= {0, PER_THREAD_STREAM, own.queue.handle}
             for handle in handles:
-                if (marker := cuda_backend().mark_foreign(handle, ordinal)) is not None:
+                if (marker := cuda_backend().mark_external(handle, ordinal)) is not None:
                     marker.wait()
 
 
@@ -90,9 +90,9 @@ def _dropped(key: int, memory: object, device: "Device", default_too: bool) -> N
 
 def _keep(memory: object, device: "Device", streams: dict[int, object]) -> None:
     if device.dispatcher.error is None:
-        keeper = Wait(device.dispatcher, "the release of a function's result")
-        keeper.arguments = [memory]
-        follow_streams(keeper, device, streams)
-        if keeper.waiting:
-            device.memory.await_release(keeper)
-            keeper.enter()
+        holder = Wait(device.dispatcher, "the release of a function's result")
+        holder.arguments = [memory]
+        follow_streams(holder, device, streams)
+        if holder.waiting:
+            device.memory.await_release(holder)
+            holder.enter()

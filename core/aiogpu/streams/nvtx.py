@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
+from aiogpu.streams.submission import Submission
 
 if TYPE_CHECKING:
     from aiogpu.tasks.task import Task
@@ -58,11 +58,13 @@ class _Named:
 
 
 class NamedStream(Stream):
-    def send(self, flight: Flight, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
+    def send(self, submission: Submission, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
         """The name is taken now: other jobs may have joined the flight by the time that a thread makes the call."""
-        super().send(flight, _Named(caption(self.departing or flight.tasks[-1:]), function), *args, depth=depth)
+        super().send(
+            submission, _Named(caption(self.committing or submission.tasks[-1:]), function), *args, depth=depth
+        )
 
-    def attempt(self, flight: Flight, function: Callable[..., object], args: tuple[Any, ...]) -> Any:
+    def attempt(self, submission: Submission, function: Callable[..., object], args: tuple[Any, ...]) -> Any:
         if not isinstance(function, _Named):
-            function = _Named(caption(flight.tasks), function)
-        return super().attempt(flight, function, args)
+            function = _Named(caption(submission.tasks), function)
+        return super().attempt(submission, function, args)

@@ -7,12 +7,12 @@ from time import sleep
 from typing import TYPE_CHECKING, NamedTuple
 
 from aiogpu.errors import JobTimeoutError
-from aiogpu.streams.flight import NOT_YET, UNKNOWN
 from aiogpu.streams.stream import Stream
+from aiogpu.streams.submission import NOT_YET, UNKNOWN
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
-    from aiogpu.tasks.ledger import Ledger
+    from aiogpu.tasks.task_graph import TaskGraph
 
 TICK = 0.001  # the finest that a loop's timers get
 _OVERSLEEP = 0.0013  # how late such a timer can be
@@ -45,18 +45,18 @@ class Poller:
 
     def poll(self, deadline: float) -> None:
         for stream in self.streams.copy():
-            flights = stream.flights
+            submissions = stream.submissions
             # A flight that is found unfinished was so before the read; one that is found ended was so after it.
             before = clock()
             reached = stream.counter[0]
-            while flights and flights[0].ticket <= reached:
+            while submissions and submissions[0].fence_value <= reached:
                 now = clock()
-                stream.land(now)
+                stream.complete(now)
                 if now > deadline:
                     break
-            if not flights:
+            if not submissions:
                 self.streams.remove(stream)
-            elif flights[0].ticket > reached:
+            elif submissions[0].fence_value > reached:
                 stream.seen_busy = before
         if self.watches:
             self.watches = [watch for watch in self.watches if not _settle(watch)]
@@ -64,10 +64,10 @@ class Poller:
     def signal(self) -> None:
         """Closes the flights that short launches have been joining."""
         for stream in self.streams:
-            if stream.boarding is not None:
-                stream.signal(stream.boarding)
+            if stream.open_submission is not None:
+                stream.signal(stream.open_submission)
 
-    def linger(self, ledger: "Ledger", seconds: float) -> bool:
+    def spin_wait(self, task_graph: "TaskGraph", seconds: float) -> bool:
         """Spins for a moment on the last flight sent, if its end matters more than a turn of the loop.
 
         It does if that is short and all there is. And a kernel is known to be short only if it is seen to end promptly.
@@ -75,17 +75,17 @@ class Poller:
         if not self.streams:
             return False
         stream = self.streams[-1]
-        flight, counter = stream.flights[-1], stream.counter
-        if not flight.signalled or len(stream.flights) > 1:
+        submission, counter = stream.submissions[-1], stream.counter
+        if not submission.signalled or len(stream.submissions) > 1:
             return False
-        if not flight.short:
-            if flight.cost is None or flight.cost.floor > stream.device.short_time:
+        if not submission.short:
+            if submission.cost is None or submission.cost.floor > stream.device.short_time:
                 return False
             seconds = stream.device.short_time
-        elif len(ledger.live) > len(flight.tasks):
+        elif len(task_graph.live) > len(submission.tasks):
             return False
-        ticket, until = flight.ticket, clock() + seconds
-        while counter[0] < ticket:
+        fence_value, until = submission.fence_value, clock() + seconds
+        while counter[0] < fence_value:
             if clock() > until:
                 return False
             if self._dispatcher.shares_the_gil:
@@ -99,7 +99,7 @@ class Poller:
         now = clock()
         pause = _LONGEST_SLEEP
         for stream in self.streams:
-            pause = min(pause, self._attend(stream, now))
+            pause = min(pause, self._poll_stream(stream, now))
         for watch in self.watches:
             pause = min(pause, _backoff(now - watch.since))
         if now > self._next_check and (pause > 0 or now > self._next_check + _CHECK_INTERVAL):
@@ -107,43 +107,43 @@ class Poller:
             self._dispatcher.look_for_faults()  # After one, no counter ever moves.
         return pause
 
-    def _attend(self, stream: Stream, now: float) -> float:
-        flight = stream.flights[0]
-        if flight.has_ended:
+    def _poll_stream(self, stream: Stream, now: float) -> float:
+        submission = stream.submissions[0]
+        if submission.has_ended:
             return 0
         age, device = stream.age(now), stream.device
-        if flight.begun != NOT_YET:
-            if age > device.horizon + 2 * flight.expected and not flight.is_copy:
-                stream.distrust()
-                device.gpu.hazards.add(flight)
+        if submission.begun != NOT_YET:
+            if age > device.horizon + 2 * submission.expected and not submission.is_copy:
+                stream.discard_estimates()
+                device.gpu.hazards.add(submission)
             if age > stream.stalls_at:
                 stream.stalls_at = 2 * age
                 device.gpu.stalls += 1
             if age > TICK:
                 self._enforce_timeouts(stream, age)
-        if not flight.signalled:
+        if not submission.signalled:
             return _LONGEST_SLEEP  # The thread that signals it wakes the loop.
-        if flight.cost is None or not flight.cost.is_steady or flight.expected >= UNKNOWN:
+        if submission.cost is None or not submission.cost.is_steady or submission.expected >= UNKNOWN:
             return _backoff(age)
-        remaining = flight.expected - age
+        remaining = submission.expected - age
         if remaining > _OVERSLEEP + TICK:
             return min(remaining - _OVERSLEEP, max(age / 20, TICK))
         return 0 if remaining > -_OVERSLEEP else _backoff(age)
 
     def _enforce_timeouts(self, stream: Stream, age: float) -> None:
-        for task in stream.flights[0].tasks:
+        for task in stream.submissions[0].tasks:
             if task.timeout is not None and task.timeout < age and task.error is None:
-                self._dispatcher.ledger.fail(task, timeout_error(task.label, task.timeout))
+                self._dispatcher.task_graph.fail(task, timeout_error(task.label, task.timeout))
 
     def abort(self, error: Exception) -> None:
         for watch in self.watches:
             if not watch.future.done():
                 watch.future.set_exception(error)
         for stream in self.streams:
-            for flight in stream.flights:
-                flight.error, flight.elapsed = error, 0.0
-                flight.call_back()
-                stream.device.gpu.hazards.discard(flight)
+            for submission in stream.submissions:
+                submission.error, submission.elapsed = error, 0.0
+                submission.call_back()
+                stream.device.gpu.hazards.discard(submission)
         self.watches, self.streams = [], []
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.backends.interface import Queue
 from aiogpu.errors import ArgumentError
-from aiogpu.memory.scratch import Scratch
-from aiogpu.streams.flight import NOT_YET, UNKNOWN, Cost, Flight, Milestone
+from aiogpu.memory.staging import StagingBuffer
+from aiogpu.streams.submission import NOT_YET, UNKNOWN, Cost, LazyMarker, Submission
 from aiogpu.workers import Workers, deliverable
 
 if TYPE_CHECKING:
@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from aiogpu.tasks.task import Task
 
 _MAX_DEPTH = 128  # driver calls in flight; near 1,000 the next one would block
-_LAUNCHES_A_FLIGHT = 32
-_PATIENCE = 0.02
+_LAUNCHES_PER_SUBMISSION = 32
+_STALL_TIME = 0.02
 _COPY_TIME = 5e-6  # what a device copy of small arrays adds to a launch
 
 
@@ -34,25 +34,25 @@ class Stream:
     READY, WAIT_KERNEL, WAIT_COPY = StreamState
 
     queue: Queue  # These three are there once the device is open.
-    scratch: Scratch
+    staging: StagingBuffer
     counter_address: int
 
     def __init__(self, device: "Device", name: str) -> None:
         self.device = device
         self.name = name
         self.counter: Sequence[int] = (0,)
-        self.flights: deque[Flight] = deque()
-        self.boarding: Flight | None = None  # the last flight, while short launches may still join it
+        self.submissions: deque[Submission] = deque()
+        self.open_submission: Submission | None = None  # the last flight, while short launches may still join it
         self.load = 0.0  # the seconds that its flights are expected to take
         self.depth = 0
         self.seen_busy = 0.0  # when the poller last found the first flight unfinished
-        self.last_landing = 0.0
-        self.stalls_at = _PATIENCE  # the age at which the first flight may be stuck
+        self.last_completion = 0.0
+        self.stalls_at = _STALL_TIME  # the age at which the first flight may be stuck
         self.worker = Workers(name)  # for calls that may block, such as a function's
-        self.departing: Sequence[Task] = ()  # whose launch is being sent
-        self.launches_a_flight = _LAUNCHES_A_FLIGHT  # short launches that may share one ticket
-        self.on_new_flight: Callable[[Flight], None] | None = None  # may send work ahead of the flight's own
-        self.tickets = 0
+        self.committing: Sequence[Task] = ()  # whose launch is being sent
+        self.launches_per_submission = _LAUNCHES_PER_SUBMISSION  # short launches that may share one ticket
+        self.on_new_submission: Callable[[Submission], None] | None = None  # may send work ahead of the flight's own
+        self.last_fence_value = 0
         self.bytes_in = self.bytes_out = 0  # of the small arrays of jobs
         self.busy_time = 0.0
         self._earliest_start = 0.0
@@ -68,19 +68,19 @@ class Stream:
 
     @property
     def state(self) -> StreamState:
-        for flight in self.flights:
-            if not flight.has_ended:
-                return StreamState.WAIT_COPY if flight.is_copy else StreamState.WAIT_KERNEL
+        for submission in self.submissions:
+            if not submission.has_ended:
+                return StreamState.WAIT_COPY if submission.is_copy else StreamState.WAIT_KERNEL
         return StreamState.READY
 
     @property
     def elapsed(self) -> float:
         """The seconds that it has been busy in all."""
-        return self.busy_time + (max(self.age(clock()), 0) if self.flights else 0)
+        return self.busy_time + (max(self.age(clock()), 0) if self.submissions else 0)
 
     def done(self) -> bool:
         """Whether the jobs and copies that were sent to it have ended. It never blocks."""
-        return not self.flights or self.flights[-1].has_ended
+        return not self.submissions or self.submissions[-1].has_ended
 
     async def synchronize(self) -> None:
         """Waits for all that is in the stream, whoever put it there."""
@@ -89,152 +89,152 @@ class Stream:
 
     def age(self, now: float) -> float:
         """How long the first flight has run, at least."""
-        return now - max(self.flights[0].begun, self.last_landing)
+        return now - max(self.submissions[0].begun, self.last_completion)
 
     def has_room(self, load: float) -> bool:
-        return self.load < load and self.depth < _MAX_DEPTH and self.scratch.has_room
+        return self.load < load and self.depth < _MAX_DEPTH and self.staging.has_room
 
-    def time_until(self, flight: Flight) -> float:
+    def time_until(self, submission: Submission) -> float:
         """The seconds that are expected to pass before it ends."""
         seconds = self.load
-        for later in reversed(self.flights):
-            if later is flight:
+        for later in reversed(self.submissions):
+            if later is submission:
                 break
             seconds -= later.expected
         return seconds
 
-    def has_milestone(self, flight: Flight) -> bool:
+    def has_lazy_marker(self, submission: Submission) -> bool:
         """Asks for one, and says whether it is made, so that the thread of another device can use it."""
-        return self.milestone(flight).is_made
+        return self.lazy_marker(submission).is_made
 
-    def board(self, cost: Cost | None, expected: float, short: bool) -> Flight:
+    def begin(self, cost: Cost | None, expected: float, short: bool) -> Submission:
         """The flight for one more launch. The poller signals a short one; any other is for the caller to `signal`."""
-        flight = self.boarding
-        if flight is not None and short and flight.launches < self.launches_a_flight:
-            if flight.cost is not cost:
-                flight.cost = None
+        submission = self.open_submission
+        if submission is not None and short and submission.launches < self.launches_per_submission:
+            if submission.cost is not cost:
+                submission.cost = None
         else:
-            if not self.flights:
+            if not self.submissions:
                 self.device.dispatcher.poller.streams.append(self)
             elif not short:
-                self.milestone(self.flights[-1])  # Whatever joins those later must not wait for this too.
-            elif flight is not None:
-                self.signal(flight)
-            self.tickets += 1
-            flight = Flight(self, self.tickets, cost, short)
-            self.flights.append(flight)
-            if self.on_new_flight is not None:
-                self.on_new_flight(flight)
+                self.lazy_marker(self.submissions[-1])  # Whatever joins those later must not wait for this too.
+            elif submission is not None:
+                self.signal(submission)
+            self.last_fence_value += 1
+            submission = Submission(self, self.last_fence_value, cost, short)
+            self.submissions.append(submission)
+            if self.on_new_submission is not None:
+                self.on_new_submission(submission)
             if short:
-                self.boarding = flight
-        flight.launches += 1
-        flight.expected += expected
+                self.open_submission = submission
+        submission.launches += 1
+        submission.expected += expected
         self.load += expected
-        return flight
+        return submission
 
-    def adopt(self, flight: Flight) -> None:
+    def adopt(self, submission: Submission) -> None:
         """Takes a flight that was sent to it, idle, without boarding."""
         self.device.dispatcher.poller.streams.append(self)
-        self.flights.append(flight)
-        self.load = flight.expected
+        self.submissions.append(submission)
+        self.load = submission.expected
 
-    def expect(self, flight: Flight, expected: float) -> None:
-        self.load += expected - flight.expected
-        flight.expected = expected
+    def expect(self, submission: Submission, expected: float) -> None:
+        self.load += expected - submission.expected
+        submission.expected = expected
 
-    def send(self, flight: Flight, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
+    def send(self, submission: Submission, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
         """Has the driver called for a flight, which takes the blame if that fails."""
-        flight.depth += depth
+        submission.depth += depth
         self.depth += depth
-        self.device.call(self.attempt, flight, function, args)
+        self.device.call(self.attempt, submission, function, args)
 
-    def attempt(self, flight: Flight, function: Callable[..., object], args: tuple[Any, ...]) -> Any:
-        if flight.sent == NOT_YET:
-            flight.sent = clock()
+    def attempt(self, submission: Submission, function: Callable[..., object], args: tuple[Any, ...]) -> Any:
+        if submission.sent == NOT_YET:
+            submission.sent = clock()
         try:
             return function(*args)
         except BaseException as error:
-            flight.error = flight.error or deliverable(error)
+            submission.error = submission.error or deliverable(error)
             return None
 
-    def signal(self, flight: Flight) -> None:
+    def signal(self, submission: Submission) -> None:
         """Ends a flight with the write of its ticket."""
-        self.boarding = None
-        self.device.call(self.write_ticket, flight)
+        self.open_submission = None
+        self.device.call(self.write_fence, submission)
 
-    def close(self, flight: Flight) -> None:
+    def close(self, submission: Submission) -> None:
         """As `signal`, for kernels that are not short. Beside a long one, any call to the driver may block."""
-        self.signal(flight)
-        if flight.expected > self.device.horizon:
-            self.device.gpu.hazards.add(flight)
+        self.signal(submission)
+        if submission.expected > self.device.horizon:
+            self.device.gpu.hazards.add(submission)
 
-    def write_ticket(self, flight: Flight) -> None:
+    def write_fence(self, submission: Submission) -> None:
         try:
-            self.queue.signal(self.counter_address, flight.ticket)
+            self.queue.signal(self.counter_address, submission.fence_value)
         except Exception as error:  # Without its counter the stream is of no more use.
             self.device.note_fault(error)
-        if flight.begun == NOT_YET:
-            flight.begun = clock()
-        flight.signalled = True
+        if submission.begun == NOT_YET:
+            submission.begun = clock()
+        submission.signalled = True
 
-    def milestone(self, flight: Flight) -> Milestone:
-        """A point that is past `flight`, and past nothing long that came later."""
-        if flight.milestone is None:
-            if self.boarding is not None:
-                self.signal(self.boarding)
-            milestone = Milestone()
-            self.send(self.flights[-1], milestone.record, self.queue)
-            for earlier in reversed(self.flights):
-                if earlier.milestone is not None:
+    def lazy_marker(self, submission: Submission) -> LazyMarker:
+        """A point that is past `submission`, and past nothing long that came later."""
+        if submission.lazy_marker is None:
+            if self.open_submission is not None:
+                self.signal(self.open_submission)
+            lazy_marker = LazyMarker()
+            self.send(self.submissions[-1], lazy_marker.record, self.queue)
+            for earlier in reversed(self.submissions):
+                if earlier.lazy_marker is not None:
                     break
-                earlier.milestone = milestone
-        assert flight.milestone is not None
-        return flight.milestone
+                earlier.lazy_marker = lazy_marker
+        assert submission.lazy_marker is not None
+        return submission.lazy_marker
 
-    def distrust(self) -> None:
+    def discard_estimates(self) -> None:
         """The first flight has outrun its estimate, so nothing in the stream counts as short any more."""
-        if self.boarding is not None:
-            self.signal(self.boarding)
-        self.expect(self.flights[0], UNKNOWN)
-        for flight in self.flights:
-            flight.short = False
+        if self.open_submission is not None:
+            self.signal(self.open_submission)
+        self.expect(self.submissions[0], UNKNOWN)
+        for submission in self.submissions:
+            submission.short = False
 
-    def land(self, now: float) -> None:
+    def complete(self, now: float) -> None:
         """Takes off the first flight, which has ended."""
-        flight = self.flights.popleft()
-        seen_busy, last_landing = self.seen_busy, self.last_landing
-        at_least = seen_busy - max(flight.begun, last_landing)
-        flight.elapsed = max(now - max(flight.sent, last_landing), 0.0)
-        if flight.rows and flight.error is None:
-            self._measure(flight, max(at_least, 0.0), now - max(flight.sent, self._earliest_start))
-        self.busy_time += flight.elapsed
-        self._earliest_start, self.last_landing = seen_busy, now
-        self.load = self.load - flight.expected if self.flights else 0.0
-        self.depth -= flight.depth
-        self.stalls_at = _PATIENCE
-        self.device.gpu.hazards.discard(flight)
+        submission = self.submissions.popleft()
+        seen_busy, last_completion = self.seen_busy, self.last_completion
+        at_least = seen_busy - max(submission.begun, last_completion)
+        submission.elapsed = max(now - max(submission.sent, last_completion), 0.0)
+        if submission.rows and submission.error is None:
+            self._measure(submission, max(at_least, 0.0), now - max(submission.sent, self._earliest_start))
+        self.busy_time += submission.elapsed
+        self._earliest_start, self.last_completion = seen_busy, now
+        self.load = self.load - submission.expected if self.submissions else 0.0
+        self.depth -= submission.depth
+        self.stalls_at = _STALL_TIME
+        self.device.gpu.hazards.discard(submission)
 
-        tasks, flight.tasks = flight.tasks, []
+        tasks, submission.tasks = submission.tasks, []
         if traces := self.device.dispatcher.traces:
             for trace in traces:
-                trace.record(flight, tasks, now)
-        if flight.error is not None:
+                trace.record(submission, tasks, now)
+        if submission.error is not None:
             for task in tasks:
-                self.device.dispatcher.ledger.fail(task, flight.error)
-        if flight.callbacks is not None:
-            flight.call_back()
-        self.device.dispatcher.ledger.land(tasks)
-        flight.keeps = None
-        if not self.flights:
-            self.scratch.reset()
+                self.device.dispatcher.task_graph.fail(task, submission.error)
+        if submission.callbacks is not None:
+            submission.call_back()
+        self.device.dispatcher.task_graph.complete(tasks)
+        submission.keeps = None
+        if not self.submissions:
+            self.staging.reset()
 
-    def _measure(self, flight: Flight, at_least: float, at_most: float) -> None:
+    def _measure(self, submission: Submission, at_least: float, at_most: float) -> None:
         short_time = self.device.short_time
-        if flight.cost is not None:
-            flight.cost.observe(at_least / flight.rows, at_most / flight.launches)
-            if flight.reads_mapped and at_least > short_time * flight.launches:
+        if submission.cost is not None:
+            submission.cost.observe(at_least / submission.rows, at_most / submission.launches)
+            if submission.reads_mapped and at_least > short_time * submission.launches:
                 # It may be rereading its arrays across the bus. Copy them, until that has cost as much as this did.
-                flight.cost.mirrored_runs = int(at_least / _COPY_TIME)
+                submission.cost.mirrored_runs = int(at_least / _COPY_TIME)
         elif at_least > self.device.horizon:  # One of several kernels was slow, so each must be measured alone.
-            for task in flight.tasks:
+            for task in submission.tasks:
                 task.forget_cost()

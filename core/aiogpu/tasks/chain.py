@@ -11,13 +11,13 @@ from aiogpu.errors import Error
 from aiogpu.graphs.series import SHORTEST, STATE_BYTES, Launch, Series, series_of
 from aiogpu.job import Job
 from aiogpu.kernels.kernel import Kernel
-from aiogpu.kernels.library import Launcher
+from aiogpu.kernels.module_cache import LoadedKernel
 from aiogpu.kernels.signature import Parameter
 from aiogpu.memory.data import Data
 from aiogpu.ordering import READ
 from aiogpu.streams.stream import Stream
-from aiogpu.tasks.call import Call
-from aiogpu.tasks.departure import Departure
+from aiogpu.tasks.device_task import DeviceTask
+from aiogpu.tasks.prologue import LaunchPrologue
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -29,57 +29,61 @@ Steps = Iterable[tuple[Any, list[Any], dict[str, Any]]]
 _MOST_ANCESTORS = 64  # that are searched
 
 
-class ChainTask(Call):
-    __slots__ = ("jobs", "launchers", "rows", "series")
+class ChainTask(DeviceTask):
+    __slots__ = ("jobs", "loaded_kernels", "rows", "series")
 
-    launchers: list[Launcher]
+    loaded_kernels: list[LoadedKernel]
     rows: list[list[Any]]  # the arguments for each
     series: Series | None
 
     def advance(self) -> None:
         assert self.device is not None
         if self.fetch(self.device) and not self.chain(self.device, True):
-            self.stand_in(self.device.computes, self.board)
+            self.enqueue(self.device.computes, self.submit_to)
 
-    def board(self, stream: Stream) -> None:
-        departure, series = Departure(stream), self.series
-        if not departure.accept(self):
+    def submit_to(self, stream: Stream) -> None:
+        prologue, series = LaunchPrologue(stream), self.series
+        if not prologue.accept(self):
             return
-        arguments, state = self._pack(dict(zip(self.arguments, departure.resolve(self, 0), strict=True))), 0
+        arguments, state = self._pack(dict(zip(self.arguments, prologue.resolve(self, 0), strict=True))), 0
         if series is None or not series.is_usable(stream.device):
-            pairs = zip(self.launchers, arguments, strict=True)
-            launches = [(launcher.entries.plain, launcher.geometry, packed) for launcher, packed in pairs]
+            pairs = zip(self.loaded_kernels, arguments, strict=True)
+            launches = [
+                (loaded_kernel.entries.plain, loaded_kernel.geometry, packed) for loaded_kernel, packed in pairs
+            ]
         else:
             if series.geometry.cooperative:
-                state = stream.scratch.mirror + stream.scratch.put(bytes(STATE_BYTES))
-            launches = list(series.launches(self.launchers, arguments, state))
-            departure.keeps.append(series)
-        expected = sum([launcher.cost.seconds for launcher in self.launchers])
-        self.flight = flight = departure.board(None, expected / 2, False)  # Their launches overlap with their runs.
-        flight.tasks.append(self)
+                state = stream.staging.mirror + stream.staging.put(bytes(STATE_BYTES))
+            launches = list(series.launches(self.loaded_kernels, arguments, state))
+            prologue.keeps.append(series)
+        expected = sum([loaded_kernel.cost.seconds for loaded_kernel in self.loaded_kernels])
+        self.submission = submission = prologue.begin(
+            None, expected / 2, False
+        )  # Their launches overlap with their runs.
+        submission.tasks.append(self)
         self.started = True
         self.dispatcher.launches += len(launches)
         if state:
-            stream.send(flight, stream.queue.zero, state, STATE_BYTES)
-        stream.send(flight, _launch_all, stream, launches, depth=len(launches))
-        stream.close(flight)
-        if flight.error is None:
-            self.let_followers_go()
+            stream.send(submission, stream.queue.zero, state, STATE_BYTES)
+        stream.send(submission, _launch_all, stream, launches, depth=len(launches))
+        stream.close(submission)
+        if submission.error is None:
+            self.release_successors()
 
     def _pack(self, addresses: dict[Data, int]) -> list[bytes]:
         packed = []
-        for launcher, row in zip(self.launchers, self.rows, strict=True):
-            for position in launcher.pointers:
+        for loaded_kernel, row in zip(self.loaded_kernels, self.rows, strict=True):
+            for position in loaded_kernel.pointers:
                 row[position] = addresses[row[position]]
-            packed.append(launcher.signature.pack(*row))
+            packed.append(loaded_kernel.signature.pack(*row))
         return packed
 
     def forget(self) -> None:
-        self.launchers, self.rows, self.series = [], [], None
+        self.loaded_kernels, self.rows, self.series = [], [], None
 
     def forget_cost(self) -> None:
-        for launcher in self.launchers:
-            launcher.cost.forget()
+        for loaded_kernel in self.loaded_kernels:
+            loaded_kernel.cost.forget()
 
 
 def _launch_all(stream: Stream, launches: list[Launch]) -> None:
@@ -99,13 +103,13 @@ def submit_chain(dispatcher: "Dispatcher", steps: Steps) -> tuple[Job, int] | No
         return None
     job = Job()
     job._task = task = ChainTask(dispatcher, job, None, list(modes), list(modes.values()), device, "a chain of kernels")
-    task.jobs, task.launchers, task.rows, task.operands = count, draft.launchers, draft.rows, []
+    task.jobs, task.loaded_kernels, task.rows, task.operands = count, draft.loaded_kernels, draft.rows, []
     task.series = series_of(device, draft.kernels) if count >= SHORTEST else None
     if task.series is not None:
         task.series.note(device, count)
     for data, mode in modes.items():
         data._history.record(task, mode)
-    dispatcher.ledger.enter(task)
+    dispatcher.task_graph.enter(task)
     dispatcher.wake()
     return job, count
 
@@ -117,24 +121,27 @@ class _Draft:
 
     def __init__(self) -> None:
         self.device: Device | None = None
-        self.launchers: list[Launcher] = []
+        self.loaded_kernels: list[LoadedKernel] = []
         self.rows: list[list[Any]] = []
-        self.kernels: dict[Launcher, Kernel] = {}
+        self.kernels: dict[LoadedKernel, Kernel] = {}
         self.modes: dict[Data, int] = {}
         self._ancestors: set[Any] = set()  # tasks that its first step comes after
         self._unvisited: deque[Any] = deque()
         self._waits_longer = False
 
     def extend(self, steps: Steps) -> None:
-        known: dict[int, tuple[Launcher, list[Parameter]]] = {}  # with its scalars, by the id of a step's options
+        known: dict[int, tuple[LoadedKernel, list[Parameter]]] = {}  # with its scalars, by the id of a step's options
         for work, values, options in steps:
             if is_new := (form := known.get(id(options))) is None:
-                launcher = self._launcher(work, values, options)
-                if launcher is None or len(values) != len(launcher.signature.parameters):
+                loaded_kernel = self._loaded_kernel(work, values, options)
+                if loaded_kernel is None or len(values) != len(loaded_kernel.signature.parameters):
                     return
-                form = known[id(options)] = launcher, [p for p in launcher.signature.parameters if not p.is_pointer]
+                form = known[id(options)] = (
+                    loaded_kernel,
+                    [p for p in loaded_kernel.signature.parameters if not p.is_pointer],
+                )
             assert form is not None
-            launcher, scalars = form
+            loaded_kernel, scalars = form
             row = [*values]
             for scalar in scalars:
                 value = row[scalar.position]
@@ -146,32 +153,36 @@ class _Draft:
                 )
                 if not is_usual and not _convert(scalar, row):
                     return
-            if is_new and not self._join(work, launcher, values):
+            if is_new and not self._join(work, loaded_kernel, values):
                 return
-            self.launchers.append(launcher)
+            self.loaded_kernels.append(loaded_kernel)
             self.rows.append(row)
 
-    def _launcher(self, work: Any, values: list[Any], options: dict[str, Any]) -> Launcher | None:
+    def _loaded_kernel(self, work: Any, values: list[Any], options: dict[str, Any]) -> LoadedKernel | None:
         self.device = device = self.device or next((value._home for value in values if type(value) is Data), None)
         if device is None:
             return None
-        recipes, others = device.dispatcher.recipes, dict(options)
+        specs, others = device.dispatcher.specs, dict(options)
         threads = others.pop("threads", None)
         try:
-            recipe = recipes.get((work, threads, *others.items())) or recipes.find(work, threads, others)
+            spec = specs.get((work, threads, *others.items())) or specs.find(work, threads, others)
         except (Error, TypeError):
             return None
-        if not recipe.is_plain or recipe.plan is None or recipe.options.device not in (None, device):
+        if not spec.is_plain or spec.plan is None or spec.options.device not in (None, device):
             return None
-        launcher = recipe.plan.launchers[device.index] if recipe.plan.plain_count >= 0 else None
-        return launcher if launcher and launcher.is_quiet and launcher.cost.seconds < device.short_time else None
+        loaded_kernel = spec.plan.loaded_kernels[device.index] if spec.plan.plain_count >= 0 else None
+        return (
+            loaded_kernel
+            if loaded_kernel and loaded_kernel.is_quiet and loaded_kernel.cost.seconds < device.short_time
+            else None
+        )
 
-    def _join(self, work: Kernel, launcher: Launcher, values: list[Any]) -> bool:
+    def _join(self, work: Kernel, loaded_kernel: LoadedKernel, values: list[Any]) -> bool:
         modes, depends, changes = self.modes, not self.rows, []
         if not depends and modes.keys().isdisjoint(each for each in values if type(each) is Data):
             return False  # before any search of its ancestors
-        for position in launcher.pointers:
-            data, parameter = values[position], launcher.signature.parameters[position]
+        for position in loaded_kernel.pointers:
+            data, parameter = values[position], loaded_kernel.signature.parameters[position]
             if type(data) is not Data or data.dtype is not parameter.array_dtype:
                 return False
             mode = modes.get(data)
@@ -179,11 +190,11 @@ class _Draft:
                 depends = True
             if mode is None or (mode == READ and parameter.writes):
                 data._history.precede(self, parameter.mode)
-                if self._waits_longer or data._home is not self.device or data._keeper is None:
+                if self._waits_longer or data._home is not self.device or data._fast_path_dispatcher is None:
                     return False
                 changes.append((data, parameter.mode))
         if depends:
-            self.kernels[launcher] = work
+            self.kernels[loaded_kernel] = work
             for data, mode in changes:
                 modes[data] = modes.get(data, 0) | mode
         return depends
@@ -198,7 +209,7 @@ class _Draft:
             ancestors.add(earlier)
             unvisited.append(earlier)
         while earlier not in ancestors and unvisited and len(ancestors) < _MOST_ANCESTORS:
-            fresh = {each for each in unvisited.popleft().producers or () if not each.ended} - ancestors
+            fresh = {each for each in unvisited.popleft().predecessors or () if not each.ended} - ancestors
             ancestors |= fresh
             unvisited += fresh
         self._waits_longer |= earlier not in ancestors

@@ -12,8 +12,8 @@ from aiogpu.workers import notify
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
-    from aiogpu.tasks.ledger import Ledger
     from aiogpu.tasks.task import Task
+    from aiogpu.tasks.task_graph import TaskGraph
 
 _sources: "weakref.WeakKeyDictionary[Exception, Failure]" = weakref.WeakKeyDictionary()
 
@@ -28,13 +28,13 @@ class Failure:
     To see the shared one is to see both. Otherwise each retry of a pipeline could meet another stage's old failure.
     """
 
-    __slots__ = ("_ledger", "kept", "origin", "seen_at")
+    __slots__ = ("_task_graph", "kept", "origin", "seen_at")
 
-    def __init__(self, ledger: "Ledger", origin: "_Origin") -> None:
+    def __init__(self, task_graph: "TaskGraph", origin: "_Origin") -> None:
         self.origin = origin
         self.seen_at = math.inf  # the number of the last task that was submitted before it was seen
         self.kept: weakref.WeakSet[_KeptRegion] = weakref.WeakSet()
-        self._ledger = ledger
+        self._task_graph = task_graph
 
     @property
     def is_seen(self) -> bool:
@@ -43,7 +43,7 @@ class Failure:
     def see(self) -> None:
         """Jobs that are submitted from now on may read what its jobs were to write."""
         if not self.is_seen:
-            self.seen_at = self._ledger.entered
+            self.seen_at = self._task_graph.entered
             for kept in list(self.kept):
                 kept.review()
         if self is not self.origin.own:
@@ -62,8 +62,8 @@ class _Origin:
     __slots__ = ("_error", "_label", "_task", "dependents", "own")
 
     def __init__(self, task: "Task", error: Exception) -> None:
-        ledger = task.dispatcher.ledger
-        self.own, self.dependents = Failure(ledger, self), Failure(ledger, self)
+        task_graph = task.dispatcher.task_graph
+        self.own, self.dependents = Failure(task_graph, self), Failure(task_graph, self)
         # A traceback's frames could keep alive the very array with which the failure is to be forgotten.
         self._task, self._label, self._error = weakref.ref(task), task.label, _without_traceback(error)
 

@@ -12,12 +12,12 @@ from aiogpu.memory.operands import Operand
 from aiogpu.memory.pool import Block
 from aiogpu.ordering import READ
 from aiogpu.streams import function_work
-from aiogpu.streams.flight import UNKNOWN
 from aiogpu.streams.function_streams import FunctionStream
 from aiogpu.streams.stream import Stream
+from aiogpu.streams.submission import UNKNOWN
 from aiogpu.tasks import placement
-from aiogpu.tasks.departure import Departure
 from aiogpu.tasks.instances import Instance
+from aiogpu.tasks.prologue import LaunchPrologue
 from aiogpu.tasks.python_call import PythonCall, as_given
 
 if TYPE_CHECKING:
@@ -60,11 +60,11 @@ class FunctionTask(PythonCall):
             return
         assert self.device is not None and self.instance is not None and self.instance.stream is not None
         device, stream = self.device, self.instance.stream
-        is_light = stream.is_open and self.fits_scratch() and not any(each.pages for each in self.operands or ())
+        is_light = stream.is_open and self.fits_staging() and not any(each.pages for each in self.operands or ())
         if not self.prepared and not is_light:
             self.prepare(device)
         elif self.fetch(device):
-            self.board(stream)
+            self.submit_to(stream)
 
     async def _prepare(self, device: "Device") -> None:
         assert self.instance is not None and self.instance.stream is not None
@@ -78,33 +78,33 @@ class FunctionTask(PythonCall):
         if None in blocks:
             return False
         for operand, block in zip(staged, blocks, strict=True):
-            operand.block, operand.needs_block, operand.in_scratch = block, False, True
-        self.place_operands(stream, stream.scratch.address)
+            operand.block, operand.needs_block, operand.in_staging = block, False, True
+        self.place_operands(stream, stream.staging.address)
         return True
 
-    def board(self, stream: Stream) -> None:
-        departure = Departure(stream)
-        if not departure.accept(self):
+    def submit_to(self, stream: Stream) -> None:
+        prologue = LaunchPrologue(stream)
+        if not prologue.accept(self):
             return
         self.check_unchanged()
         if not self.prepared and not self._stage(stream):
             self.prepare(stream.device)
             return
         blocks = [
-            departure.block_of(argument, mode) if type(argument) is Data else _block_of(argument)
+            prologue.block_of(argument, mode) if type(argument) is Data else _block_of(argument)
             for argument, mode in zip(self.arguments, self.modes, strict=True)
         ]
-        self.flight = flight = departure.board(None, UNKNOWN, False)
+        self.submission = submission = prologue.begin(None, UNKNOWN, False)
         self.started = True
-        flight.tasks.append(self)
-        self.run_on_worker(flight, functools.partial(self._call_in, stream, list(self.arguments), blocks))
+        submission.tasks.append(self)
+        self.run_on_worker(submission, functools.partial(self._call_in, stream, list(self.arguments), blocks))
 
-    def let_followers_go(self) -> None:
+    def release_successors(self) -> None:
         """They wait for its end. A kernel that joined its stream would hold up the function's next call."""
 
     def _call_in(self, stream: Stream, arguments: list[Any], blocks: list[Block | None]) -> None:
         pairs = zip(arguments, blocks, strict=True)
-        staged = [(each, block.address) for each, block in pairs if block and getattr(each, "in_scratch", False)]
+        staged = [(each, block.address) for each, block in pairs if block and getattr(each, "in_staging", False)]
         for operand, address in staged:
             stream.queue.copy(address, operand.address, operand.nbytes)
         views: list[weakref.ref[_View]] = []
@@ -136,8 +136,8 @@ class FunctionTask(PythonCall):
             function_work.guard(view, view.block, device, self._callers_streams, default_too=True)
 
     def begin(self) -> None:
-        assert self.flight is not None
-        self.flight.begun = clock()
+        assert self.submission is not None
+        self.submission.begun = clock()
 
 
 async def set_up(function: Function, device: "Device", instance: Instance) -> None:

@@ -9,12 +9,12 @@ from aiogpu.arguments import Access, Out, refuse_mask
 from aiogpu.containers import is_container, leaves, replaced
 from aiogpu.errors import ArgumentError
 from aiogpu.functions import Function, identity
+from aiogpu.memory.array_interop import GpuArray, adopt, is_array, is_jax_array
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import GpuArray, adopt, is_array, is_jax_array
 from aiogpu.memory.operands import Contained, HostArray
 from aiogpu.ordering import READ, READ_WRITE
-from aiogpu.tasks.call import Call
+from aiogpu.tasks.device_task import DeviceTask
 from aiogpu.tasks.task import Task
 
 _REPLACED = (Access, Data, Out)  # These mean nothing to a function, so inside a container they make it a copy.
@@ -27,13 +27,13 @@ class Placeholder:
         self.position = position
 
 
-class FunctionArguments(Call):
+class FunctionArguments(DeviceTask):
     """Its arguments are those that it was given, then those that placeholders stand for, and then those of `uses=`.
 
     Any other array in a container stays where it is, so that the function gets the very container, and may add to it.
     """
 
-    __slots__ = ("_containers", "_expected", "_is_taking_contents", "callable_id", "given", "passed")
+    __slots__ = ("_containers", "_expected", "_is_binding_contents", "callable_id", "given", "passed")
     is_function = True
 
     def __init__(self, dispatcher: Any, recipient: Any, work: Any, arguments: list[Any]) -> None:
@@ -43,21 +43,21 @@ class FunctionArguments(Call):
         self.given = self.passed = len(arguments)  # without and with those of placeholders
         self._containers: list[Any] = []
         self._expected: list[Any] = []  # the arrays that must still be in them when it starts
-        self._is_taking_contents = False
+        self._is_binding_contents = False
 
-    def take(self) -> None:
+    def bind(self) -> None:
         contents: dict[int, tuple[Any, int]] = {}
         if not isinstance(self.plan, Function):
             self.plan = self._open(self.plan, contents)
         elif self._open(self.plan.body, contents) is not self.plan.body:
             raise ArgumentError(f"the partial of {self.label} holds Data or a wrapped array; pass that as an argument")
         for position, argument in enumerate(self.arguments):  # The list grows meanwhile.
-            self.arguments[position], mode = self._take_passed(self._open(argument, contents))
+            self.arguments[position], mode = self._bind_passed(self._open(argument, contents))
             self.modes.append(mode)
-        self.passed, self._is_taking_contents = len(self.arguments), True
+        self.passed, self._is_binding_contents = len(self.arguments), True
         for array, mode in contents.values():
-            self._take_contained(array, mode)
-        self._is_taking_contents = False
+            self._bind_contained(array, mode)
+        self._is_binding_contents = False
 
     def _open(self, argument: Any, contents: dict[int, tuple[Any, int]]) -> Any:
         """If it is a container, wrapped or not, adds its arrays to `contents`, and returns the function's container."""
@@ -80,15 +80,17 @@ class FunctionArguments(Call):
             contents[id(array)] = array, mode | contents.get(id(array), (None, 0))[1]
         return container
 
-    def _take_passed(self, argument: Any) -> tuple[Any, int]:
+    def _bind_passed(self, argument: Any) -> tuple[Any, int]:
         array, mode = argument if type(argument) is Access else (argument, READ)
         if not is_jax_array(array):
-            return self.try_capture(argument, READ_WRITE)
+            return self.try_bind_argument(argument, READ_WRITE)
         if mode != READ:
-            self.dispatcher.ledger.doom(self, ArgumentError("a JAX array cannot be written; return a new one"))
+            self.dispatcher.task_graph.fail_later(
+                self, ArgumentError("a JAX array cannot be written; return a new one")
+            )
         return array, READ  # Nothing can change it, and JAX orders its own work.
 
-    def _take_contained(self, array: Any, mode: int) -> None:
+    def _bind_contained(self, array: Any, mode: int) -> None:
         refuse_mask(array, "given to a function")
         try:
             adopted = array if isinstance(array, np.ndarray) else adopt(array)
@@ -109,7 +111,7 @@ class FunctionArguments(Call):
 
     def follow(self, earlier: Task, needs_output: int) -> None:
         """What calls of one callable share in a container, such as weights, is its state, and passes on no failure."""
-        is_state = self._is_taking_contents and getattr(earlier, "callable_id", None) == self.callable_id
+        is_state = self._is_binding_contents and getattr(earlier, "callable_id", None) == self.callable_id
         super().follow(earlier, False if is_state else needs_output)
 
     def alias_copies(self) -> None:

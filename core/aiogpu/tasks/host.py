@@ -69,13 +69,13 @@ class HostTask(PythonCall):
         written = {argument for argument, mode in pairs if type(argument) is Data and mode != READ}
         arrays: dict[object, NDArray[Any]] = {operand: _array_for(operand) for operand in self._host_operands()}
         for data in {argument for argument, _ in pairs if type(argument) is Data}:
-            arrays[data] = await _take_home(data, data in written)
+            arrays[data] = await _move_to_host(data, data in written)
         assert self.instance is not None
         try:
             # Shielded so that this can be cancelled: `asyncio.run` would otherwise wait for the function.
             await asyncio.shield(self.instance.worker.run(self._call_with, pairs, arrays))
         except DeviceFaultError as error:  # The function's own, and no fault of this scheduler's devices.
-            self.dispatcher.ledger.fail(self, error)
+            self.dispatcher.task_graph.fail(self, error)
             return None
         finally:
             self._elapsed = 0.0 if self._begun is None else clock() - self._begun
@@ -84,7 +84,7 @@ class HostTask(PythonCall):
         if waiting := resample_inputs(self, has_run=True):
             await waiting()
         for data in written:
-            if (device := data._lent_on) is not None or data._host is None:
+            if (device := data._exported_on) is not None or data._host is None:
                 device = device or data._holders()[0]
                 block = data._copies[device].block
                 await transfers.upload(device, block.address, arrays[data], block, self)
@@ -116,7 +116,7 @@ class HostTask(PythonCall):
             notify(self.dispatcher.loop, self._start_timer, self.timeout)
 
     def _start_timer(self, timeout: float) -> None:
-        fail = self.dispatcher.ledger.fail
+        fail = self.dispatcher.task_graph.fail
         self._timer = self.dispatcher.loop.call_later(timeout, fail, self, timeout_error(self.label, timeout))
 
 
@@ -131,11 +131,11 @@ def _array_for(operand: Any) -> NDArray[Any]:
     return array
 
 
-async def _take_home(data: Data, writes: bool) -> NDArray[Any]:
+async def _move_to_host(data: Data, writes: bool) -> NDArray[Any]:
     async with lock_for(data):
-        host = await data._fetch_home()
+        host = await data._fetch_to_host()
         if host is None:
             host = np.zeros(data.shape, data.dtype)
-        if writes and data._lent_on is None:
+        if writes and data._exported_on is None:
             data._replace(host)
         return host

@@ -94,7 +94,7 @@ class Instances:
             self._after.pop(before, None)
         if self._last() is task:
             self._last = _nobody if before is None else weakref.ref(before)
-        elif after is not None and after in (task.followers or ()):
+        elif after is not None and after in (task.successors or ()):
             del self._before[after]
             self._link(before, after)
             after.unfollow(task)
@@ -109,7 +109,7 @@ class Instances:
         if not self._waiting and self._give(task):
             return True
         self._arrivals += 1
-        task.line = place = (-task.priority, task.number, self._arrivals, task)
+        task.wait_queue = place = (-task.priority, task.number, self._arrivals, task)
         heapq.heappush(self._waiting, place)
         self._assign()
         return False
@@ -126,10 +126,10 @@ class Instances:
     def _assign(self) -> None:
         while self._waiting:
             task = (place := self._waiting[0])[-1]
-            if task.line is place:
+            if task.wait_queue is place:
                 if not self._give(task):
                     return
-                task.dispatcher.ledger.resume(task)
+                task.dispatcher.task_graph.resume(task)
             heapq.heappop(self._waiting)
 
     def _give(self, task: Caller) -> bool:

@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 
 from aiogpu.arguments import Access, Out, holds_only_numbers
 from aiogpu.errors import ArgumentError, Error
-from aiogpu.kernels.library import Launcher
-from aiogpu.kernels.plan import Plan
+from aiogpu.kernels.module_cache import LoadedKernel
+from aiogpu.kernels.plan import KernelPlan
 from aiogpu.kernels.signature import Address, Parameter
 from aiogpu.kernels.values import as_it_is
+from aiogpu.memory.array_interop import is_array
 from aiogpu.memory.data import Data
 from aiogpu.memory.device_operands import DeviceArray, Signal
-from aiogpu.memory.foreign import is_array
 from aiogpu.memory.operands import Element, HostArray, InPlace, Operand, Result, with_values
 from aiogpu.memory.pages import Pages
-from aiogpu.memory.scratch import ALIGNMENT, SMALL, ZEROS
+from aiogpu.memory.staging import ALIGNMENT, SMALL, ZEROS
 from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.streams.flags import Mapped
 from aiogpu.streams.stream import Stream
-from aiogpu.tasks.call import Call
-from aiogpu.tasks.launch import Line, launch
+from aiogpu.tasks.device_task import DeviceTask
+from aiogpu.tasks.launch import BatchQueue, launch
 
 if TYPE_CHECKING:
     from aiogpu.streams.device import Device
@@ -31,12 +31,12 @@ if TYPE_CHECKING:
 _PLAIN_BYTES = SMALL
 
 
-class KernelTask(Call):
+class KernelTask(DeviceTask):
     """With no `operands` it is plain: each pointer argument is `Data`, a small `Out`, or a small input's bytes."""
 
     __slots__ = ("in_place", "outs", "unchecked")
 
-    plan: Plan
+    plan: KernelPlan
     in_place: dict[int, InPlace]  # by position: what stands for pinned arrays if the kernel turns out to poll
     outs: tuple[tuple[Out, int], ...]  # of a plain job, with their offsets in scratch
     unchecked: int | None  # how many arguments it was given, if they have yet to meet the kernel's signature
@@ -50,10 +50,10 @@ class KernelTask(Call):
         """Whether it may be waiting for the host, or the host for a signal from it."""
         return any(operand.pages is not None or type(operand) is Signal for operand in self.operands or ())
 
-    def take(self) -> None:
+    def bind(self) -> None:
         plan, arguments, dispatcher = self.plan, self.arguments, self.dispatcher
         if len(arguments) != plan.plain_count:
-            return self.take_in_full()
+            return self.bind_in_full()
         self.unchecked = None
         self.outs = ()
         room = _PLAIN_BYTES
@@ -61,7 +61,7 @@ class KernelTask(Call):
             argument = arguments[parameter.position]
             kind = type(argument)
             if kind is Data:
-                if argument.dtype is parameter.array_dtype and argument._keeper is dispatcher:
+                if argument.dtype is parameter.array_dtype and argument._fast_path_dispatcher is dispatcher:
                     history = argument._history
                     if (
                         parameter.writes
@@ -89,7 +89,7 @@ class KernelTask(Call):
                     continue
             if not self._convert(parameter, argument):
                 self.arguments = arguments
-                return self.take_in_full()
+                return self.bind_in_full()
         return None
 
     def _replace(self, parameter: Parameter, value: object) -> None:
@@ -104,44 +104,44 @@ class KernelTask(Call):
                 return True
         return False
 
-    def take_in_full(self) -> None:
+    def bind_in_full(self) -> None:
         arguments, self.batch_key = self.arguments, None
         if len(arguments) != self.plan.count:
-            return self._take_on_trust()
+            return self._bind_unchecked()
         unsettled = []
         for parameter in self.plan.parameters:
             argument = arguments[parameter.position]
             if type(argument) is not int or not parameter.low <= argument <= parameter.high:
                 # An array of shape () can feed a scalar, and a list hold arrays, but a job may have yet to write those.
                 if (not parameter.is_pointer and is_array(argument)) or _lists_arrays(argument):
-                    return self._take_on_trust()
+                    return self._bind_unchecked()
                 unsettled.append((parameter, argument))
         self.arguments, self.unchecked = [*arguments], None
         for parameter, argument in unsettled:
             try:
-                self._take_other(parameter, argument)
+                self._bind_other(parameter, argument)
             except Error as error:  # The rest are still taken, so that jobs which need them fail too.
-                self.dispatcher.ledger.doom(self, error)
+                self.dispatcher.task_graph.fail_later(self, error)
         return None
 
-    def _take_other(self, parameter: Parameter, argument: Any) -> None:
+    def _bind_other(self, parameter: Parameter, argument: Any) -> None:
         position = parameter.position
         if not parameter.is_pointer:
             self.arguments[position] = parameter.convert(argument)
             return
-        self.arguments[position], mode = self.capture(argument, self.modes[position])
+        self.arguments[position], mode = self.bind_argument(argument, self.modes[position])
         if mode != self.modes[position]:
             self.modes = [*self.modes[:position], mode, *self.modes[position + 1 :]]
         operand = self.arguments[position]
         if type(operand) not in (HostArray, Result, Data) or operand.dtype is not parameter.array_dtype:
             self._check(parameter)
 
-    def _take_on_trust(self) -> None:
+    def _bind_unchecked(self) -> None:
         """Its check comes later. Until the kernel is compiled, the text says which arrays it may write."""
         kernel, self.arguments, self.modes = self.plan.kernel, [*self.arguments], []
         for position, argument in enumerate(self.arguments):
             writes = kernel.may_write(position, self.plan.parameters)
-            argument, mode = self.try_capture(argument, READ_WRITE if writes else READ)
+            argument, mode = self.try_bind_argument(argument, READ_WRITE if writes else READ)
             self.arguments[position] = as_it_is(argument)
             self.modes.append(mode)
         self.unchecked, self.in_place = len(self.arguments), {}
@@ -153,7 +153,7 @@ class KernelTask(Call):
                 self.hold(self.in_place[position])
         for device in self.dispatcher.devices:
             if device is (self.device or self.dispatcher.only_device) or (self.device is None and device.is_open):
-                device.library.load(kernel)
+                device.module_cache.load(kernel)
         return None
 
     def _check(self, parameter: Parameter) -> None:
@@ -197,12 +197,12 @@ class KernelTask(Call):
             return self.dispatcher.pinned.pages_of(array)
         return None
 
-    def capture_host(self, array: NDArray[Any], mode: int, hidden: bool) -> HostArray:
+    def bind_host(self, array: NDArray[Any], mode: int, hidden: bool) -> HostArray:
         if (pages := self._pollable_pages(array)) and (self.plan.polls or any(map(_is_flag, self.arguments))):
             return InPlace(array, mode, pages)
-        return super().capture_host(array, mode, hidden) if hidden else HostArray(array, mode)
+        return super().bind_host(array, mode, hidden) if hidden else HostArray(array, mode)
 
-    def capture_flag(self, flag: Mapped) -> Operand:
+    def bind_flag(self, flag: Mapped) -> Operand:
         pages = self.dispatcher.pinned.pages_of(flag._array)
         if pages is None:
             raise ArgumentError(f"{flag!r} belongs to another scheduler, or to this one before it was closed")
@@ -218,58 +218,60 @@ class KernelTask(Call):
 
     def advance(self) -> None:
         device = self.device or self.choose_device()
-        launcher = self.plan.launchers[device.index]
-        if (launcher is None or self.unchecked is not None) and (launcher := self._await_kernel(device)) is None:
+        loaded_kernel = self.plan.loaded_kernels[device.index]
+        if (loaded_kernel is None or self.unchecked is not None) and (
+            loaded_kernel := self._await_kernel(device)
+        ) is None:
             return
-        is_short = launcher.cost.seconds < device.short_time
+        is_short = loaded_kernel.cost.seconds < device.short_time
         is_alone = self.timeout is not None
         for operand in self.operands or ():
-            if not operand.in_scratch or operand.is_late:
+            if not operand.in_staging or operand.is_late:
                 if not self._operands_are_ready(device):
                     return
                 is_alone = is_alone or self.is_open_ended
                 break
         if not is_short and not self.fetch(device):  # A short one can afford to find that out when it leaves.
             return
-        if self.producers is not None and self.chain(device, is_short and not is_alone):
+        if self.predecessors is not None and self.chain(device, is_short and not is_alone):
             return
-        key = (launcher, self.priority, is_alone) if is_alone or self.priority else launcher
-        line = device.lines.get(key)
-        if line is None:
+        key = (loaded_kernel, self.priority, is_alone) if is_alone or self.priority else loaded_kernel
+        wait_queue = device.batch_queues.get(key)
+        if wait_queue is None:
             computes = device.computes
-            if not self.dispatcher.ledger.ready and not computes.waiters:  # Nothing could join or overtake it.
-                stream = computes.choose(None if self.producers is None else self.preferred_stream())
+            if not self.dispatcher.task_graph.ready and not computes.waiters:  # Nothing could join or overtake it.
+                stream = computes.choose(None if self.predecessors is None else self.preferred_stream())
                 if stream is not None:
-                    launch(launcher, stream, deque((self,)), None, 1)
+                    launch(loaded_kernel, stream, deque((self,)), None, 1)
                     return
-            line = Line(device, key, launcher, self, is_alone)
-        self.line = line
-        line.tasks.append(self)
+            wait_queue = BatchQueue(device, key, loaded_kernel, self, is_alone)
+        self.wait_queue = wait_queue
+        wait_queue.tasks.append(self)
         if is_short and device is self.dispatcher.only_device and self.batch_key is not None:
-            line.take_more(self.plan, self.dispatcher.ledger.ready)
+            wait_queue.take_more(self.plan, self.dispatcher.task_graph.ready)
 
-    def _await_kernel(self, device: "Device") -> Launcher | None:
-        launcher = self.plan.launcher(device)
-        if launcher is None:
-            self.wait_for_work(device.library.load(self.plan.kernel))
+    def _await_kernel(self, device: "Device") -> LoadedKernel | None:
+        loaded_kernel = self.plan.loaded_kernel(device)
+        if loaded_kernel is None:
+            self.wait_for_work(device.module_cache.load(self.plan.kernel))
         elif self.unchecked is not None:
-            launcher.signature.check_count(self.unchecked)
+            loaded_kernel.signature.check_count(self.unchecked)
             self._choose_copy_or_place()
-            pairs = zip(launcher.signature.parameters, self.arguments, strict=False)
+            pairs = zip(loaded_kernel.signature.parameters, self.arguments, strict=False)
             is_late = any(not each.is_pointer and type(value) is HostArray and value.is_late for each, value in pairs)
             is_late = is_late or any(type(each) is Element and each.is_late for each in self.operands or ())
-            if is_late and self.outwait_producers():
+            if is_late and self.wait_for_predecessors():
                 return None
             self.unchecked = None
-            for parameter in launcher.signature.parameters:
+            for parameter in loaded_kernel.signature.parameters:
                 self._check(parameter)
             if self.operands is not None:
                 self.lay_out(self.operands)
-        return launcher
+        return loaded_kernel
 
     def _operands_are_ready(self, device: "Device") -> bool:
         operands, pinned = self.operands or (), self.dispatcher.pinned
-        if any(operand.is_late for operand in operands) and self.outwait_producers():
+        if any(operand.is_late for operand in operands) and self.wait_for_predecessors():
             return False
         for operand in operands:
             unplaced = operand.needs_block and operand.block is None
@@ -278,12 +280,14 @@ class KernelTask(Call):
                 return False
         return not (self.is_open_ended and self.waits_for_loads(device))
 
-    def board(self, stream: Stream) -> None:
-        launcher = self.plan.launchers[stream.device.index]
-        assert launcher is not None
-        launch(launcher, stream, deque((self,)), None, 1)
+    def submit_to(self, stream: Stream) -> None:
+        loaded_kernel = self.plan.loaded_kernels[stream.device.index]
+        assert loaded_kernel is not None
+        launch(loaded_kernel, stream, deque((self,)), None, 1)
 
-    def bind(self, values: list[Any], pointers: tuple[int, ...], stream: Stream, base: int) -> list[Any] | None:
+    def pack_arguments(
+        self, values: list[Any], pointers: tuple[int, ...], stream: Stream, base: int
+    ) -> list[Any] | None:
         """Puts addresses in the place of plain arguments. None if some `Data` is not simply there."""
         self.outs = ()
         for position in pointers:
@@ -294,30 +298,30 @@ class KernelTask(Call):
                     return None
                 values[position] = argument._address
             elif kind is bytes:
-                values[position] = base + stream.scratch.put(argument)
+                values[position] = base + stream.staging.put(argument)
                 stream.bytes_in += len(argument)
             elif kind is Out:
-                offset = stream.scratch.put(ZEROS[: argument.nbytes])
+                offset = stream.staging.put(ZEROS[: argument.nbytes])
                 values[position] = base + offset
                 self.outs += ((argument, offset),)
                 self.batch_key = None
                 stream.bytes_out += argument.nbytes
         return values
 
-    def land(self) -> None:
+    def complete(self) -> None:
         if self.operands is None and not self.outs:
-            self.dispatcher.ledger.end(self, None)
+            self.dispatcher.task_graph.end(self, None)
         elif self.operands is None and len(self.outs) == 1:
             (shape, dtype, _), offset = self.outs[0]
-            result = ndarray(shape, dtype, self.flight.stream.scratch.view, offset).copy()  # type: ignore[union-attr]
-            self.dispatcher.ledger.end(self, result)
+            result = ndarray(shape, dtype, self.submission.stream.staging.view, offset).copy()  # type: ignore[union-attr]
+            self.dispatcher.task_graph.end(self, result)
         else:
-            self.operands = [*(self.operands or ()), *(Result.in_scratch_at(*each) for each in self.outs)]
-            super().land()
+            self.operands = [*(self.operands or ()), *(Result.in_staging_at(*each) for each in self.outs)]
+            super().complete()
 
     def forget_cost(self) -> None:
         assert self.device is not None
-        self.plan.launchers[self.device.index].cost.forget()  # type: ignore[union-attr]
+        self.plan.loaded_kernels[self.device.index].cost.forget()  # type: ignore[union-attr]
 
 
 def _lists_arrays(argument: object) -> bool:

@@ -10,10 +10,10 @@ from aiogpu.errors import ArgumentError
 from aiogpu.job import Job
 from aiogpu.kernels.geometry import Size
 from aiogpu.kernels.values import show
-from aiogpu.streams import foreign
-from aiogpu.tasks.ledger import dependency_error
-from aiogpu.tasks.routine import Wait, after_future
+from aiogpu.streams import stream_interop
+from aiogpu.tasks.internal_task import Wait, after_future
 from aiogpu.tasks.task import Task
+from aiogpu.tasks.task_graph import dependency_error
 
 if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
@@ -40,7 +40,7 @@ class Options(NamedTuple):
 
     device: "Device | None"
     earlier: list[Task]
-    waits: list[foreign.Waiting]
+    waits: list[stream_interop.Waiting]
     priority: int
     timeout: float | None
     name: str | None
@@ -60,7 +60,7 @@ class Options(NamedTuple):
                 earlier.append(thing._task)
             elif asyncio.isfuture(thing):
                 waits.append(after_future(thing))
-            elif thing is not None and (waiting := foreign.after(dispatcher, thing)) is not None:
+            elif thing is not None and (waiting := stream_interop.after(dispatcher, thing)) is not None:
                 waits.append(waiting)
         return cls(
             None if device is None else dispatcher.device_at(device),
@@ -77,7 +77,7 @@ class Options(NamedTuple):
         task.name, task.follows_hidden_writes = self.name or task.name, self.follows_hidden_writes
         for earlier in self.earlier:
             if earlier.error is not None:
-                task.dispatcher.ledger.doom(task, dependency_error(earlier))
+                task.dispatcher.task_graph.fail_later(task, dependency_error(earlier))
             elif not earlier.ended:
                 task.follow(earlier, True)
         for waiting in self.waits:

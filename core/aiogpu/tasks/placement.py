@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from aiogpu.errors import ArgumentError
 from aiogpu.kernels.signature import Address
-from aiogpu.memory.copies import Copies
 from aiogpu.memory.device_operands import DeviceArray
+from aiogpu.memory.residency import Residency
 from aiogpu.ordering import READ
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def only_choice(dispatcher: "Dispatcher", arguments: Iterable[Any], asked: "Devi
         if isinstance(argument, DeviceArray):
             where, gpu = f"cuda:{argument.array.ordinal}", ("cuda", argument.array.ordinal)
             fitting = tuple(each for each in choices if (each.backend.kind, each.backend.ordinal) == gpu)
-        elif isinstance(argument, Copies) and (lent_on := argument._lent_on) is not None:
+        elif isinstance(argument, Residency) and (lent_on := argument._exported_on) is not None:
             where, fitting = f"device {lent_on.index}", tuple(each for each in choices if each is lent_on)
         elif type(argument) is Address and (home := getattr(argument.find_owner(), "device", None)) is not None:
             where, fitting = f"device {home.index}", tuple(each for each in choices if each is home)
@@ -46,17 +46,17 @@ def place(task: "Task", load: Load | None = None) -> "Device":
     """
     weights: Counter[Device] = Counter()
     for argument, mode in zip(task.arguments, task.modes, strict=True):
-        if isinstance(argument, Copies):
+        if isinstance(argument, Residency):
             if mode != READ or argument._pulls:
                 weights.update(dict.fromkeys(argument._holders(), argument.nbytes))
             argument._pulls = mode != READ
     if weights:
         most = max(weights.values())
         return in_turn(task, [device for device, weight in weights.items() if weight == most], load)
-    follows_producer = load is None or any(isinstance(argument, Copies) for argument in task.arguments)
-    for producer in reversed(task.producers or ()) if follows_producer else ():
-        if producer.device is not None and not producer.ended:
-            return producer.device
+    follows_predecessor = load is None or any(isinstance(argument, Residency) for argument in task.arguments)
+    for predecessor in reversed(task.predecessors or ()) if follows_predecessor else ():
+        if predecessor.device is not None and not predecessor.ended:
+            return predecessor.device
     return in_turn(task, (), load)
 
 

@@ -10,13 +10,13 @@ from aiogpu import pytorch
 from aiogpu.containers import replaced
 from aiogpu.errors import ArgumentError
 from aiogpu.functions import check_returned, name_of
+from aiogpu.memory.array_interop import current_streams
 from aiogpu.memory.device_operands import DeviceArray
-from aiogpu.memory.foreign import current_streams
 from aiogpu.memory.guards import current
 from aiogpu.memory.operands import HostArray, Result
 from aiogpu.ordering import READ
 from aiogpu.streams import function_work
-from aiogpu.streams.foreign import follow_streams
+from aiogpu.streams.stream_interop import follow_streams
 from aiogpu.tasks.function_arguments import FunctionArguments, Placeholder
 from aiogpu.tasks.instances import Instance, Instances
 
@@ -52,7 +52,7 @@ class PythonCall(FunctionArguments):
     def has_instance(self) -> bool:
         """If not, it will advance again."""
         assert self.instances is not None
-        return self.instance is not None or (not self.outwait_producers() and self.instances.acquire(self))
+        return self.instance is not None or (not self.wait_for_predecessors() and self.instances.acquire(self))
 
     def withdraw(self) -> None:
         if self.instances is not None and self.dispatcher.error is None:

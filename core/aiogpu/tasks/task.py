@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from aiogpu.dispatcher import Dispatcher
     from aiogpu.memory.operands import Operand
     from aiogpu.streams.device import Device
-    from aiogpu.streams.flight import Flight
+    from aiogpu.streams.submission import Submission
     from aiogpu.tasks.failures import Failure
 
 
@@ -39,21 +39,21 @@ class Task:
         "ended",
         "error",
         "failures",
-        "flight",
-        "followers",
         "follows_hidden_writes",
-        "line",
         "modes",
         "name",
         "number",
         "operands",
         "plan",
+        "predecessors",
         "prepared",
         "priority",
-        "producers",
         "recipient",
         "started",
+        "submission",
+        "successors",
         "timeout",
+        "wait_queue",
         "waiting",
     )
 
@@ -84,12 +84,12 @@ class Task:
         self.follows_hidden_writes = False  # whether `after=` names work that may write its arrays unseen
         self.timeout: float | None = None
         self.waiting = 0  # how many predecessors have yet to release it
-        self.producers: list[Task] | None = None  # all its predecessors
-        self.followers: list[Task] | None = None  # the tasks that wait for it
+        self.predecessors: list[Task] | None = None  # all its predecessors
+        self.successors: list[Task] | None = None  # the tasks that wait for it
         self.dependents: list[Task] | None = None  # the tasks that fail if it does
         self.device = device
-        self.line: object = None  # the queue that it stands in; any other that lists it is out of date
-        self.flight: Flight | None = None
+        self.wait_queue: object = None  # the queue that it stands in; any other that lists it is out of date
+        self.submission: Submission | None = None
         self.prepared: bool | None = False  # None while its memory is being made ready
         self.started = False
         self.chainable = False  # whether a follower may be sent before it ends, to wait on the device
@@ -112,7 +112,7 @@ class Task:
 
     @property
     def elapsed(self) -> float | None:
-        return None if self.flight is None else self.flight.elapsed
+        return None if self.submission is None else self.submission.elapsed
 
     @property
     def talks_to_the_host(self) -> bool:
@@ -131,58 +131,58 @@ class Task:
                 self.inherit(earlier.failures)
             if earlier.ended:
                 return
-        if self.producers is None:
-            self.producers, self.batch_key = [earlier], None
+        if self.predecessors is None:
+            self.predecessors, self.batch_key = [earlier], None
         else:
-            self.producers.append(earlier)
+            self.predecessors.append(earlier)
         if not earlier.chainable:
             self.wait_for(earlier)
         if needs_output:
             if needs_output is True and earlier.jobs:
-                self.dispatcher.ledger.ordered.add(self)
+                self.dispatcher.task_graph.ordered.add(self)
             if earlier.dependents is None:
                 earlier.dependents = [self]
             else:
                 earlier.dependents.append(self)
         if earlier.priority < self.priority:
-            self.dispatcher.ledger.promote(earlier, self.priority)
+            self.dispatcher.task_graph.promote(earlier, self.priority)
 
     def inherit(self, failures: Sequence["Failure"]) -> None:
         """Fails if the caller has yet to see one of them."""
         for failure in failures:
             if not failure.is_seen:
-                self.dispatcher.ledger.doom(self, failure.error())
+                self.dispatcher.task_graph.fail_later(self, failure.error())
 
     def wait_for(self, earlier: "Task") -> None:
         self.waiting += 1
-        if earlier.followers is None:
-            earlier.followers = [self]
+        if earlier.successors is None:
+            earlier.successors = [self]
         else:
-            earlier.followers.append(self)
+            earlier.successors.append(self)
 
     def unfollow(self, earlier: "Task") -> None:
         """Undoes one `follow` that needed no output, of a task that has not started."""
-        assert self.producers is not None and earlier.followers is not None
-        self.producers.remove(earlier)
-        earlier.followers.remove(self)
+        assert self.predecessors is not None and earlier.successors is not None
+        self.predecessors.remove(earlier)
+        earlier.successors.remove(self)
         self.waiting -= 1
         if not self.waiting:
-            self.dispatcher.ledger.resume(self)
+            self.dispatcher.task_graph.resume(self)
 
-    def outwait_producers(self) -> bool:
+    def wait_for_predecessors(self) -> bool:
         """Waits for the end of predecessors that released it when they were sent. False if none is left."""
-        for producer in self.producers or ():
-            if not producer.ended:
-                self.wait_for(producer)
+        for predecessor in self.predecessors or ():
+            if not predecessor.ended:
+                self.wait_for(predecessor)
         return self.waiting > 0
 
     def advance(self) -> None:
         """Called when no predecessor holds it back, and again whenever it returns to the ready queue."""
         raise NotImplementedError
 
-    def land(self) -> None:
+    def complete(self) -> None:
         """Called when its flight has ended."""
-        self.dispatcher.ledger.end(self, None)
+        self.dispatcher.task_graph.end(self, None)
 
     def forget(self) -> None:
         """Called when it has ended. A history or a job can keep it for long, so it must keep nothing large."""

@@ -13,9 +13,9 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from aiogpu import ArgumentError, Error
-from aiogpu_service.cluster.loads import RAY_SETTINGS
+from aiogpu_service.cluster.payloads import RAY_SETTINGS
 
-_KNOCK_TIME, _JOIN_TIME, _LEAVE_TIME = 3, 10, 2
+_PROBE_TIME, _JOIN_TIME, _LEAVE_TIME = 3, 10, 2
 _HIDDEN = [".?*"]  # With ".*", Ray would leave out the folder itself.
 
 _log = logging.getLogger("aiogpu")
@@ -29,7 +29,7 @@ def connect(address: str, devices: str | None, app: str | None) -> Iterator[None
     if devices is not None and devices.strip().lower() != "cpu":
         raise ArgumentError(f"with --ray, Ray deals out the GPUs, so --devices can only be cpu, got {devices!r}")
     if address != "auto":
-        knock(address)
+        probe_port(address)
     os.environ.update(RAY_SETTINGS)
     try:
         import ray
@@ -53,12 +53,12 @@ def connect(address: str, devices: str | None, app: str | None) -> Iterator[None
             ray.shutdown()
 
 
-def knock(address: str) -> None:
+def probe_port(address: str) -> None:
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
         raise ArgumentError(f"--ray takes auto, or the HOST:PORT that `ray start --head` prints, got {address!r}")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_TIME).close()
+        socket.create_connection((host.strip("[]"), int(port)), _PROBE_TIME).close()
     except (OSError, UnicodeError) as error:
         raise Error(f"cannot reach the Ray cluster at {address}: {error}") from None
 

@@ -86,8 +86,8 @@ class _Run:
     async def all_of(self, jobs: list[list[Argument]], afresh: bool) -> list[dict[str, Any]]:
         reports: list[dict[str, Any]] = [{} for _ in jobs]
         async with self._scheduler:
-            terms = {"afresh": True} if afresh else {}
-            self._parameters = await self._scheduler.compile(self._kernel, **terms)
+            options = {"afresh": True} if afresh else {}
+            self._parameters = await self._scheduler.compile(self._kernel, **options)
             self._check(jobs[0])
             with _progress(len(jobs)) as self._advance:
                 pending = zip(jobs, reports, strict=True)

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope
 
 from aiogpu.protocol import VERSION
 from aiogpu.protocol.errors import NotFoundError
-from aiogpu_service.front.exchange import LONGEST_TRACE, LONGEST_WAIT
+from aiogpu_service.front.http_request import LONGEST_TRACE, LONGEST_WAIT
 from aiogpu_service.front.replies import Problem, Response, refusal
 from aiogpu_service.front.routes import ROUTES, Route
 

@@ -20,10 +20,10 @@ from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Hello, Message
 from aiogpu_service.arena import Arena, create_shared
 from aiogpu_service.control import FromWorker
-from aiogpu_service.link import Link
 from aiogpu_service.mailbox import Mailbox, create_mailbox
 from aiogpu_service.processes import command
 from aiogpu_service.worker.config import Config
+from aiogpu_service.worker_channel import WorkerChannel
 
 _EXIT_TIME = 5
 
@@ -48,7 +48,7 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
 
-class Child(Link):
+class Child(WorkerChannel):
     hello: Hello
     process: subprocess.Popen[bytes]
 

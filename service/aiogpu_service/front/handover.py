@@ -7,22 +7,24 @@ from time import monotonic
 
 from aiogpu_service import control
 from aiogpu_service.front.ids import new_id
-from aiogpu_service.front.records import Term
+from aiogpu_service.front.records import WorkerGeneration
 
 
 class Handover:
     """One handover, from `Drain` to `Restored`. Until its end, the old worker's term stays open."""
 
-    def __init__(self, term: Term) -> None:
+    def __init__(self, generation: WorkerGeneration) -> None:
         self.snapshot = new_id()
         self.must_repeat = False  # whether the next worker already has work that must be stopped
-        self._term = term
-        self._records = list(term.records.values())  # One that is deleted meanwhile is dropped by the next worker.
+        self._generation = generation
+        self._records = list(
+            generation.records.values()
+        )  # One that is deleted meanwhile is dropped by the next worker.
         self._restoring_since: float | None = None
 
     def save(self) -> control.Save:
         """Asks for what the front could not send again by itself."""
-        wanted = [each.id for each in self._records if each.reminder is None and self._term in each.holders]
+        wanted = [each.id for each in self._records if each.reminder is None and self._generation in each.holders]
         return control.Save(0, self.snapshot, wanted)
 
     def restore(self) -> control.Restore:
@@ -33,15 +35,15 @@ class Handover:
     def restore_time(self) -> float:
         return 0 if self._restoring_since is None else monotonic() - self._restoring_since
 
-    def complete(self, restored: control.Restored, successor: Term) -> None:
+    def complete(self, restored: control.Restored, successor: WorkerGeneration) -> None:
         """Ends the old term. What has not been restored is lost with it, unless the front has a copy."""
-        ids, term = set(restored.ids), self._term
+        ids, generation = set(restored.ids), self._generation
         for record in self._records:
-            if record.id in ids and term in record.holders:
+            if record.id in ids and generation in record.holders:
                 record.arrive(successor)
             else:  # A graph that was restored may have brought its kernels and data along.
                 record.keep_in(successor)
         for module in restored.modules:
-            if module in term.variables:
-                term.variables[module].move(term, successor)
-        term.end()
+            if module in generation.variables:
+                generation.variables[module].move(generation, successor)
+        generation.end()

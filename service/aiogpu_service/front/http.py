@@ -10,7 +10,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from aiogpu_service.front.exchange import Connection
+from aiogpu_service.front.http_request import Connection
 from aiogpu_service.front.rest import Rest
 from aiogpu_service.front.results import wake
 from aiogpu_service.front.shortcut import SMALL, Head, Shortcut
@@ -35,7 +35,7 @@ class Http(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._rest = cast(Rest, self.config.app)
-        self._connection, self._download = Connection(), Download(self._rest.desk.transfers, transport)
+        self._connection, self._download = Connection(), Download(self._rest.admission.transfers, transport)
         self.app, self.app_state = self._serve_when_writable, {"connection": self._connection}
         self._idle_since = monotonic()
         self._close_if_idle()
@@ -50,7 +50,7 @@ class Http(HttpToolsProtocol):
         self.app = self._rest  # The cycle through the method would keep the last request until a collection.
         wake(self._connection.closed)
         for call in list(self._connection.calls):
-            self._rest.desk.supervisor.cancel(call)
+            self._rest.admission.supervisor.cancel(call)
 
     def pause_writing(self) -> None:
         super().pause_writing()

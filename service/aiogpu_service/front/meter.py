@@ -23,7 +23,7 @@ _LONGEST_TEXT = 300
 _log = logging.getLogger("aiogpu.jobs")
 
 
-class Moment(Body):
+class TickSummary(Body):
     """The jobs and steps that succeeded in one tick. Their times run from their arrival to their answer."""
 
     rate: float
@@ -31,7 +31,7 @@ class Moment(Body):
     p99: float | None
 
 
-class Mishap(Body):
+class FailureRecord(Body):
     time: float  # since the Unix epoch
     id: str
     name: str
@@ -57,8 +57,8 @@ class Meter:
     def __init__(self) -> None:
         self.queue_time, self.run_time, self.step_time = Histogram(), Histogram(), Histogram()
         self.failed = self.cancelled = self._replays = 0
-        self.history: deque[Moment] = deque(maxlen=_HISTORY)
-        self.errors: deque[Mishap] = deque(maxlen=_MOST_ERRORS)
+        self.history: deque[TickSummary] = deque(maxlen=_HISTORY)
+        self.errors: deque[FailureRecord] = deque(maxlen=_MOST_ERRORS)
         self._totals, self._runs, self._steps = array("d"), array("d"), array("d")
         self._latencies: list[NDArray[Any]] = []  # of this tick
         self._ticked = clock()
@@ -91,7 +91,7 @@ class Meter:
         """The message may quote the job's data, so it is for token holders and not for the log."""
         identifier, name = _identify(call)
         _log.info("job %s %r failed with %r", identifier, name, reply.type)
-        self.errors.append(Mishap(time.time(), identifier, name, reply.type, reply.error[:_LONGEST_TEXT]))
+        self.errors.append(FailureRecord(time.time(), identifier, name, reply.type, reply.error[:_LONGEST_TEXT]))
 
     def jobs(self) -> dict[str, int]:
         self.fold()
@@ -110,13 +110,13 @@ class Meter:
         self.fold()
         now, latencies = clock(), np.concatenate(self._latencies)
         quantiles = np.quantile(latencies, [0.5, 0.99]).tolist() if len(latencies) else [None, None]
-        self.history.append(Moment(len(latencies) / (now - self._ticked), *quantiles))
+        self.history.append(TickSummary(len(latencies) / (now - self._ticked), *quantiles))
         self._ticked, self._latencies = now, []
 
 
 def _identify(call: Call) -> tuple[str, str]:
     """Its id, or over a WebSocket its client's number for it; and its name."""
-    identifier, request = getattr(call.caller, "id", f"#{call.ticket}"), call.request
+    identifier, request = getattr(call.caller, "id", f"#{call.caller_number}"), call.request
     if type(request) is not Submit:
         return identifier, (getattr(request, "name", None) or "a graph")[:_LONGEST_TEXT]
     kernels = (record.info.name for record in call.needs if type(record) is KernelRecord)

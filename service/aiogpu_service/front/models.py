@@ -15,9 +15,9 @@ from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment, from_numbers, pack, spell, to_layout, unpack_result
 from aiogpu.protocol.bodies import Array, Graph, Job, Port, Tensor
 from aiogpu.protocol.errors import NotFoundError
-from aiogpu_service.front.desk import Desk
-from aiogpu_service.front.exchange import Exchange
-from aiogpu_service.front.tensors import ModelMetadata, Plan, describe, fits
+from aiogpu_service.front.admission import Admission
+from aiogpu_service.front.http_request import HttpRequest
+from aiogpu_service.front.tensors import InferSpec, ModelMetadata, describe, fits
 
 Inputs = Callable[[], dict[str, Any]]  # A request uses up the arrays that it is given.
 Outputs = tuple[Mapping[str, Array], Sequence[Attachment]]
@@ -29,33 +29,33 @@ class Model:
     def __init__(self, name: str, platform: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         self.name, self.inputs, self.outputs = name, inputs, outputs
         self.metadata = ModelMetadata(name, platform, describe(inputs), describe(outputs))
-        self._remembered = functools.lru_cache(128)(functools.partial(Plan, inputs=inputs, outputs=outputs))
+        self._remembered = functools.lru_cache(128)(functools.partial(InferSpec, inputs=inputs, outputs=outputs))
 
-    def plan(self, header: bytes) -> Plan:
-        return self._remembered(header) if len(header) < _SHORT_HEADER else Plan(header, self.inputs, self.outputs)
+    def plan(self, header: bytes) -> InferSpec:
+        return self._remembered(header) if len(header) < _SHORT_HEADER else InferSpec(header, self.inputs, self.outputs)
 
-    def is_ready(self, desk: Desk) -> bool:
-        return desk.is_ready
+    def is_ready(self, admission: Admission) -> bool:
+        return admission.is_ready
 
-    async def run(self, exchange: Exchange, inputs: Inputs) -> Outputs:
+    async def run(self, http_request: HttpRequest, inputs: Inputs) -> Outputs:
         raise NotImplementedError
 
 
 class FunctionModel(Model):
     """One of the operator's functions. It is ready once a worker has run its setup."""
 
-    def is_ready(self, desk: Desk) -> bool:
-        return desk.is_ready and any(self.name in post.loaded for post in desk.supervisor.posts)
+    def is_ready(self, admission: Admission) -> bool:
+        return admission.is_ready and any(self.name in slot.loaded for slot in admission.supervisor.slots)
 
-    async def run(self, exchange: Exchange, inputs: Inputs) -> Outputs:
+    async def run(self, http_request: HttpRequest, inputs: Inputs) -> Outputs:
         for array in (arrays := tuple(inputs().values())):
             array.access = "read"
-        ticket = await exchange.ask(wire.Submit(0, Job(arrays, function=self.name)))
-        returned = unpack_result(ticket.outcome.result, ticket.outcome.outputs.__getitem__)
+        rest_call = await http_request.ask(wire.Submit(0, Job(arrays, function=self.name)))
+        returned = unpack_result(rest_call.outcome.result, rest_call.outcome.outputs.__getitem__)
         if not isinstance(returned, dict):
             values = returned if isinstance(returned, tuple | list) else [returned]
             returned = dict(zip(self.outputs, values, strict=True)) if len(values) == len(self.outputs) else {}
-        return {name: self._checked(name, returned.get(name)) for name in self.outputs}, ticket.attachments
+        return {name: self._checked(name, returned.get(name)) for name in self.outputs}, rest_call.attachments
 
     def _checked(self, name: str, value: Any) -> Array:
         declared = self.outputs[name]
@@ -85,53 +85,55 @@ class GraphModel(Model):
         self._lock = asyncio.Lock()
         self._steps = 0
 
-    def is_ready(self, desk: Desk) -> bool:
-        if (record := desk.graphs.get(self.resident)) and any(each.are_lost for each in record.variables):
+    def is_ready(self, admission: Admission) -> bool:
+        if (record := admission.graphs.get(self.resident)) and any(each.are_lost for each in record.variables):
             return False
         with contextlib.suppress(DataLostError, NotFoundError):
-            return desk.is_ready and bool(self._can_restart(desk) or desk.find(desk.graphs, self.resident, "graph"))
+            return admission.is_ready and bool(
+                self._can_restart(admission) or admission.find(admission.graphs, self.resident, "graph")
+            )
         return False
 
-    def _can_restart(self, desk: Desk) -> bool:
-        records = ((desk.data.get(identifier), revisions) for identifier, revisions in self._revisions.items())
+    def _can_restart(self, admission: Admission) -> bool:
+        records = ((admission.data.get(identifier), revisions) for identifier, revisions in self._revisions.items())
         is_unchanged = all(each and each.revisions == revisions and not each.is_lost for each, revisions in records)
-        return is_unchanged and not self._has_buffers and self._kernels <= desk.kernels.keys()
+        return is_unchanged and not self._has_buffers and self._kernels <= admission.kernels.keys()
 
-    def _check_restart(self, desk: Desk, replacing: str) -> None:
-        if replacing and not self._can_restart(desk):
+    def _check_restart(self, admission: Admission, replacing: str) -> None:
+        if replacing and not self._can_restart(admission):
             raise DataLostError(f"the model {show(self.name)} has lost its graph; put it again")
 
-    async def launch(self, exchange: Exchange, replacing: str = "") -> None:
+    async def launch(self, http_request: HttpRequest, replacing: str = "") -> None:
         async with self._lock:
             if self.resident != replacing:
                 return
             # A copy, since sources are replaced by the ids of kernels, and those may be evicted.
-            desk, graph = exchange.desk, copy.deepcopy(self._graph)
-            self._check_restart(desk, replacing)
-            await exchange.rest.inline.compile(exchange, graph.all_steps)
-            self._check_restart(desk, replacing)
+            admission, graph = http_request.admission, copy.deepcopy(self._graph)
+            self._check_restart(admission, replacing)
+            await http_request.rest.inline.compile(http_request, graph.all_steps)
+            self._check_restart(admission, replacing)
             named = (each.data for step in graph.all_steps for each in step.args + step.uses if type(each) is Array)
-            self._revisions = {each: desk.data[each].revisions for each in named if each in desk.data}
-            self.resident = (await exchange.ask(wire.Launch(0, graph))).outcome.graph.id
-            desk.delete(replacing)
+            self._revisions = {each: admission.data[each].revisions for each in named if each in admission.data}
+            self.resident = (await http_request.ask(wire.Launch(0, graph))).outcome.graph.id
+            admission.delete(replacing)
 
-    async def stop(self, exchange: Exchange) -> None:
+    async def stop(self, http_request: HttpRequest) -> None:
         """Lets the requests that it has already taken end."""
         while self._steps:
             await asyncio.sleep(0.005)
         with contextlib.suppress(NotFoundError):
-            await exchange.ask(wire.Delete(0, self.resident))
+            await http_request.ask(wire.Delete(0, self.resident))
 
-    async def run(self, exchange: Exchange, inputs: Inputs) -> Outputs:
+    async def run(self, http_request: HttpRequest, inputs: Inputs) -> Outputs:
         self._steps += 1
         try:
-            ticket = await exchange.ask(wire.Drive(0, used := self.resident, "step", inputs()))
+            rest_call = await http_request.ask(wire.Drive(0, used := self.resident, "step", inputs()))
         except (DataLostError, NotFoundError):
-            await self.launch(exchange, used)
-            ticket = await exchange.ask(wire.Drive(0, self.resident, "step", inputs()))
+            await self.launch(http_request, used)
+            rest_call = await http_request.ask(wire.Drive(0, self.resident, "step", inputs()))
         finally:
             self._steps -= 1
-        return ticket.outcome.outputs, ticket.attachments
+        return rest_call.outcome.outputs, rest_call.attachments
 
 
 def _tensors(ports: Mapping[str, Port]) -> dict[str, Tensor]:
@@ -140,8 +142,8 @@ def _tensors(ports: Mapping[str, Port]) -> dict[str, Tensor]:
 
 
 class Models(dict[str, Model]):
-    def __init__(self, desk: Desk) -> None:
-        self._supervisor = desk.supervisor
+    def __init__(self, admission: Admission) -> None:
+        self._supervisor = admission.supervisor
         self._supervisor.watchers.append(self._add_functions)  # A cluster may have no worker yet.
         self._add_functions()
 

@@ -2,7 +2,7 @@
 
 from importlib import resources
 
-from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.http_request import HttpRequest
 from aiogpu_service.front.replies import Response
 from aiogpu_service.front.routes import Route
 
@@ -22,7 +22,7 @@ _POLICY = (
 def _route(path: str, name: str, kind: bytes) -> Route:
     content = resources.files(__package__).joinpath("live", name).read_bytes()
 
-    async def serve(_: Exchange) -> Response:
+    async def serve(_: HttpRequest) -> Response:
         return 200, content, [(b"content-type", kind + b"; charset=utf-8"), (b"content-security-policy", _POLICY)]
 
     return Route("GET", path, serve, {}, None, (), is_hot=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from aiogpu import ArgumentError
 from aiogpu.protocol import messages as wire
-from aiogpu_service.front.post import Post
 from aiogpu_service.front.records import DataRecord, GraphRecord, Record
+from aiogpu_service.front.worker_slot import WorkerSlot
 
 NO_WORKER = "the server has no worker: no node of its cluster has a device for it"
 VARIABLES = "variables"  # what a kernel that has `__device__` variables writes
@@ -17,52 +17,52 @@ _MOST_GROUPS = 4096
 
 
 class Placement:
-    def __init__(self, posts: list[Post], most_copied: int) -> None:
-        self._posts = posts
+    def __init__(self, slots: list[WorkerSlot], most_copied: int) -> None:
+        self._slots = slots
         self._most_copied = most_copied
-        self._homes: OrderedDict[int, Post] = OrderedDict()  # of groups, the least recently used first
+        self._homes: OrderedDict[int, WorkerSlot] = OrderedDict()  # of groups, the least recently used first
         self._turn = 0
 
-    def pin(self, request: Any) -> Post | None:
+    def pin(self, request: Any) -> WorkerSlot | None:
         """The post of the device that a request names. From then on it names the device as that worker does."""
         if type(device := getattr(part := _placed(request), "device", None)) is not int:
             return None
-        for post in self._posts:
-            if device - post.first_device < len(post.hello.devices):
-                part.device -= post.first_device
-                return post
-        count = sum(len(post.hello.devices) for post in self._posts)
+        for slot in self._slots:
+            if device - slot.first_device < len(slot.hello.devices):
+                part.device -= slot.first_device
+                return slot
+        count = sum(len(slot.hello.devices) for slot in self._slots)
         raise ArgumentError(f"there is no device {device}: the server has {count}")
 
     def unpin(self, request: Any) -> None:
         _placed(request).device = None
 
-    def choose(self, request: Any, uses: Mapping[Hashable, bool], conflicting: Post | None) -> Post:
+    def choose(self, request: Any, uses: Mapping[Hashable, bool], conflicting: WorkerSlot | None) -> WorkerSlot:
         """`uses` says whether it writes each thing, and `conflicting` has unanswered calls that it must follow."""
         if not (group := getattr(request, "group", 0)):
             return self._required(uses) or conflicting or self._nearest(request, uses)
         home = self._homes.pop(group, None)
-        home = home if home in self._posts else None
-        post = self._required(uses) or home or conflicting or self._nearest(request, uses)
-        self._homes[group] = home or post
+        home = home if home in self._slots else None
+        slot = self._required(uses) or home or conflicting or self._nearest(request, uses)
+        self._homes[group] = home or slot
         if len(self._homes) > _MOST_GROUPS:
             self._homes.popitem(last=False)
-        return post
+        return slot
 
-    def holders(self, record: Record) -> list[Post]:
-        return [post for post in self._posts if post.term in record.holders]
+    def holders(self, record: Record) -> list[WorkerSlot]:
+        return [slot for slot in self._slots if slot.generation in record.holders]
 
-    def least_busy(self, among: Container[Post] = ()) -> Post:
+    def least_busy(self, among: Container[WorkerSlot] = ()) -> WorkerSlot:
         """By default, of all. Equals take turns."""
-        posts = self._posts[self._turn :] + self._posts[: self._turn]
-        posts = [post for post in posts if post in among] if among else posts
-        if len(posts) == 1:
-            return posts[0]
-        post = min(posts, key=_busyness)
-        self._turn = self._posts.index(post) + 1
-        return post
+        slots = self._slots[self._turn :] + self._slots[: self._turn]
+        slots = [slot for slot in slots if slot in among] if among else slots
+        if len(slots) == 1:
+            return slots[0]
+        slot = min(slots, key=_busyness)
+        self._turn = self._slots.index(slot) + 1
+        return slot
 
-    def _required(self, uses: Mapping[Hashable, bool]) -> Post | None:
+    def _required(self, uses: Mapping[Hashable, bool]) -> WorkerSlot | None:
         """By what cannot move."""
         for key in uses:
             if type(key) is GraphRecord and (holders := self.holders(key)):
@@ -70,19 +70,19 @@ class Placement:
         for key in uses:
             if type(key) is DataRecord and key.layout.nbytes > self._most_copied and (holders := self.holders(key)):
                 return holders[0]
-        return self._posts[0] if VARIABLES in uses else None  # as in a scheduler
+        return self._slots[0] if VARIABLES in uses else None  # as in a scheduler
 
-    def _nearest(self, request: Any, uses: Mapping[Hashable, bool]) -> Post:
+    def _nearest(self, request: Any, uses: Mapping[Hashable, bool]) -> WorkerSlot:
         """To the most bytes. Data that a job only reads is copied to spare a worker that is backed up."""
         data = [(key, writes) for key, writes in uses.items() if type(key) is DataRecord]
         if not data:
             return self.least_busy()
-        held, most = Counter[Post](), min(map(_busyness, self._posts)) + _SLACK
+        held, most = Counter[WorkerSlot](), min(map(_busyness, self._slots)) + _SLACK
         for record, writes in data:
             stays = writes or type(request) is wire.Fetch
-            held.update({post: record.layout.nbytes + 1 for post in self.holders(record) if stays or post.load <= most})
+            held.update({slot: record.layout.nbytes + 1 for slot in self.holders(record) if stays or slot.load <= most})
         best = max(held.values(), default=0)
-        return self.least_busy({post for post, nbytes in held.items() if nbytes == best})
+        return self.least_busy({slot for slot, nbytes in held.items() if nbytes == best})
 
 
 def _placed(request: Any) -> Any:
@@ -92,5 +92,5 @@ def _placed(request: Any) -> Any:
     return request.graph if type(request) is wire.Launch else request
 
 
-def _busyness(post: Post) -> float:
-    return float("inf") if not post.takes_calls else post.load
+def _busyness(slot: WorkerSlot) -> float:
+    return float("inf") if not slot.takes_calls else slot.load

@@ -12,19 +12,19 @@ from aiogpu.protocol.bodies import KernelInfo, Source
 from aiogpu.protocol.messages import Define, Failed, Launch, Message
 
 if TYPE_CHECKING:
-    from aiogpu_service.front.post import Post
+    from aiogpu_service.front.worker_slot import WorkerSlot
 
-_MOST_SPOILT = 16
+_MOST_TAINTED = 16
 _DROPPED = "dropped some time after the last kernel of their source was deleted"
 _CAUSES = "after a fault, the loss of a node, or a job that had to be stopped"
 
 Reminder = tuple[Message, Sequence[Attachment]]
 
 
-class Term:
+class WorkerGeneration:
     """The life of one worker."""
 
-    def __init__(self, forget: Callable[["Term", str], None]) -> None:
+    def __init__(self, forget: Callable[["WorkerGeneration", str], None]) -> None:
         self.is_over = False
         self.forget = forget  # for a finalizer, which may run at any moment
         self.records: weakref.WeakValueDictionary[str, Record] = weakref.WeakValueDictionary()  # that it keeps
@@ -40,32 +40,32 @@ class Record:
 
     __slots__ = (
         "__weakref__",
+        "all_holders",
         "holders",
         "id",
-        "keepers",
         "makers",
         "reminder",
         "revisions",
         "since",
-        "spoilt",
         "stored",
+        "tainted",
     )
     noun: str
 
     def __init__(self, identifier: str) -> None:
         self.id = identifier
-        self.holders: tuple[Term, ...] = ()  # that have it as it now is
-        self.keepers: tuple[Term, ...] = ()  # those, and those whose copy is stale
+        self.holders: tuple[WorkerGeneration, ...] = ()  # that have it as it now is
+        self.all_holders: tuple[WorkerGeneration, ...] = ()  # those, and those whose copy is stale
         self.reminder: Reminder | None = None  # what would bring it to another worker, as it now is
         self.since = 0  # the last call that changed it
         self.revisions = 0  # calls that were accepted, and might change it
         self.makers = 0  # calls under way that will bring it to a worker
         self.stored = 0  # the last call that is to replace its whole value
-        self.spoilt: tuple[range, ...] = ()  # those that were queued behind one that failed to write it
+        self.tainted: tuple[range, ...] = ()  # those that were queued behind one that failed to write it
 
     def __del__(self) -> None:
-        for term in self.keepers:
-            term.forget(term, self.id)
+        for generation in self.all_holders:
+            generation.forget(generation, self.id)
 
     @property
     def is_lost(self) -> bool:
@@ -76,51 +76,53 @@ class Record:
     def lost(self) -> DataLostError:
         return DataLostError(f"this {self.noun} was lost with its worker, {_CAUSES}")
 
-    def spoil(self, calls: range) -> None:
+    def taint(self, calls: range) -> None:
         """Those of an earlier failure may still be waiting."""
-        if calls and self.last_spoilt(calls.start) < calls[-1]:
-            spans = sorted((*self.spoilt, calls), key=lambda each: each.stop)
-            if len(spans) > _MOST_SPOILT:  # Better that a call fails for nothing than runs on an old value.
+        if calls and self.last_tainted(calls.start) < calls[-1]:
+            spans = sorted((*self.tainted, calls), key=lambda each: each.stop)
+            if len(spans) > _MOST_TAINTED:  # Better that a call fails for nothing than runs on an old value.
                 spans[:2] = [range(min(spans[0].start, spans[1].start), spans[1].stop)]
-            self.spoilt = tuple(spans)
+            self.tainted = tuple(spans)
 
-    def last_spoilt(self, number: int) -> int:
+    def last_tainted(self, number: int) -> int:
         """Of the calls that must fail together with that one. 0 if it need not."""
-        for span in reversed(self.spoilt):
+        for span in reversed(self.tainted):
             if span.stop <= number:
                 break
             if span.start <= number and not span.start <= self.stored < number:
                 return span.stop - 1
         return 0
 
-    def arrive(self, term: Term) -> None:
-        self.holders = _ending_with(term, self.holders)
-        self.keep_in(term)
+    def arrive(self, generation: WorkerGeneration) -> None:
+        self.holders = _ending_with(generation, self.holders)
+        self.keep_in(generation)
 
-    def keep_in(self, term: Term) -> None:
-        self.keepers, term.records[self.id] = _ending_with(term, self.keepers), self
+    def keep_in(self, generation: WorkerGeneration) -> None:
+        self.all_holders, generation.records[self.id] = _ending_with(generation, self.all_holders), self
 
 
-def _ending_with(term: Term, terms: tuple[Term, ...]) -> tuple[Term, ...]:
-    return *(each for each in terms if each is not term and not each.is_over), term
+def _ending_with(
+    generation: WorkerGeneration, generations: tuple[WorkerGeneration, ...]
+) -> tuple[WorkerGeneration, ...]:
+    return *(each for each in generations if each is not generation and not each.is_over), generation
 
 
 class Variables:
     """The `__device__` variables of a source. This outlives its kernels, so that a loss is never overlooked."""
 
-    __slots__ = ("_is_dropped", "_renewed", "_terms", "kernels", "module", "name")
+    __slots__ = ("_generations", "_is_dropped", "_renewed", "kernels", "module", "name")
 
     def __init__(self, name: str, module: str) -> None:
         self.name = name  # of one of those kernels
         self.module = module
         self.kernels: weakref.WeakSet[KernelRecord] = weakref.WeakSet()
         self._is_dropped = False
-        self._terms: set[Term] = set()  # in which they may have left their first values
+        self._generations: set[WorkerGeneration] = set()  # in which they may have left their first values
         self._renewed = 0  # the last call that counted on values that were lost
 
     @property
     def are_lost(self) -> bool:
-        return self._is_dropped or any(term.is_over for term in self._terms)
+        return self._is_dropped or any(generation.is_over for generation in self._generations)
 
     def check(self, call: "Call") -> None:
         if self.are_lost or call.request.call <= self._renewed:
@@ -131,26 +133,29 @@ class Variables:
                 "or give aiogpu run --afresh"
             )
 
-    def hear(self, call: "Call", reply: Message, term: Term) -> None:
+    def on_reply(self, call: "Call", reply: Message, generation: WorkerGeneration) -> None:
         """Only an answered call counts. One that a fault cuts short leaves no trace in the next worker."""
         has_not_run = type(call.request) is Launch and call.request.graph.handler is None
         if not has_not_run and (type(reply) is not Failed or reply.may_have_run):
-            self._terms.add(term)
-            term.variables[self.module] = self
+            self._generations.add(generation)
+            generation.variables[self.module] = self
 
-    def move(self, term: Term, successor: Term) -> None:
-        self._terms = self._terms - {term} | {successor}
+    def move(self, generation: WorkerGeneration, successor: WorkerGeneration) -> None:
+        self._generations = self._generations - {generation} | {successor}
         successor.variables[self.module] = self
 
-    def drop(self, term: Term) -> None:
+    def drop(self, generation: WorkerGeneration) -> None:
         """That worker is about to unload them."""
-        self._terms.discard(term)
+        self._generations.discard(generation)
         self._is_dropped = True
-        del term.variables[self.module]
+        del generation.variables[self.module]
 
     def renew(self, latest: int) -> None:
         if self.are_lost:
-            self._terms, self._renewed = {term for term in self._terms if not term.is_over}, latest
+            self._generations, self._renewed = (
+                {generation for generation in self._generations if not generation.is_over},
+                latest,
+            )
             self._is_dropped = False
 
 
@@ -211,6 +216,7 @@ class Call:
         "accepted",
         "attachments",
         "caller",
+        "caller_number",
         "cost",
         "finish",
         "interruptions",
@@ -219,9 +225,8 @@ class Call:
         "losses",
         "makes",
         "needs",
-        "post",
         "request",
-        "ticket",
+        "slot",
         "variables",
         "writes",
     )
@@ -230,7 +235,7 @@ class Call:
         self.accepted = clock()
         self.caller = caller
         self.request = request
-        self.ticket: int = request.call  # the caller's number for it; the request gets the supervisor's
+        self.caller_number: int = request.call  # the caller's number for it; the request gets the supervisor's
         self.attachments = attachments
         self.cost = cost  # bytes, with its results
         self.needs: tuple[Record, ...] = ()
@@ -238,25 +243,25 @@ class Call:
         self.variables: tuple[Variables, ...] = ()  # of the kernels that it runs
         self.makes: Record | None = None  # what it brings to the worker
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
-        self.post: Post | None = None  # once it has been routed
+        self.slot: WorkerSlot | None = None  # once it has been routed
         self.interruptions = 0  # by faults
-        self.losses: tuple[Sequence[Post], ...] = ()  # for each node that was lost under it, the posts there
+        self.losses: tuple[Sequence[WorkerSlot], ...] = ()  # for each node that was lost under it, the posts there
         self.is_suspect = self.is_cancelled = False
 
     @property
     def is_sent(self) -> bool:
-        return self.post is not None and self.request.call in self.post.flying
+        return self.slot is not None and self.request.call in self.slot.in_flight
 
-    def spoil(self, latest: int) -> None:
+    def taint(self, latest: int) -> None:
         """It has failed, and so must the calls up to `latest` that need what it would have written."""
         for record in self.writes:
-            record.spoil(range(self.request.call + 1, latest + 1))
+            record.taint(range(self.request.call + 1, latest + 1))
 
     def broken_dependency(self) -> DependencyError | None:
         """For a call that has waited in the front. A worker sees to those that it has."""
         for record in self.needs:
-            if record.spoilt and (last := record.last_spoilt(self.request.call)) and not record.is_lost:
-                self.spoil(last)  # and no later ones, or a steady stream would fail for ever
+            if record.tainted and (last := record.last_tainted(self.request.call)) and not record.is_lost:
+                self.taint(last)  # and no later ones, or a steady stream would fail for ever
                 self.writes = ()
                 return DependencyError(f"it needs {record.noun} from an earlier job that failed or was cancelled")
         return None

@@ -6,14 +6,14 @@ from aiogpu import Error, OverloadedError
 from aiogpu.protocol.errors import UnauthorizedError
 from aiogpu_service.front import page
 from aiogpu_service.front import status as _  # noqa: F401  # It adds its routes.
+from aiogpu_service.front.admission import Admission
 from aiogpu_service.front.api import PROBES, STATIC, build_api
-from aiogpu_service.front.desk import Desk
-from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.http_request import HttpRequest
 from aiogpu_service.front.inference import VERSIONED
 from aiogpu_service.front.inline import InlineKernels
 from aiogpu_service.front.models import Models
 from aiogpu_service.front.replies import UNAUTHORIZED, Response, refusal
-from aiogpu_service.front.results import Alarm, Keys, Results
+from aiogpu_service.front.results import CoarseTimer, Keys, Results
 from aiogpu_service.front.routes import ROUTES, Route
 from aiogpu_service.front.token import Token
 
@@ -21,13 +21,15 @@ _OPEN = frozenset({*PROBES, "/docs", "/openapi.json", *page.FILES})
 
 
 class Rest:
-    def __init__(self, desk: Desk, token: Token) -> None:
-        self.desk = desk
-        self.results = Results(desk.settings.result_time, desk.settings.result_bytes, copies=bool(desk.settings.ray))
-        self.keys = Keys(desk.settings.result_time)
-        self.alarm = Alarm()
-        self.inline = InlineKernels(desk)
-        self.models = Models(desk)
+    def __init__(self, admission: Admission, token: Token) -> None:
+        self.admission = admission
+        self.results = Results(
+            admission.settings.result_time, admission.settings.result_bytes, copies=bool(admission.settings.ray)
+        )
+        self.keys = Keys(admission.settings.result_time)
+        self.coarse_timer = CoarseTimer()
+        self.inline = InlineKernels(admission)
+        self.models = Models(admission)
         self.last_client: object = None  # the address and port of the last to wait
         self._token = token
         self._hot = {(route.method, route.path): route for route in ROUTES + VERSIONED + page.ROUTES if route.is_hot}
@@ -63,7 +65,7 @@ class Rest:
         self, route: Route, scope: Scope, receive: Receive, headers: dict[bytes, bytes], identifier: str
     ) -> Response:
         try:
-            return await route.handler(Exchange(self, scope, receive, headers, identifier))
+            return await route.handler(HttpRequest(self, scope, receive, headers, identifier))
         except Error as error:
             return refusal(error)
         except MemoryError:

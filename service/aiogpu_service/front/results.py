@@ -22,7 +22,7 @@ _OVERHEAD = 1024  # bytes that a result counts for, beside its arrays
 _MOST_KEYS = 1 << 20
 
 
-class Ticket:
+class RestCall:
     """The caller of one REST call."""
 
     __slots__ = ("attachments", "call", "id", "identity", "is_promised", "outcome", "results", "waiters")
@@ -42,7 +42,7 @@ class Ticket:
         if self.outcome is None:
             self.call = call
             if self.results is not None:
-                self.results.tickets[self.id] = self
+                self.results.rest_calls[self.id] = self
 
     def waiter(self) -> asyncio.Future[None]:
         """It ends with the reply, which has yet to come."""
@@ -65,7 +65,7 @@ def wake(waiter: asyncio.Future[None]) -> None:
         waiter.set_result(None)
 
 
-class Alarm:
+class CoarseTimer:
     """Wakes waiters after one or two periods. A reply wakes most of them sooner, so a timer each is a waste."""
 
     PERIOD = 0.025
@@ -77,16 +77,16 @@ class Alarm:
 
     def waiter(self) -> asyncio.Future[None]:
         if not self._new and not self._old:
-            self.loop.call_later(self.PERIOD, self._ring)
+            self.loop.call_later(self.PERIOD, self._on_timer)
         self._new.append(waiter := self.loop.create_future())
         return waiter
 
-    def _ring(self) -> None:
+    def _on_timer(self) -> None:
         for waiter in self._old:
             wake(waiter)
         self._old, self._new = [waiter for waiter in self._new if not waiter.done()], []
         if self._old:
-            self.loop.call_later(self.PERIOD, self._ring)
+            self.loop.call_later(self.PERIOD, self._on_timer)
 
 
 class Results:
@@ -96,7 +96,7 @@ class Results:
     """
 
     def __init__(self, seconds: float, budget: int, *, copies: bool) -> None:
-        self.tickets: dict[str, Ticket] = {}
+        self.rest_calls: dict[str, RestCall] = {}
         self._seconds = seconds
         self._room = self._budget = budget
         self._ended: OrderedDict[str, tuple[float, int]] = OrderedDict()  # with its expiry and its size
@@ -109,41 +109,41 @@ class Results:
     def has_unfetched(self) -> bool:
         return len(self._ended) > len(self._delivered)
 
-    def promise(self, ticket: Ticket, is_promised: bool) -> None:
+    def promise(self, rest_call: RestCall, is_promised: bool) -> None:
         """Records whether a client is expected to come back for it."""
-        ticket.is_promised = is_promised
+        rest_call.is_promised = is_promised
         if is_promised:
-            self._delivered.pop(ticket.id, None)
-        elif ticket.id in self._ended:
-            self._delivered[ticket.id] = None
+            self._delivered.pop(rest_call.id, None)
+        elif rest_call.id in self._ended:
+            self._delivered[rest_call.id] = None
 
-    def size_of(self, ticket: Ticket) -> int:
-        return self._ended[ticket.id][1] - _OVERHEAD if ticket.id in self._ended else 0
+    def size_of(self, rest_call: RestCall) -> int:
+        return self._ended[rest_call.id][1] - _OVERHEAD if rest_call.id in self._ended else 0
 
-    def find(self, identifier: str) -> Ticket:
-        if identifier not in self.tickets:
+    def find(self, identifier: str) -> RestCall:
+        if identifier not in self.rest_calls:
             raise NotFoundError(f"there is no job {show(identifier)}; a result is kept for up to {self._seconds:g} s")
-        return self.tickets[identifier]
+        return self.rest_calls[identifier]
 
-    def keep(self, ticket: Ticket) -> None:
-        nbytes, outcome = _OVERHEAD, ticket.outcome
+    def keep(self, rest_call: RestCall) -> None:
+        nbytes, outcome = _OVERHEAD, rest_call.outcome
         if type(outcome) is Done:
             for array in outcome.outputs:
-                nbytes += len(ticket.attachments[array.attachment or 0] if array.bytes is None else array.bytes)
+                nbytes += len(rest_call.attachments[array.attachment or 0] if array.bytes is None else array.bytes)
             if outcome.result is not None:
                 nbytes += 8 * len(repr(outcome.result))
         else:
             nbytes += len(outcome.error)
         if nbytes - _OVERHEAD > self._budget:  # It could not stay, so it must not push the others out.
-            self.tickets.pop(ticket.id, None)
+            self.rest_calls.pop(rest_call.id, None)
             return
-        self.tickets[ticket.id] = ticket
-        self._ended[ticket.id] = monotonic() + self._seconds, nbytes
+        self.rest_calls[rest_call.id] = rest_call
+        self._ended[rest_call.id] = monotonic() + self._seconds, nbytes
         self._room -= nbytes
-        if not ticket.is_promised:
-            self._delivered[ticket.id] = None
-        if ticket.attachments and self._copies:
-            self._to_copy.append(ticket.id)
+        if not rest_call.is_promised:
+            self._delivered[rest_call.id] = None
+        if rest_call.attachments and self._copies:
+            self._to_copy.append(rest_call.id)
         while self._room < 0 and len(self._ended) > 1:
             self.drop(next(iter(self._delivered or self._ended)))
 
@@ -152,14 +152,14 @@ class Results:
         while self._ended and self._ended[oldest := next(iter(self._ended))][0] < now:
             self.drop(oldest)
         while self._to_copy:
-            if (ticket := self.tickets.get(self._to_copy.pop())) is not None:
-                ticket.attachments = [each.copy() for each in ticket.attachments]
+            if (rest_call := self.rest_calls.get(self._to_copy.pop())) is not None:
+                rest_call.attachments = [each.copy() for each in rest_call.attachments]
 
     def drop(self, identifier: str) -> None:
         if identifier in self._ended:
             self._room += self._ended.pop(identifier)[1]
             self._delivered.pop(identifier, None)
-            del self.tickets[identifier]
+            del self.rest_calls[identifier]
 
 
 class _Attempt(NamedTuple):
@@ -179,25 +179,25 @@ class Keys:
         self._expiries: deque[tuple[float, bytes]] = deque()
 
     async def once(
-        self, key: bytes, path: str, body: bytes, action: Callable[[], Awaitable[T]], tickets: Sequence[Ticket]
+        self, key: bytes, path: str, body: bytes, action: Callable[[], Awaitable[T]], rest_calls: Sequence[RestCall]
     ) -> T:
-        """What `action` returns must be small. By then, `tickets` has those of the calls that it left under way."""
+        """What `action` returns must be small. By then, `rest_calls` has those of the calls that it left under way."""
         key, digest = hashlib.sha256(key).digest(), hashlib.sha256(body)
         digest.update(path.encode(errors="replace"))
         if (attempt := self._attempts.get(key)) is None:
             if len(self._attempts) >= _MOST_KEYS:
                 raise OverloadedError(f"the server holds its limit of {_MOST_KEYS:,} idempotency keys")
             attempt = self._attempts[key] = _Attempt(digest.digest(), asyncio.ensure_future(action()))
-            attempt.outcome.add_done_callback(functools.partial(self._hear, key, tickets))
+            attempt.outcome.add_done_callback(functools.partial(self._on_outcome, key, rest_calls))
         elif attempt.digest != digest.digest():
             raise ArgumentError("this Idempotency-Key was used for another request")
         return await asyncio.shield(attempt.outcome)  # type: ignore[no-any-return]
 
-    def _hear(self, key: bytes, tickets: Sequence[Ticket], outcome: asyncio.Future[Any]) -> None:
+    def _on_outcome(self, key: bytes, rest_calls: Sequence[RestCall], outcome: asyncio.Future[Any]) -> None:
         if outcome.cancelled() or outcome.exception():
             del self._attempts[key]
         else:
-            ends = asyncio.gather(*(ticket.waiter() for ticket in tickets if ticket.outcome is None))
+            ends = asyncio.gather(*(rest_call.waiter() for rest_call in rest_calls if rest_call.outcome is None))
             ends.add_done_callback(lambda _: self._expiries.append((monotonic() + self._seconds, key)))
 
     def tidy(self) -> None:

@@ -14,10 +14,10 @@ from aiogpu import ArgumentError, ClosedError, DataLostError, Error
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.errors import CancelledError
 from aiogpu_service.arena import Arena
-from aiogpu_service.front.errands import Copying, Errand, Survey
+from aiogpu_service.front.internal_requests import FetchRequest, InternalRequest, StatsRequest
 from aiogpu_service.front.placement import NO_WORKER, VARIABLES, Placement
-from aiogpu_service.front.post import Post
 from aiogpu_service.front.records import Call, DataRecord, KernelRecord, Record
+from aiogpu_service.front.worker_slot import WorkerSlot
 
 if TYPE_CHECKING:
     from aiogpu_service.front.supervisor import Supervisor
@@ -33,8 +33,8 @@ class _Traffic:
 
     def __init__(self) -> None:
         self.users = 0
-        self.readers: dict[Post, int] = {}  # that have been routed
-        self.writers: dict[Post, int] = {}
+        self.readers: dict[WorkerSlot, int] = {}  # that have been routed
+        self.writers: dict[WorkerSlot, int] = {}
         self.held_writer: _Entry | None = None  # the last that has not
         self.held_readers: set[_Entry] = set()  # since then
         self.waiting: list[_Entry] = []  # for a worker to be through with it, or for its copy
@@ -44,7 +44,7 @@ class _Traffic:
 class _Entry:
     __slots__ = ("ahead", "behind", "call", "pin", "uses")
 
-    def __init__(self, call: Call, uses: dict[Hashable, bool], pin: Post | None) -> None:
+    def __init__(self, call: Call, uses: dict[Hashable, bool], pin: WorkerSlot | None) -> None:
         self.call = call
         self.pin = pin  # the post of the device that it names
         self.uses = uses  # whether it writes each
@@ -55,9 +55,9 @@ class _Entry:
 class Router:
     def __init__(self, supervisor: "Supervisor", arena: Arena, most_copied: int) -> None:
         self._supervisor = supervisor
-        self._posts = supervisor.posts
+        self._slots = supervisor.slots
         self._arena = arena
-        self._placement = Placement(self._posts, most_copied)
+        self._placement = Placement(self._slots, most_copied)
         self._loop = asyncio.get_running_loop()
         self._traffic: dict[Hashable, _Traffic] = {}
         self._held: dict[Call, _Entry] = {}
@@ -71,7 +71,7 @@ class Router:
 
     def submit(self, call: Call) -> None:
         request = call.request
-        if not self._posts:
+        if not self._slots:
             if type(request) is wire.Delete:  # What it names has gone with the workers.
                 return self._supervisor.settle(call, wire.Done(0), ())
             return self._supervisor.fail(call, ClosedError(NO_WORKER))
@@ -79,10 +79,10 @@ class Router:
             self._free.add(call)
             return self._placement.choose(request, {}, None).submit(call)
         if type(request) is wire.Stats:
-            return Survey(self._supervisor, call).start()
+            return StatsRequest(self._supervisor, call).start()
         if type(request) in (wire.Drive, wire.Delete, wire.Compile):  # These are not ordered with jobs.
             resident = request.graph if type(request) is wire.Drive else getattr(request, "id", "")
-            home = next((post for post in self._posts if resident in post.residents), None)
+            home = next((slot for slot in self._slots if resident in slot.residents), None)
             return (home or self._placement.least_busy()).submit(call)
         try:
             pin = self._placement.pin(request)
@@ -90,15 +90,15 @@ class Router:
             return self._supervisor.fail(call, error)
         while type(request) is wire.Barrier and self._free:
             job = self._free.pop()
-            assert job.post is not None
-            self._count(self._enter(job, {_ORDER: False}), job.post)
+            assert job.slot is not None
+            self._count(self._enter(job, {_ORDER: False}), job.slot)
         return self._hold(call, pin)
 
     def _has_barrier(self) -> bool:
         traffic = self._traffic.get(_ORDER)
         return traffic is not None and bool(traffic.held_writer or traffic.writers)
 
-    def take_back(self, calls: list[Call], same_node: list[Post]) -> None:
+    def take_back(self, calls: list[Call], same_node: list[WorkerSlot]) -> None:
         """Their post has gone. They and the calls that are held here line up again, in the order of their arrival."""
         entries, self._held = self._held, {}
         for entry in entries.values():
@@ -109,9 +109,9 @@ class Router:
         for call in calls:
             if (released := self._release(call)) is not None:
                 entries[call] = released
-            if not any(call.post in posts for posts in call.losses):  # A node's posts are dismissed one by one.
+            if not any(call.slot in slots for slots in call.losses):  # A node's posts are dismissed one by one.
                 call.losses += (same_node,)
-            call.post = None
+            call.slot = None
         self._due.clear()
         for call in sorted({*calls, *entries}, key=lambda each: each.request.call if each.request else 0):
             if call.request is None:
@@ -123,7 +123,7 @@ class Router:
             else:
                 self.submit(call)
 
-    def _hold(self, call: Call, pin: Post | None) -> None:
+    def _hold(self, call: Call, pin: WorkerSlot | None) -> None:
         self._held[call] = entry = self._enter(call, _uses(call), pin)
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
@@ -137,32 +137,32 @@ class Router:
                 traffic.held_readers.add(entry)
         return None if entry.ahead else self._try(entry)
 
-    def hear(self, call: Call, reply: Any) -> None:
+    def on_reply(self, call: Call, reply: Any) -> None:
         """A call is being settled. If it is held, it is skipped when its turn comes."""
-        if (post := call.post) is None:
+        if (slot := call.slot) is None:
             if call in self._held and not self._held[call].ahead:
                 self._plan([self._held[call]])
             return
         if type(reply) is wire.Done and type(reply.device) is int:
-            reply.device += post.first_device
+            reply.device += slot.first_device
         elif type(reply) is wire.Status and "device" in reply.graph.stats:
-            reply.graph.stats["device"] += post.first_device
+            reply.graph.stats["device"] += slot.first_device
         self._release(call)
 
     def _release(self, call: Call) -> _Entry | None:
         self._free.discard(call)
-        if (entry := self._routed.pop(call, None)) is not None and (post := call.post) is not None:
+        if (entry := self._routed.pop(call, None)) is not None and (slot := call.slot) is not None:
             for key, writes in entry.uses.items():
                 traffic = self._traffic[key]
                 counts = traffic.writers if writes else traffic.readers
-                counts[post] -= 1
-                if not counts[post]:
-                    del counts[post]
+                counts[slot] -= 1
+                if not counts[slot]:
+                    del counts[slot]
                     self._wake(traffic)
             self._leave(entry)
         return entry
 
-    def _enter(self, call: Call, uses: dict[Hashable, bool], pin: Post | None = None) -> _Entry:
+    def _enter(self, call: Call, uses: dict[Hashable, bool], pin: WorkerSlot | None = None) -> _Entry:
         for key in uses:
             if (traffic := self._traffic.get(key)) is None:
                 traffic = self._traffic[key] = _Traffic()
@@ -192,14 +192,14 @@ class Router:
             self._due.popleft()
 
     def _try(self, entry: _Entry) -> None:
-        call, post = entry.call, None
+        call, slot = entry.call, None
         try:
             if call.request is not None:
                 if (error := call.broken_dependency()) is not None:
                     raise error
                 conflicts = self._conflicts(entry)
-                post = self._choose(entry, conflicts)
-                if (obstacle := self._obstacle(call, post, conflicts)) is not None:
+                slot = self._choose(entry, conflicts)
+                if (obstacle := self._obstacle(call, slot, conflicts)) is not None:
                     return obstacle.waiting.append(entry)
         except Error as error:
             self._supervisor.fail(call, error)
@@ -213,47 +213,53 @@ class Router:
             later.ahead -= 1
             self._plan([] if later.ahead else [later])
         entry.behind.clear()
-        if post is None or call.request is None:
+        if slot is None or call.request is None:
             return self._leave(entry)
-        self._count(entry, post)
-        return post.submit(call)
+        self._count(entry, slot)
+        return slot.submit(call)
 
-    def _count(self, entry: _Entry, post: Post) -> None:
+    def _count(self, entry: _Entry, slot: WorkerSlot) -> None:
         self._routed[entry.call] = entry
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
             counts = traffic.writers if writes else traffic.readers
-            counts[post] = counts.get(post, 0) + 1
+            counts[slot] = counts.get(slot, 0) + 1
             if writes and isinstance(key, Record):  # The other copies are about to be stale.
-                key.holders = (post.term,) if post.term in key.holders else ()
+                key.holders = (slot.generation,) if slot.generation in key.holders else ()
 
-    def _conflicts(self, entry: _Entry) -> list[tuple[Hashable, Post]]:
+    def _conflicts(self, entry: _Entry) -> list[tuple[Hashable, WorkerSlot]]:
         conflicts = []
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
             if writes or traffic.writers:
-                conflicts += [(key, post) for post in (*traffic.writers, *(traffic.readers if writes else ()))]
+                conflicts += [(key, slot) for slot in (*traffic.writers, *(traffic.readers if writes else ()))]
         return conflicts
 
-    def _choose(self, entry: _Entry, conflicts: list[tuple[Hashable, Post]]) -> Post:
-        if not self._posts:
+    def _choose(self, entry: _Entry, conflicts: list[tuple[Hashable, WorkerSlot]]) -> WorkerSlot:
+        if not self._slots:
             raise ClosedError(NO_WORKER)
-        if entry.pin in self._posts:
+        if entry.pin in self._slots:
             return entry.pin
         if entry.pin is not None:
             self._placement.unpin(entry.call.request)
-        conflicting = next((post for key, post in conflicts if key is not _ORDER), None) if conflicts else None
+        conflicting = next((slot for key, slot in conflicts if key is not _ORDER), None) if conflicts else None
         return self._placement.choose(entry.call.request, entry.uses, conflicting)
 
-    def _obstacle(self, call: Call, post: Post, conflicts: list[tuple[Hashable, Post]]) -> _Traffic | None:
+    def _obstacle(self, call: Call, slot: WorkerSlot, conflicts: list[tuple[Hashable, WorkerSlot]]) -> _Traffic | None:
         """What it must wait for before it goes there."""
         for key, other in conflicts:
-            if other is not post or key is _ORDER:
+            if other is not slot or key is _ORDER:
                 return self._traffic[key]
         obstacle = None
         for record in call.needs:
             traffic = self._traffic.get(record)
-            if traffic is None or record.reminder or traffic.writers or record.is_lost or post.term in record.holders:
+            if (
+                traffic is None
+                or record.reminder
+                or traffic.writers
+                or record.is_lost
+                or slot.generation in record.holders
+            ):
                 continue
             if not isinstance(record, DataRecord):
                 raise ArgumentError("this graph's buffers are on another device")
@@ -263,14 +269,14 @@ class Router:
                     self._copy(record, holders[0], call)
         return obstacle
 
-    def _copy(self, record: DataRecord, holder: Post, cause: Call) -> None:
+    def _copy(self, record: DataRecord, holder: WorkerSlot, cause: Call) -> None:
         def on_end(error: Exception | None) -> None:
             traffic.is_copying = False
             self._wake(traffic)
-            if error is not None and cause.post is None:
+            if error is not None and cause.slot is None:
                 self._supervisor.fail(cause, error)
 
-        traffic, call = self._traffic[record], Copying(record, self._arena, on_end).make_call()
+        traffic, call = self._traffic[record], FetchRequest(record, self._arena, on_end).make_call()
         traffic.is_copying = True
         self._count(self._enter(call, {record: False}), holder)
         self._supervisor.submit(call, holder)
@@ -294,7 +300,7 @@ def _uses(call: Call) -> dict[Hashable, bool]:
 
 
 def _reason_to_drop(call: Call) -> Error | None:
-    if isinstance(call.caller, Errand):
+    if isinstance(call.caller, InternalRequest):
         return DataLostError("the worker that was asked has gone")
     if call.is_cancelled:
         return CancelledError("the job was cancelled")

@@ -13,12 +13,12 @@ from aiogpu.protocol.bodies import Array, DataInfo, Graph, GraphInfo, Job, Kerne
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError
 from aiogpu_service import npy
 from aiogpu_service.front import negotiation, replies
-from aiogpu_service.front.exchange import Exchange
+from aiogpu_service.front.http_request import HttpRequest
 from aiogpu_service.front.models import FunctionModel
 from aiogpu_service.front.replies import STATUSES, UNPROCESSABLE, JobStatus, Response, spell_float
-from aiogpu_service.front.results import Ticket
+from aiogpu_service.front.results import RestCall
 
-Handler = Callable[[Exchange], Awaitable[Response]]
+Handler = Callable[[HttpRequest], Awaitable[Response]]
 
 _DEFAULT_WAIT = 30
 _CANCEL_TIME = 0.25  # for the worker to say that a job had not started
@@ -50,72 +50,76 @@ def route(
 
 
 @route("GET /healthz", {200: replies.Health}, hot=True)
-async def health(exchange: Exchange) -> Response:
+async def health(http_request: HttpRequest) -> Response:
     """Whether the front is alive. It needs no token."""
-    return exchange.reply(200, replies.Health(True))
+    return http_request.reply(200, replies.Health(True))
 
 
 @route("GET /readyz", {200: replies.Health, 503: replies.Health}, hot=True)
-async def readiness(exchange: Exchange) -> Response:
+async def readiness(http_request: HttpRequest) -> Response:
     """Whether a worker is taking jobs, and the operator's models have loaded. It needs no token."""
-    desk, models = exchange.desk, exchange.rest.models.values()
-    is_ready = desk.is_ready and all(each.is_ready(desk) for each in models if isinstance(each, FunctionModel))
-    return exchange.reply(200 if is_ready else 503, replies.Health(is_ready))
+    admission, models = http_request.admission, http_request.rest.models.values()
+    is_ready = admission.is_ready and all(
+        each.is_ready(admission) for each in models if isinstance(each, FunctionModel)
+    )
+    return http_request.reply(200 if is_ready else 503, replies.Health(is_ready))
 
 
 @route("GET /v1/devices", {200: replies.Devices})
-async def list_devices(exchange: Exchange) -> Response:
+async def list_devices(http_request: HttpRequest) -> Response:
     """The devices, the operator's functions and the limits."""
-    hello = exchange.desk.supervisor.hello
-    return exchange.reply(200, replies.Devices(hello.devices, hello.functions, hello.limits))
+    hello = http_request.admission.supervisor.hello
+    return http_request.reply(200, replies.Devices(hello.devices, hello.functions, hello.limits))
 
 
 @route("POST /v1/barrier", {204: None})
-async def barrier(exchange: Exchange) -> Response:
+async def barrier(http_request: HttpRequest) -> Response:
     """Answers when all earlier jobs have ended. Later jobs wait for that too."""
-    await exchange.ask(wire.Barrier(0))
+    await http_request.ask(wire.Barrier(0))
     return _NO_CONTENT
 
 
 @route("POST /v1/kernels", {201: KernelInfo}, Source, "afresh")
-async def create_kernel(exchange: Exchange) -> Response:
+async def create_kernel(http_request: HttpRequest) -> Response:
     """Compiles a kernel, and keeps it until it is deleted."""
-    await exchange.read()
-    request = wire.Compile(0, exchange.parse(Source), bool(exchange.number("afresh", 0, int, 1)))
-    return exchange.created("kernels", (await exchange.ask(request)).outcome.kernel)
+    await http_request.read()
+    request = wire.Compile(0, http_request.parse(Source), bool(http_request.number("afresh", 0, int, 1)))
+    return http_request.created("kernels", (await http_request.ask(request)).outcome.kernel)
 
 
 @route("GET /v1/kernels/{id}", {200: KernelInfo})
-async def get_kernel(exchange: Exchange) -> Response:
+async def get_kernel(http_request: HttpRequest) -> Response:
     """Its name and parameters."""
-    return exchange.reply(200, exchange.desk.find(exchange.desk.kernels, exchange.id, "kernel").info)
+    return http_request.reply(
+        200, http_request.admission.find(http_request.admission.kernels, http_request.id, "kernel").info
+    )
 
 
 @route("DELETE /v1/kernels/{id}", {204: None})
-async def delete_kernel(exchange: Exchange) -> Response:
+async def delete_kernel(http_request: HttpRequest) -> Response:
     """Jobs that were accepted before still run."""
-    return await _delete(exchange, exchange.desk.kernels, "kernel")
+    return await _delete(http_request, http_request.admission.kernels, "kernel")
 
 
-async def _delete(exchange: Exchange, records: Mapping[str, object], noun: str) -> Response:
-    if exchange.id not in records:
+async def _delete(http_request: HttpRequest, records: Mapping[str, object], noun: str) -> Response:
+    if http_request.id not in records:
         raise NotFoundError(f"there is no such {noun}")
-    await exchange.ask(wire.Delete(0, exchange.id))
+    await http_request.ask(wire.Delete(0, http_request.id))
     return _NO_CONTENT
 
 
 @route("POST /v1/jobs", {200: JobStatus, 202: JobStatus}, Job, "wait", "Idempotency-Key", hot=True)
-async def submit_job(exchange: Exchange) -> Response:
+async def submit_job(http_request: HttpRequest) -> Response:
     """Runs a job. If it has not ended within `wait`, 30 s by default, the answer is 202 with its `Location`."""
-    await exchange.read()
-    job, seconds = exchange.parse(Job), exchange.wait_time(_DEFAULT_WAIT)
-    if type(job.kernel) is Source or exchange.has_key:
-        (ticket,) = await _start_once(exchange, (job,))
+    await http_request.read()
+    job, seconds = http_request.parse(Job), http_request.wait_time(_DEFAULT_WAIT)
+    if type(job.kernel) is Source or http_request.has_key:
+        (rest_call,) = await _start_once(http_request, (job,))
     else:
-        ticket = Ticket(exchange.address, exchange.rest.results)
-        ticket.follow(exchange.desk.accept(ticket, wire.Submit(0, job), (), len(exchange.body)))
-    await exchange.wait(ticket, seconds)
-    return _job_reply(exchange, _part_with(exchange, ticket))
+        rest_call = RestCall(http_request.address, http_request.rest.results)
+        rest_call.follow(http_request.admission.accept(rest_call, wire.Submit(0, job), (), len(http_request.body)))
+    await http_request.wait(rest_call, seconds)
+    return _job_reply(http_request, _final_status(http_request, rest_call))
 
 
 @route(
@@ -126,69 +130,75 @@ async def submit_job(exchange: Exchange) -> Response:
     "Idempotency-Key",
     hot=True,
 )
-async def submit_batch(exchange: Exchange) -> Response:
+async def submit_batch(http_request: HttpRequest) -> Response:
     """Accepts all of the jobs, in order, or none. Each then succeeds or fails by itself."""
-    await exchange.read()
-    batch, seconds = exchange.parse(replies.BATCH_OR_JOBS), exchange.wait_time(_DEFAULT_WAIT)
+    await http_request.read()
+    batch, seconds = http_request.parse(replies.BATCH_OR_JOBS), http_request.wait_time(_DEFAULT_WAIT)
     jobs = batch.jobs if type(batch) is replies.Batch else batch
-    tickets = await _start_once(exchange, jobs)
+    rest_calls = await _start_once(http_request, jobs)
     deadline = monotonic() + seconds
-    for ticket in reversed(tickets):
-        await exchange.wait(ticket, deadline - monotonic())
-    statuses = [_part_with(exchange, ticket) for ticket in tickets]
-    return exchange.reply(200 if all(ticket.outcome for ticket in tickets) else 202, replies.BatchStatus(statuses))
+    for rest_call in reversed(rest_calls):
+        await http_request.wait(rest_call, deadline - monotonic())
+    statuses = [_final_status(http_request, rest_call) for rest_call in rest_calls]
+    return http_request.reply(
+        200 if all(rest_call.outcome for rest_call in rest_calls) else 202, replies.BatchStatus(statuses)
+    )
 
 
-async def _start_once(exchange: Exchange, jobs: tuple[Job, ...]) -> list[Ticket]:
-    results, tickets = exchange.rest.results, list[Ticket]()
+async def _start_once(http_request: HttpRequest, jobs: tuple[Job, ...]) -> list[RestCall]:
+    results, rest_calls = http_request.rest.results, list[RestCall]()
 
     async def start() -> list[str]:
-        await exchange.compile(jobs)
-        tickets.extend(Ticket(exchange.address, results) for _ in jobs)
-        for ticket, call in zip(tickets, exchange.desk.accept_jobs(tickets, jobs, len(exchange.body)), strict=True):
-            ticket.follow(call)
-            results.promise(ticket, exchange.has_key)
-        return [ticket.id for ticket in tickets]
+        await http_request.compile(jobs)
+        rest_calls.extend(RestCall(http_request.address, results) for _ in jobs)
+        for rest_call, call in zip(
+            rest_calls, http_request.admission.accept_jobs(rest_calls, jobs, len(http_request.body)), strict=True
+        ):
+            rest_call.follow(call)
+            results.promise(rest_call, http_request.has_key)
+        return [rest_call.id for rest_call in rest_calls]
 
-    identifiers = await exchange.once(start, tickets)
-    return tickets or [results.find(identifier) for identifier in identifiers]
+    identifiers = await http_request.once(start, rest_calls)
+    return rest_calls or [results.find(identifier) for identifier in identifiers]
 
 
-def _part_with(exchange: Exchange, ticket: Ticket) -> JobStatus:
+def _final_status(http_request: HttpRequest, rest_call: RestCall) -> JobStatus:
     """Its status, as its submit ends."""
-    if exchange.has_left and not exchange.has_key:
-        if ticket.call is not None:
-            exchange.desk.supervisor.cancel(ticket.call)
-        return JobStatus(ticket.id, "cancelled")  # No one reads it.
-    status = _deliver(exchange, ticket)
-    if ticket.attachments and status.error is None and not exchange.has_key:
-        exchange.rest.results.drop(ticket.id)  # The next result would need fresh pages, which are slow.
+    if http_request.has_left and not http_request.has_key:
+        if rest_call.call is not None:
+            http_request.admission.supervisor.cancel(rest_call.call)
+        return JobStatus(rest_call.id, "cancelled")  # No one reads it.
+    status = _deliver(http_request, rest_call)
+    if rest_call.attachments and status.error is None and not http_request.has_key:
+        http_request.rest.results.drop(rest_call.id)  # The next result would need fresh pages, which are slow.
     return status
 
 
-def _deliver(exchange: Exchange, ticket: Ticket) -> JobStatus:
+def _deliver(http_request: HttpRequest, rest_call: RestCall) -> JobStatus:
     """Its status. Unless that has the outcome and reaches the client, the client is expected back."""
-    status = _status(exchange, ticket)
-    is_owed = ticket.outcome is None or exchange.has_left or (status.state == "done" and status.error is not None)
-    if is_owed != ticket.is_promised:
-        exchange.rest.results.promise(ticket, is_owed)
+    status = _status(http_request, rest_call)
+    is_owed = (
+        rest_call.outcome is None or http_request.has_left or (status.state == "done" and status.error is not None)
+    )
+    if is_owed != rest_call.is_promised:
+        http_request.rest.results.promise(rest_call, is_owed)
     return status
 
 
-def _status(exchange: Exchange, ticket: Ticket) -> JobStatus:
-    outcome = ticket.outcome
+def _status(http_request: HttpRequest, rest_call: RestCall) -> JobStatus:
+    outcome = rest_call.outcome
     if type(outcome) is wire.Done:
         try:
-            outputs, result = exchange.arrays(outcome.outputs, ticket.attachments), None
+            outputs, result = http_request.arrays(outcome.outputs, rest_call.attachments), None
         except TooLargeError as error:  # The client needs the id to ask again.
-            return JobStatus(ticket.id, "done", error=str(error), type=type(error).__name__)
+            return JobStatus(rest_call.id, "done", error=str(error), type=type(error).__name__)
         if outcome.result is not None:
-            result, outputs = _returned(outcome.result, outputs, exchange.wants_msgpack)
-        return JobStatus(ticket.id, "done", outputs, result, outcome.device, outcome.elapsed)
+            result, outputs = _returned(outcome.result, outputs, http_request.wants_msgpack)
+        return JobStatus(rest_call.id, "done", outputs, result, outcome.device, outcome.elapsed)
     if outcome is None:
-        return JobStatus(ticket.id, "running" if ticket.call is not None and ticket.call.is_sent else "queued")
+        return JobStatus(rest_call.id, "running" if rest_call.call is not None and rest_call.call.is_sent else "queued")
     is_cancelled = outcome.type == "CancelledError"
-    return JobStatus(ticket.id, "cancelled" if is_cancelled else "failed", error=outcome.error, type=outcome.type)
+    return JobStatus(rest_call.id, "cancelled" if is_cancelled else "failed", error=outcome.error, type=outcome.type)
 
 
 def _returned(result: Any, outputs: list[Any], is_msgpack: bool) -> tuple[Any, list[Any]]:
@@ -203,55 +213,55 @@ def _returned(result: Any, outputs: list[Any], is_msgpack: bool) -> tuple[Any, l
     return result, outputs[: len(outputs) - len(taken)]
 
 
-def _job_reply(exchange: Exchange, status: JobStatus) -> Response:
+def _job_reply(http_request: HttpRequest, status: JobStatus) -> Response:
     if status.state in ("queued", "running"):
-        return exchange.reply(202, status, f"/v1/jobs/{status.id}")
-    return exchange.reply(200 if status.type is None else STATUSES.get(status.type, UNPROCESSABLE), status)
+        return http_request.reply(202, status, f"/v1/jobs/{status.id}")
+    return http_request.reply(200 if status.type is None else STATUSES.get(status.type, UNPROCESSABLE), status)
 
 
 @route("GET /v1/jobs/{id}", {200: JobStatus, 202: JobStatus}, None, "wait", hot=True)
-async def get_job(exchange: Exchange) -> Response:
+async def get_job(http_request: HttpRequest) -> Response:
     """Answers as the submit would have, after waiting up to `wait` for the job to end."""
-    ticket = exchange.rest.results.find(exchange.id)
-    await exchange.wait(ticket, exchange.wait_time(0))
-    if (nbytes := exchange.rest.results.size_of(ticket)) > INLINE:
+    rest_call = http_request.rest.results.find(http_request.id)
+    await http_request.wait(rest_call, http_request.wait_time(0))
+    if (nbytes := http_request.rest.results.size_of(rest_call)) > INLINE:
         # Each reply is another copy of it. Pending calls are left out, so that a full queue keeps no one from a result.
-        desk = exchange.desk
-        desk.make_room(min(nbytes, desk.settings.max_pending_bytes) - desk.supervisor.pending_bytes)
-    return _job_reply(exchange, _deliver(exchange, ticket))
+        admission = http_request.admission
+        admission.make_room(min(nbytes, admission.settings.max_pending_bytes) - admission.supervisor.pending_bytes)
+    return _job_reply(http_request, _deliver(http_request, rest_call))
 
 
 @route("DELETE /v1/jobs/{id}", {200: JobStatus})
-async def cancel_job(exchange: Exchange) -> Response:
+async def cancel_job(http_request: HttpRequest) -> Response:
     """A job that has not started never will. One that has runs on, and its effects stand."""
-    ticket = exchange.rest.results.find(exchange.id)
-    exchange.rest.results.promise(ticket, False)
-    if ticket.call is not None:
-        exchange.desk.supervisor.cancel(ticket.call)
-        await exchange.wait(ticket, _CANCEL_TIME)
-    if type(ticket.outcome) is wire.Done:
-        return exchange.reply(200, JobStatus(ticket.id, "done"))
-    return exchange.reply(200, _status(exchange, ticket))
+    rest_call = http_request.rest.results.find(http_request.id)
+    http_request.rest.results.promise(rest_call, False)
+    if rest_call.call is not None:
+        http_request.admission.supervisor.cancel(rest_call.call)
+        await http_request.wait(rest_call, _CANCEL_TIME)
+    if type(rest_call.outcome) is wire.Done:
+        return http_request.reply(200, JobStatus(rest_call.id, "done"))
+    return http_request.reply(200, _status(http_request, rest_call))
 
 
 @route("POST /v1/data", {201: DataInfo}, Array, "npy", hot=True)
-async def create_data(exchange: Exchange) -> Response:
+async def create_data(http_request: HttpRequest) -> Response:
     """Keeps an array on the server, until it is deleted. With only `shape` and `dtype`, it is zeros."""
-    return exchange.created("data", await _store(exchange, None))
+    return http_request.created("data", await _store(http_request, None))
 
 
 @route("PUT /v1/data/{id}", {200: DataInfo}, Array, "npy", hot=True)
-async def set_data(exchange: Exchange) -> Response:
+async def set_data(http_request: HttpRequest) -> Response:
     """Replaces its values, in order with the jobs. That also mends data that was lost."""
-    return exchange.reply(200, await _store(exchange, exchange.id))
+    return http_request.reply(200, await _store(http_request, http_request.id))
 
 
-async def _store(exchange: Exchange, identifier: str | None) -> DataInfo:
-    body = await exchange.read()
-    array, attachments = _from_npy(body) if body.startswith(npy.MAGIC) else (exchange.parse(Array), [])
-    if attachments and (record := exchange.desk.data.get(identifier or "")):
+async def _store(http_request: HttpRequest, identifier: str | None) -> DataInfo:
+    body = await http_request.read()
+    array, attachments = _from_npy(body) if body.startswith(npy.MAGIC) else (http_request.parse(Array), [])
+    if attachments and (record := http_request.admission.data.get(identifier or "")):
         array.dtype = spell(npy.restore(to_dtype(array.dtype), record.layout.dtype))
-    return (await exchange.ask(wire.Store(0, array, identifier), attachments)).outcome.data  # type: ignore[no-any-return]
+    return (await http_request.ask(wire.Store(0, array, identifier), attachments)).outcome.data  # type: ignore[no-any-return]
 
 
 def _from_npy(body: bytes) -> tuple[Array, list[Attachment]]:
@@ -267,83 +277,85 @@ def _from_npy(body: bytes) -> tuple[Array, list[Attachment]]:
 
 
 @route("GET /v1/data/{id}", {200: replies.DataValue}, None, "npy", hot=True)
-async def get_data(exchange: Exchange) -> Response:
+async def get_data(http_request: HttpRequest) -> Response:
     """Its values, once earlier jobs have written them. With `Accept: application/x-npy`, as a .npy file."""
-    ticket = await exchange.ask(wire.Fetch(0, exchange.id))
-    (array,) = ticket.outcome.outputs
-    if exchange.choose(negotiation.NPY) == negotiation.NPY:
-        np.save(file := io.BytesIO(), unpack(array, ticket.attachments))
+    rest_call = await http_request.ask(wire.Fetch(0, http_request.id))
+    (array,) = rest_call.outcome.outputs
+    if http_request.choose(negotiation.NPY) == negotiation.NPY:
+        np.save(file := io.BytesIO(), unpack(array, rest_call.attachments))
         return 200, file.getvalue(), [(b"content-type", b"application/x-npy")]
-    (value,) = exchange.arrays([array], ticket.attachments)
+    (value,) = http_request.arrays([array], rest_call.attachments)
     contents = {"bytes": value.bytes} if type(value) is Array else {"values": value}
-    return exchange.reply(200, replies.DataValue(exchange.id, array.shape, array.dtype, **contents))
+    return http_request.reply(200, replies.DataValue(http_request.id, array.shape, array.dtype, **contents))
 
 
 @route("DELETE /v1/data/{id}", {204: None})
-async def delete_data(exchange: Exchange) -> Response:
+async def delete_data(http_request: HttpRequest) -> Response:
     """Jobs that were accepted before still have it."""
-    return await _delete(exchange, exchange.desk.data, "data")
+    return await _delete(http_request, http_request.admission.data, "data")
 
 
 @route("POST /v1/graphs", {201: GraphInfo}, Graph)
-async def create_graph(exchange: Exchange) -> Response:
+async def create_graph(http_request: HttpRequest) -> Response:
     """Makes a graph resident, until it is deleted or its `lifetime` ends."""
-    await exchange.read()
-    await exchange.compile((graph := exchange.parse(Graph)).all_steps)
-    return exchange.created("graphs", (await exchange.ask(wire.Launch(0, graph))).outcome.graph)
+    await http_request.read()
+    await http_request.compile((graph := http_request.parse(Graph)).all_steps)
+    return http_request.created("graphs", (await http_request.ask(wire.Launch(0, graph))).outcome.graph)
 
 
 @route("GET /v1/graphs/{id}", {200: GraphInfo})
-async def get_graph(exchange: Exchange) -> Response:
+async def get_graph(http_request: HttpRequest) -> Response:
     """Whether it is launched, and how it has done."""
-    return exchange.reply(200, (await exchange.ask(wire.Drive(0, exchange.id, "status"))).outcome.graph)
+    return http_request.reply(200, (await http_request.ask(wire.Drive(0, http_request.id, "status"))).outcome.graph)
 
 
 @route("DELETE /v1/graphs/{id}", {204: None})
-async def tear_down(exchange: Exchange) -> Response:
+async def tear_down(http_request: HttpRequest) -> Response:
     """Answers once it has left the device."""
-    return await _delete(exchange, exchange.desk.graphs, "graph")
+    return await _delete(http_request, http_request.admission.graphs, "graph")
 
 
 @route("POST /v1/graphs/{id}/data_ready", {202: replies.Started}, replies.Inputs, "Idempotency-Key", hot=True)
-async def data_ready(exchange: Exchange) -> Response:
+async def data_ready(http_request: HttpRequest) -> Response:
     """Writes the inputs and starts an iteration. While the last one is unfinished, the answer is 409."""
-    await exchange.read()
-    request = wire.Drive(0, exchange.id, "data_ready", exchange.parse(replies.Inputs).inputs)
+    await http_request.read()
+    request = wire.Drive(0, http_request.id, "data_ready", http_request.parse(replies.Inputs).inputs)
 
     async def start() -> replies.Started:
-        return replies.Started((await exchange.ask(request)).outcome.iteration)
+        return replies.Started((await http_request.ask(request)).outcome.iteration)
 
-    return exchange.reply(202, await exchange.once(start))
+    return http_request.reply(202, await http_request.once(start))
 
 
-def _about_iteration(exchange: Exchange, action: Any) -> wire.Drive:
-    iteration: Any = exchange.number("iteration", None, int, 2**53)
-    return wire.Drive(0, exchange.id, action, {}, iteration, exchange.wait_time(0))
+def _about_iteration(http_request: HttpRequest, action: Any) -> wire.Drive:
+    iteration: Any = http_request.number("iteration", None, int, 2**53)
+    return wire.Drive(0, http_request.id, action, {}, iteration, http_request.wait_time(0))
 
 
 @route("GET /v1/graphs/{id}/result_ready", {200: replies.Readiness}, None, "wait", "iteration", hot=True)
-async def result_ready(exchange: Exchange) -> Response:
+async def result_ready(http_request: HttpRequest) -> Response:
     """Whether the iteration has ended, after waiting up to `wait` for that."""
-    outcome = (await exchange.ask(_about_iteration(exchange, "result_ready"))).outcome
-    return exchange.reply(200, replies.Readiness(outcome.ready, outcome.iteration))
+    outcome = (await http_request.ask(_about_iteration(http_request, "result_ready"))).outcome
+    return http_request.reply(200, replies.Readiness(outcome.ready, outcome.iteration))
 
 
 @route("GET /v1/graphs/{id}/result", {200: replies.Outputs}, None, "iteration", hot=True)
-async def get_result(exchange: Exchange) -> Response:
+async def get_result(http_request: HttpRequest) -> Response:
     """The outputs of the iteration, when it has ended. Once a later one has overwritten them, the answer is 410."""
-    return _outputs(exchange, await exchange.ask(_about_iteration(exchange, "result")))
+    return _outputs(http_request, await http_request.ask(_about_iteration(http_request, "result")))
 
 
 @route("POST /v1/graphs/{id}/step", {200: replies.Outputs}, replies.Inputs, hot=True)
-async def step(exchange: Exchange) -> Response:
+async def step(http_request: HttpRequest) -> Response:
     """One whole iteration. Callers queue, and each gets its own outputs."""
-    await exchange.read()
-    request = wire.Drive(0, exchange.id, "step", exchange.parse(replies.Inputs).inputs)
-    return _outputs(exchange, await exchange.ask(request))
+    await http_request.read()
+    request = wire.Drive(0, http_request.id, "step", http_request.parse(replies.Inputs).inputs)
+    return _outputs(http_request, await http_request.ask(request))
 
 
-def _outputs(exchange: Exchange, ticket: Ticket) -> Response:
-    outputs = ticket.outcome.outputs
-    arrays = exchange.arrays([*outputs.values()], ticket.attachments)
-    return exchange.reply(200, replies.Outputs(ticket.outcome.iteration, dict(zip(outputs, arrays, strict=True))))
+def _outputs(http_request: HttpRequest, rest_call: RestCall) -> Response:
+    outputs = rest_call.outcome.outputs
+    arrays = http_request.arrays([*outputs.values()], rest_call.attachments)
+    return http_request.reply(
+        200, replies.Outputs(rest_call.outcome.iteration, dict(zip(outputs, arrays, strict=True)))
+    )

@@ -18,7 +18,7 @@ from aiogpu.protocol.channel import Channel, Flusher
 from aiogpu.protocol.errors import NotFoundError, ProtocolError, TooLargeError, UnauthorizedError, describe
 from aiogpu.protocol.structure import check_msgpack
 from aiogpu.protocol.websocket import PING, POLICY_VIOLATION
-from aiogpu_service.front.desk import Desk
+from aiogpu_service.front.admission import Admission
 from aiogpu_service.front.records import Call
 from aiogpu_service.front.replies import UNAUTHORIZED, refusal
 from aiogpu_service.front.token import Token
@@ -37,10 +37,10 @@ class Session(Channel):
 
     peer_masks = True
 
-    def __init__(self, desk: Desk, flusher: Flusher, sessions: set["Session"]) -> None:
-        super().__init__(_decoder, flusher, limit=desk.settings.max_json)
+    def __init__(self, admission: Admission, flusher: Flusher, sessions: set["Session"]) -> None:
+        super().__init__(_decoder, flusher, limit=admission.settings.max_json)
         self.identity = object()
-        self._desk = desk
+        self._admission = admission
         self._sessions = sessions
         self._calls: dict[int | Call, Call] = {}  # by number; one that has none is its own key
         self._failures: OrderedDict[int, None] = OrderedDict()  # the latest calls that failed, or are bound to
@@ -48,29 +48,31 @@ class Session(Channel):
         self._owned: set[str] = set()
         self._attached = 0  # bytes, for the next frame
         self._refusal: Error | None = None  # of one of those attachments
-        self._upload = Upload(desk.transfers, self._refuse_upload)
+        self._upload = Upload(admission.transfers, self._refuse_upload)
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._download = Download(self._desk.transfers, transport)
-        self._desk.websocket_calls[self] = self._calls
+        self._download = Download(self._admission.transfers, transport)
+        self._admission.websocket_calls[self] = self._calls
         self._sessions.add(self)
-        self.greet()
+        self.send_hello()
 
-    def greet(self) -> None:
-        self.send(self._desk.supervisor.hello, (), True)
+    def send_hello(self) -> None:
+        self.send(self._admission.supervisor.hello, (), True)
 
     def allocate(self, nbytes: int) -> Attachment | None:
-        desk = self._desk
+        admission = self._admission
         if self._refusal is not None:
             return None
         try:
-            if self._attached + nbytes > desk.settings.max_body:
-                raise TooLargeError(f"the arrays of a request are over the limit of {desk.settings.max_body:,} bytes")
-            desk.check_open()
+            if self._attached + nbytes > admission.settings.max_body:
+                raise TooLargeError(
+                    f"the arrays of a request are over the limit of {admission.settings.max_body:,} bytes"
+                )
+            admission.check_open()
             self._upload.end()
-            desk.make_room(self._attached + nbytes)
-            if (block := desk.arena.allocate(nbytes)) is None:
+            admission.make_room(self._attached + nbytes)
+            if (block := admission.arena.allocate(nbytes)) is None:
                 raise OverloadedError("the server's shared memory is full")
         except Error as error:
             self._refuse_attachments(error)
@@ -93,7 +95,7 @@ class Session(Channel):
         # `_attached` has the whole of an attachment that is arriving.
         held = self._attached - (self._expected or 0) + self._gathered - self._missing
         try:
-            self._desk.make_room(held)
+            self._admission.make_room(held)
         except Error as error:
             if self._attached:  # A frame alone cannot be refused, since its calls are not known yet.
                 self._refuse_attachments(error)
@@ -115,7 +117,7 @@ class Session(Channel):
     def _count_download(self) -> None:
         """A client that does not read its replies gets no more work done."""
         self._download.update()
-        if self._download.nbytes > self._desk.settings.max_pending_bytes // 16 and not self._upload.is_paused:
+        if self._download.nbytes > self._admission.settings.max_pending_bytes // 16 and not self._upload.is_paused:
             self._upload.is_paused = True
             self.transport.pause_reading()
 
@@ -126,17 +128,17 @@ class Session(Channel):
         Channel.on_binary(self, message)  # `super()` would add to each small job.
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
-        desk, calls, refused = self._desk, self._calls, None
+        admission, calls, refused = self._admission, self._calls, None
         if attachments:
             if len(messages) != 1:
                 raise ProtocolError("a frame that has attachments must hold one message")
             size, refused, self._attached, self._refusal = size + self._attached, self._refusal, 0, None
         size //= len(messages) or 1
         for request in messages:
-            ticket = request.call
+            caller_number = request.call
             if type(request) is wire.Cancel:
-                if ticket in calls:
-                    desk.supervisor.cancel(calls[ticket])
+                if caller_number in calls:
+                    admission.supervisor.cancel(calls[caller_number])
                 continue
             try:
                 if refused is not None:
@@ -145,49 +147,49 @@ class Session(Channel):
                     self._check_needs(request)
                 if type(request) is wire.Delete:
                     self._owned.discard(request.id)
-                call = desk.accept(self, request, attachments, size)
+                call = admission.accept(self, request, attachments, size)
                 if call.request is not None:
-                    calls[ticket or call] = call
+                    calls[caller_number or call] = call
                     for needed in getattr(request, "needs", ()):
                         if needed in calls:
-                            self._dependents.setdefault(needed, []).append(ticket)
+                            self._dependents.setdefault(needed, []).append(caller_number)
             except Error as error:
-                self._send_reply(ticket, wire.Failed(0, *describe(error)), ())
+                self._send_reply(caller_number, wire.Failed(0, *describe(error)), ())
 
     def _check_needs(self, request: Any) -> None:
         """The request may have crossed the news of a failure."""
-        for ticket in getattr(request, "needs", ()):
-            if ticket in self._failures:
-                self._failures.move_to_end(ticket)
+        for caller_number in getattr(request, "needs", ()):
+            if caller_number in self._failures:
+                self._failures.move_to_end(caller_number)
                 raise DependencyError("it needs the output of an earlier call that failed or was cancelled")
         self._failures.pop(request.call, None)  # A client may use a number again.
 
     def _note_failure(self, first: int) -> None:
         """The calls that need it count as failed at once, since the next in the chain may come before they end."""
-        tickets = [first]
-        while tickets:
-            self._failures[ticket := tickets.pop()] = None
-            tickets += self._dependents.pop(ticket, ())
+        rest_calls = [first]
+        while rest_calls:
+            self._failures[caller_number := rest_calls.pop()] = None
+            rest_calls += self._dependents.pop(caller_number, ())
             if len(self._failures) > _MOST_FAILURES:
                 self._failures.popitem(last=False)
 
     def own(self, identifier: str) -> None:
         if self.is_closed:
-            self._desk.delete(identifier)
+            self._admission.delete(identifier)
         else:
             self._owned.add(identifier)
 
     def reply(self, call: Call, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
-        self._calls.pop(call.ticket or call, None)
-        self._send_reply(call.ticket, reply, attachments)
+        self._calls.pop(call.caller_number or call, None)
+        self._send_reply(call.caller_number, reply, attachments)
 
-    def _send_reply(self, ticket: int, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
-        if ticket:
+    def _send_reply(self, caller_number: int, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
+        if caller_number:
             if type(reply) is wire.Failed:
-                self._note_failure(ticket)
+                self._note_failure(caller_number)
             elif self._dependents:
-                self._dependents.pop(ticket, None)
-            reply.call = ticket
+                self._dependents.pop(caller_number, None)
+            reply.call = caller_number
             self.send(reply, attachments)
             if self._download.is_active:
                 self._count_download()
@@ -211,20 +213,22 @@ class Session(Channel):
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
         self._sessions.discard(self)
-        del self._desk.websocket_calls[self]
+        del self._admission.websocket_calls[self]
         self._upload.end()
         self._download.end()
         for call in list(self._calls.values()):
-            self._desk.supervisor.cancel(call)
+            self._admission.supervisor.cancel(call)
         while self._owned:
-            self._desk.delete(self._owned.pop())
+            self._admission.delete(self._owned.pop())
 
 
 class Handshake(asyncio.Protocol):
     """Uvicorn makes one for each request to upgrade, and hands it that request whole."""
 
-    def __init__(self, desk: Desk, token: Token, flusher: Flusher, sessions: set[Session], **_: object) -> None:
-        self._desk = desk
+    def __init__(
+        self, admission: Admission, token: Token, flusher: Flusher, sessions: set[Session], **_: object
+    ) -> None:
+        self._admission = admission
         self._token = token
         self._flusher = flusher
         self._sessions = sessions
@@ -249,7 +253,7 @@ class Handshake(asyncio.Protocol):
                 response.headers.update({"Upgrade": "websocket", "Sec-WebSocket-Version": _VERSION})
         self._transport.write(response.serialize())
         if response.status_code == 101:
-            Session(self._desk, self._flusher, self._sessions).take_over(self._transport)
+            Session(self._admission, self._flusher, self._sessions).take_over(self._transport)
         else:
             self._transport.close()
 
@@ -260,7 +264,7 @@ class Handshake(asyncio.Protocol):
             raise UnauthorizedError(UNAUTHORIZED)
         if unquote(request.path.partition("?")[0]) != PATH:
             raise NotFoundError(f"the only WebSocket is {PATH}")
-        self._desk.check_open()
-        if len(self._sessions) >= (limit := self._desk.settings.max_connections):
+        self._admission.check_open()
+        if len(self._sessions) >= (limit := self._admission.settings.max_connections):
             raise OverloadedError(f"the server has its limit of {limit:,} WebSockets")
         return request  # type: ignore[no-any-return]

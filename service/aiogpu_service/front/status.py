@@ -10,16 +10,16 @@ from aiogpu.protocol.bodies import Body
 from aiogpu.protocol.messages import Done, Stats
 from aiogpu.tracing import Span, to_chrome
 from aiogpu_service.front import metrics
-from aiogpu_service.front.exchange import LONGEST_TRACE, Exchange
-from aiogpu_service.front.meter import Mishap, Moment
+from aiogpu_service.front.http_request import LONGEST_TRACE, HttpRequest
+from aiogpu_service.front.meter import FailureRecord, TickSummary
 from aiogpu_service.front.models import GraphModel
 from aiogpu_service.front.records import Call
 from aiogpu_service.front.replies import JSON, Response
-from aiogpu_service.front.results import Ticket
+from aiogpu_service.front.results import RestCall
 from aiogpu_service.front.routes import route
 
-_PATIENCE = 2.0  # with a worker that does not answer
-_LINGER = 5.0  # The worker records for this long after a page has last asked.
+_TIMEOUT = 2.0  # with a worker that does not answer
+_TRACE_GRACE_TIME = 5.0  # The worker records for this long after a page has last asked.
 _PAGE_SPANS = 600
 
 
@@ -32,30 +32,30 @@ class Status(Body):
     running: int
     jobs: dict[str, int]
     steps: int
-    history: list[Moment]
-    errors: list[Mishap]
+    history: list[TickSummary]
+    errors: list[FailureRecord]
     worker: dict[str, Any] | None
 
 
-async def _ask_worker(exchange: Exchange, request: Stats, patience: float = _PATIENCE) -> dict[str, Any] | None:
+async def _ask_worker(http_request: HttpRequest, request: Stats, timeout: float = _TIMEOUT) -> dict[str, Any] | None:
     """It passes by the desk's limits, since a full server is the one that most needs looking at."""
-    supervisor, ticket = exchange.desk.supervisor, Ticket(exchange.address)
-    if exchange.desk.is_ready:
-        supervisor.submit(call := Call(ticket, request, (), 0))
-        await exchange.wait(ticket, patience)
+    supervisor, rest_call = http_request.admission.supervisor, RestCall(http_request.address)
+    if http_request.admission.is_ready:
+        supervisor.submit(call := Call(rest_call, request, (), 0))
+        await http_request.wait(rest_call, timeout)
         supervisor.cancel(call)
-    return ticket.outcome.result if type(ticket.outcome) is Done else None
+    return rest_call.outcome.result if type(rest_call.outcome) is Done else None
 
 
-async def _status(exchange: Exchange, request: Stats) -> Status:
-    worker, desk = await _ask_worker(exchange, request), exchange.desk
-    supervisor, meter = desk.supervisor, desk.meter
-    names = {model.resident: name for name, model in exchange.rest.models.items() if isinstance(model, GraphModel)}
+async def _status(http_request: HttpRequest, request: Stats) -> Status:
+    worker, admission = await _ask_worker(http_request, request), http_request.admission
+    supervisor, meter = admission.supervisor, admission.meter
+    names = {model.resident: name for name, model in http_request.rest.models.items() if isinstance(model, GraphModel)}
     for resident in worker["residents"] if worker else ():
         resident["model"] = names.get(resident["id"])
-    running = sum(len(post.flying) for post in supervisor.posts)
+    running = sum(len(slot.in_flight) for slot in supervisor.slots)
     return Status(
-        ready=desk.is_ready,
+        ready=admission.is_ready,
         restarts=supervisor.restarts,
         queued=supervisor.pending - running,
         running=running,
@@ -68,26 +68,28 @@ async def _status(exchange: Exchange, request: Stats) -> Status:
 
 
 @route("GET /v1/status", {200: Status}, None, "seconds")
-async def get_status(exchange: Exchange) -> Response:
+async def get_status(http_request: HttpRequest) -> Response:
     """Queues, streams, memory, residents and recent errors. Polled with `seconds`, also the latest spans of those."""
-    seconds = exchange.number("seconds", 0, float, LONGEST_TRACE)
-    return exchange.reply(200, await _status(exchange, Stats(0, True, seconds and _LINGER, seconds, _PAGE_SPANS)))
+    seconds = http_request.number("seconds", 0, float, LONGEST_TRACE)
+    return http_request.reply(
+        200, await _status(http_request, Stats(0, True, seconds and _TRACE_GRACE_TIME, seconds, _PAGE_SPANS))
+    )
 
 
 @route("GET /metrics", {200: None})
-async def get_metrics(exchange: Exchange) -> Response:
+async def get_metrics(http_request: HttpRequest) -> Response:
     """In Prometheus's text format, or as OpenMetrics if `Accept` asks for that."""
-    status = await _status(exchange, Stats(0, True))
-    return metrics.expose(status, exchange.desk.meter, exchange.accept)
+    status = await _status(http_request, Stats(0, True))
+    return metrics.expose(status, http_request.admission.meter, http_request.accept)
 
 
 @route("GET /v1/trace", {200: dict}, None, "seconds")
-async def get_trace(exchange: Exchange) -> Response:
+async def get_trace(http_request: HttpRequest) -> Response:
     """Records for `seconds`, by default 1, and answers with Chrome trace JSON."""
-    seconds = exchange.number("seconds", 1, float, LONGEST_TRACE)
-    await exchange.ask(Stats(0, watch=seconds + _LINGER))
-    await exchange.wait(Ticket(exchange.address), seconds)  # as a sleep, but it ends if the client leaves
-    if (worker := await _ask_worker(exchange, Stats(0, True, past=seconds), LONGEST_TRACE)) is None:
+    seconds = http_request.number("seconds", 1, float, LONGEST_TRACE)
+    await http_request.ask(Stats(0, watch=seconds + _TRACE_GRACE_TIME))
+    await http_request.wait(RestCall(http_request.address), seconds)  # as a sleep, but it ends if the client leaves
+    if (worker := await _ask_worker(http_request, Stats(0, True, past=seconds), LONGEST_TRACE)) is None:
         raise ClosedError("the worker was replaced while the trace was being recorded")
     streams = [[stream["name"] for stream in device["streams"]] for device in worker["devices"]]
     document = await asyncio.to_thread(to_chrome, streams, map(Span._make, worker["spans"]))

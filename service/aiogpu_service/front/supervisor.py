@@ -11,9 +11,9 @@ from aiogpu.protocol.bodies import DeviceInfo
 from aiogpu.protocol.errors import CancelledError, describe
 from aiogpu.protocol.messages import Cancel, Failed, Hello, Message
 from aiogpu_service.arena import Arena
-from aiogpu_service.front.post import Launcher, Post
 from aiogpu_service.front.records import Call
 from aiogpu_service.front.router import Router
+from aiogpu_service.front.worker_slot import WorkerFactory, WorkerSlot
 from aiogpu_service.settings import Settings
 
 
@@ -21,43 +21,43 @@ class Supervisor:
     def __init__(self, settings: Settings, arena: Arena, *, is_routed: bool) -> None:
         self.pending = self.pending_bytes = self.restarts = 0
         self.latest = 0  # the number of the last call
-        self.posts: list[Post] = []
+        self.slots: list[WorkerSlot] = []
         self.hello = Hello(0, [], [], settings.limits(), is_routed=is_routed)  # with the devices of all workers
         self.watchers: list[Callable[[], None]] = []  # of `hello`
         self._settings = settings
         # One worker keeps the order of calls by itself.
         self._router = Router(self, arena, settings.max_output) if is_routed else None
 
-    async def start(self, launchers: Sequence[Launcher]) -> None:
+    async def start(self, factories: Sequence[WorkerFactory]) -> None:
         """All of these workers, or none."""
-        posts = [Post(self, launch, self._settings) for launch in launchers]
-        for outcome in await asyncio.gather(*(post.start() for post in posts), return_exceptions=True):
+        slots = [WorkerSlot(self, launch, self._settings) for launch in factories]
+        for outcome in await asyncio.gather(*(slot.start() for slot in slots), return_exceptions=True):
             if outcome is not None:
-                for post in posts:
-                    post.vacate()
+                for slot in slots:
+                    slot.stop()
                 raise outcome
-        for post in posts:
-            self.admit(post)
+        for slot in slots:
+            self.admit(slot)
 
-    def admit(self, post: Post) -> None:
-        self.posts.append(post)
-        self.hello = replace(self.hello, functions=post.hello.functions, declared=post.hello.declared)
+    def admit(self, slot: WorkerSlot) -> None:
+        self.slots.append(slot)
+        self.hello = replace(self.hello, functions=slot.hello.functions, declared=slot.hello.declared)
         self._number_devices()
 
-    def dismiss(self, post: Post) -> None:
+    def remove_slot(self, slot: WorkerSlot) -> None:
         """Its calls go to the others. The last post takes its place, so that the rest keep their devices' numbers."""
-        calls = post.vacate()
-        if self._router is not None and post in self.posts:
-            self.posts[self.posts.index(post)] = self.posts[-1]
-            self.posts.pop()
+        calls = slot.stop()
+        if self._router is not None and slot in self.slots:
+            self.slots[self.slots.index(slot)] = self.slots[-1]
+            self.slots.pop()
             self._number_devices()
-            self._router.take_back(calls, [each for each in self.posts if each.node == post.node])
+            self._router.take_back(calls, [each for each in self.slots if each.node == slot.node])
 
     def _number_devices(self) -> None:
         devices: list[DeviceInfo] = []
-        for post in self.posts:
-            post.first_device = len(devices)
-            devices += [replace(each, index=post.first_device + each.index) for each in post.hello.devices]
+        for slot in self.slots:
+            slot.first_device = len(devices)
+            devices += [replace(each, index=slot.first_device + each.index) for each in slot.hello.devices]
         self.hello = replace(self.hello, devices=devices)
         for watcher in self.watchers:
             watcher()
@@ -65,31 +65,31 @@ class Supervisor:
     def close(self, error: Error) -> None:
         for call in self._router.close() if self._router else ():
             self.fail(call, error)
-        for post in self.posts:
-            for call in post.vacate():
+        for slot in self.slots:
+            for call in slot.stop():
                 self.fail(call, error)
 
     @property
     def has_worker(self) -> bool:
-        return any(post.worker is not None for post in self.posts)
+        return any(slot.worker is not None for slot in self.slots)
 
-    def check_pulse(self) -> None:
-        for post in self.posts:
-            post.check_pulse()
+    def check_liveness(self) -> None:
+        for slot in self.slots:
+            slot.check_liveness()
 
-    def submit(self, call: Call, post: Post | None = None) -> None:
+    def submit(self, call: Call, slot: WorkerSlot | None = None) -> None:
         call.request.call = self.latest = self.latest + 1
         self.pending += 1
         self.pending_bytes += call.cost
         for record in call.writes:
             record.revisions += 1
-        (post or self._router or self.posts[0]).submit(call)
+        (slot or self._router or self.slots[0]).submit(call)
 
     def cancel(self, call: Call) -> None:
         if call.request is not None and not call.is_cancelled:
             call.is_cancelled = True
-            if call.is_sent and call.post is not None and call.post.worker is not None:
-                call.post.worker.send(Cancel(call.request.call))
+            if call.is_sent and call.slot is not None and call.slot.worker is not None:
+                call.slot.worker.send(Cancel(call.request.call))
             else:  # It is skipped when its turn comes.
                 self.fail(call, CancelledError("the job was cancelled"))
 
@@ -103,12 +103,12 @@ class Supervisor:
         # Until now the front's copies were good: the job could have run again from them.
         if call.writes:
             if type(reply) is Failed:
-                call.spoil(self.latest)
+                call.taint(self.latest)
             for record in call.writes if type(reply) is not Failed or reply.may_have_run else ():
                 if record.since < call.request.call:
                     record.reminder, record.since = None, call.request.call
         if self._router is not None:
-            self._router.hear(call, reply)
+            self._router.on_reply(call, reply)
         if call.finish is not None:
             reply = call.finish(call, reply)
         call.request = call.makes = call.finish = None

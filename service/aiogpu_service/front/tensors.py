@@ -107,7 +107,7 @@ class _Input(NamedTuple):
     contents: slice | bytes  # a part of what follows the JSON, or what the JSON itself held
 
 
-class Plan:
+class InferSpec:
     """What the JSON of a request says, checked against a model. With binary tensors, many requests share one."""
 
     def __init__(self, header: bytes, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:

@@ -116,15 +116,15 @@ class Graphs:
             elif identifier in self._ended:
                 manifest.ended[identifier] = self._ended[identifier]
             elif (served := self._residents.get(identifier)) is not None and served.resident._is_still():
-                resident, tenancy = served.resident, served.resident._started()
+                resident, persistent_launch = served.resident, served.resident._started()
                 if not resident.is_launched:
-                    reason = str(tenancy.error) or "the resident has ended"
+                    reason = str(persistent_launch.error) or "the resident has ended"
                     manifest.ended[identifier] = EndedResident(_info(identifier, resident), reason)
                 elif served.can_move() and not any(kernel.module_key in lost for kernel in served.kernels):
-                    counts = served.raised, tenancy.words[DEVICE_READY], resident.iterations
+                    counts = served.raised, persistent_launch.words[DEVICE_READY], resident.iterations
                     arrays = [writer.add(each) for each in resident._memory()]
                     manifest.residents[identifier] = SavedResident(
-                        served.definition, tenancy.device.index, arrays, counts, served.asked, served.expiry
+                        served.definition, persistent_launch.device.index, arrays, counts, served.asked, served.expiry
                     )
 
     async def restore(self, identifier: str, reader: SnapshotReader) -> None:
@@ -191,14 +191,23 @@ class Graphs:
         state: ResidentState | None = None,
     ) -> Awaitable[Served]:
         """It takes its place among the jobs now, and not when it is awaited."""
-        terms, worker = request.graph, self._worker
-        graph = self._build(terms, attachments, {}, catalog)
-        handler = None if terms.handler is None else self._build(terms.handler, attachments, graph.ports, catalog)
+        graph_body, worker = request.graph, self._worker
+        graph = self._build(graph_body, attachments, {}, catalog)
+        handler = (
+            None if graph_body.handler is None else self._build(graph_body.handler, attachments, graph.ports, catalog)
+        )
         resident = worker.scheduler.resident(
-            graph, handler=handler, lifetime=terms.lifetime, lease=terms.lease, device=device, engine=terms.engine
+            graph,
+            handler=handler,
+            lifetime=graph_body.lifetime,
+            lease=graph_body.lease,
+            device=device,
+            engine=graph_body.engine,
         )
         ports = graph.ports if handler is None else handler.ports | graph.ports
-        served = Served(resident, ports, define(request, attachments, catalog), catalog.kernels_of(terms.all_steps))
+        served = Served(
+            resident, ports, define(request, attachments, catalog), catalog.kernels_of(graph_body.all_steps)
+        )
         resident._starting = resident._start(state)
         worker.modules.hold(served.kernels)
 
@@ -208,7 +217,7 @@ class Graphs:
             except Exception:
                 worker.modules.release(served.kernels)
                 raise
-            served.expiry = None if terms.lifetime is None else monotonic() + terms.lifetime
+            served.expiry = None if graph_body.lifetime is None else monotonic() + graph_body.lifetime
             self._residents[request.id or ""] = served
             return served
 
@@ -247,8 +256,8 @@ class Graphs:
             raise ArgumentError("a resident graph cannot be replayed")
         (graph, definition, _), worker = self._replayed[request.graph], self._worker
         steps, held = definition.launch.graph.steps, definition.data
-        if worker.spoilage:
-            worker.spoilage.check(steps, request.inputs.values())
+        if worker.failed_writes:
+            worker.failed_writes.check(steps, request.inputs.values())
         try:
             for identifier in held if worker.catalog.stores else ():
                 worker.catalog.check_stored(identifier)
@@ -256,7 +265,7 @@ class Graphs:
                 graph, times=request.times, **self._keywords(request, graph, attachments)
             )._task
         except Exception:
-            worker.spoilage.add(request.call, steps)
+            worker.failed_writes.add(request.call, steps)
             raise
         worker.tasks[request.call], task.recipient = task, ReplayRun(worker, request, steps, task)
 
@@ -359,7 +368,7 @@ class Graphs:
             raise ArgumentError("iterations count from 1")
         if resident.iterations < number and not served.has_reached(number) and request.wait:
             try:
-                async with self._worker.patience(request.call, request.wait):
+                async with self._worker.cancellable_timeout(request.call, request.wait):
                     await self._worker.dispatcher.poller.until(lambda: served.has_reached(number))
             except TimeoutError as error:  # Its frames are a cycle, and an idle worker collects none.
                 release_frames(error)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from aiogpu import Data, Device, Error
-from aiogpu.memory.scratch import SMALL
+from aiogpu.memory.staging import SMALL
 from aiogpu.ordering import READ
 from aiogpu.protocol.arrays import to_layout
-from aiogpu.streams.flight import NOT_YET
+from aiogpu.streams.submission import NOT_YET
 from aiogpu.tasks.host import HostTask
 from aiogpu.tasks.task import Task
 from aiogpu_service import control
@@ -44,9 +44,9 @@ class Handover:
 
     def drain(self, *_: object) -> None:
         """Calls that have not started are left unanswered, so that the front sends them to the next worker."""
-        worker, ledger = self._worker, self._worker.dispatcher.ledger
-        for task in [each for each in ledger.live if not each.started]:
-            ledger.fail(task, Deferred())
+        worker, task_graph = self._worker, self._worker.dispatcher.task_graph
+        for task in [each for each in task_graph.live if not each.started]:
+            task_graph.fail(task, Deferred())
         worker.dispatcher.wake()
         worker.stop_waits()
         self._start(self._drain())
@@ -75,7 +75,7 @@ class Handover:
         worker = self._worker
         counters = [(stream, stream.counter[0]) for stream in worker.dispatcher.poller.streams]
         return (
-            worker.dispatcher.ledger.endings,
+            worker.dispatcher.task_graph.endings,
             worker.load,
             counters,
             worker.watchdog.begun(),
@@ -93,16 +93,18 @@ class Handover:
                 break
             await asyncio.sleep(_INTERVAL)
         self._drained = progress
-        self._worker.outlet.send(control.Drained(0))
+        self._worker.reply_sink.send(control.Drained(0))
 
     def _is_running(self) -> bool:
         """Whether a client's work is under way, and within its time."""
         worker, watchdog = self._worker, self._worker.watchdog
-        hosted = (task for task in worker.dispatcher.ledger.live if type(task) is HostTask and task._begun is not None)
+        hosted = (
+            task for task in worker.dispatcher.task_graph.live if type(task) is HostTask and task._begun is not None
+        )
         return (
             any(
-                flight.begun != NOT_YET and not flight.is_copy and watchdog.has_time_left(flight)
-                for flight in watchdog.heads()
+                submission.begun != NOT_YET and not submission.is_copy and watchdog.has_time_left(submission)
+                for submission in watchdog.heads()
             )
             or not all(map(watchdog.is_overdue, hosted))
             or worker.graphs.is_running()
@@ -112,7 +114,7 @@ class Handover:
         """Whether work is on its way to a device, or a result on its way back."""
         worker, watchdog = self._worker, self._worker.watchdog
         heads = watchdog.heads()
-        off_device = (task for task in watchdog.begun() if task.flight is None or task.flight.has_ended)
+        off_device = (task for task in watchdog.begun() if task.submission is None or task.submission.has_ended)
         return (
             any(each.is_copy or (each.begun == NOT_YET and not any(map(is_in_setup, each.tasks))) for each in heads)
             or any(task.obeys_barriers and not watchdog.is_overdue(task) for task in off_device)
@@ -144,7 +146,7 @@ class Handover:
             if data is not None and data not in torn and is_settled(data) and catalog.is_intact(identifier):
                 manifest.data[identifier] = SavedData(layout_of(data), writer.add_value(data))
         lost = self._torn_variables(begun)
-        variables = [await device.library.save_variables() for device in worker.scheduler.devices]
+        variables = [await device.module_cache.save_variables() for device in worker.scheduler.devices]
         lost |= {module for each in variables for module, values in each.items() if values is None}
         lost &= {module for each in variables for module in each}
         for each in variables:
@@ -159,8 +161,10 @@ class Handover:
         """The data that unfinished work may have written in part."""
         dispatcher = self._worker.dispatcher
         torn = {data for task in begun for data in _written(task)}
-        if not all(device.errand_stream.done() for device in dispatcher.devices):  # It may be bringing their values.
-            started = (task for task in dispatcher.ledger.live if task.started)
+        if not all(
+            device.small_copy_stream.done() for device in dispatcher.devices
+        ):  # It may be bringing their values.
+            started = (task for task in dispatcher.task_graph.live if task.started)
             torn |= {data for task in started for data in _written(task) if data.nbytes <= SMALL}
         return torn
 
@@ -177,7 +181,7 @@ class Handover:
         for device, sources in zip(scheduler.devices, manifest.variables, strict=True):
             for module, spans in sources.items():
                 values = {symbol: reader[span].tobytes() for symbol, span in spans.items()}
-                device.library.restore_variables({module: values})
+                device.module_cache.restore_variables({module: values})
                 worker.modules.adopt(module, sum(map(len, values.values())))
         for identifier, saved in manifest.data.items():
             shape, dtype, _ = to_layout(saved.layout.shape, saved.layout.dtype)
@@ -192,7 +196,7 @@ class Handover:
             with self._unless_refused("a graph"):
                 await worker.graphs.restore(identifier, reader)
                 ids.append(identifier)
-        worker.outlet.send(control.Restored(0, ids, [module for each in manifest.variables for module in each]))
+        worker.reply_sink.send(control.Restored(0, ids, [module for each in manifest.variables for module in each]))
 
     @contextlib.contextmanager
     def _unless_refused(self, what: str) -> Iterator[None]:

@@ -42,7 +42,7 @@ class Modules:
     def review(self, kernel: Kernel) -> None:
         """For a kernel that may be loaded, and may have no user."""
         module = kernel.module_key
-        for loaded in filter(None, (device.library.find(kernel) for device in self._dispatcher.devices)):
+        for loaded in filter(None, (device.module_cache.find(kernel) for device in self._dispatcher.devices)):
             if loaded.program.traits.has_mutable_globals:
                 self._sizes[module] = max(
                     self._sizes.get(module, 0), sum(each.size for each in loaded.program.variables)

@@ -21,7 +21,6 @@ from aiogpu.protocol.errors import describe
 from aiogpu.protocol.messages import Decoder, Failed
 from aiogpu_service.arena import Arena
 from aiogpu_service.control import ToWorker
-from aiogpu_service.link import Link, Vigil
 from aiogpu_service.mailbox import Mailbox
 from aiogpu_service.processes import die_with_parent, end_descendants_with_us
 from aiogpu_service.worker.app import load_functions
@@ -29,22 +28,23 @@ from aiogpu_service.worker.compiler import confine_compilers
 from aiogpu_service.worker.config import Config
 from aiogpu_service.worker.snapshot import DeviceReader
 from aiogpu_service.worker.starts import StartMarks
-from aiogpu_service.worker.worker import Outlet, Worker
+from aiogpu_service.worker.worker import ReplySink, Worker
+from aiogpu_service.worker_channel import BusyPoller, WorkerChannel
 
-_STARE = 20e-6  # A request that comes during a turn of the loop must wait for that turn's system call.
+_IDLE_SPIN_TIME = 20e-6  # A request that comes during a turn of the loop must wait for that turn's system call.
 
 
-class FrontLink(Link):
+class FrontChannel(WorkerChannel):
     worker: Worker
 
     def __init__(self, config: Config, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
         super().__init__(Decoder(ToWorker), Flusher(), ours, theirs, mailbox)
-        self._vigil = Vigil(config.spin, self)
+        self._busy_poller = BusyPoller(config.spin, self)
 
     def receive(self, messages: list[Any], attachments: Sequence[Attachment], size: int) -> None:
         self.worker.receive(messages, attachments)
-        self._vigil.patience = _STARE if self.worker.is_idle else 0
-        self._vigil.keep()
+        self._busy_poller.spin_time = _IDLE_SPIN_TIME if self.worker.is_idle else 0
+        self._busy_poller.keep()
 
     def reserve(self, nbytes: int) -> Attachment | None:
         return self.ours.allocate(nbytes)
@@ -64,7 +64,7 @@ def _exit() -> NoReturn:
     os._exit(0)
 
 
-async def start_worker(config: Config, outlet: Outlet, code: int) -> Worker:
+async def start_worker(config: Config, reply_sink: ReplySink, code: int) -> Worker:
     functions, scheduler = load_functions(config.app, code), Scheduler(config.devices)
     await scheduler.start()
     if config.is_exposed and config.devices is None and scheduler.devices[0].backend.kind == "cpu":
@@ -80,22 +80,24 @@ async def start_worker(config: Config, outlet: Outlet, code: int) -> Worker:
         if device.backend.kind == "cuda":  # On the CPU device, no kernel can keep another from starting.
             await marks.attach(device)
     confine_compilers(scheduler.devices, config)
-    return Worker(scheduler, functions, config, outlet, readers, marks)
+    return Worker(scheduler, functions, config, reply_sink, readers, marks)
 
 
 async def _serve(config: Config, connection: int, theirs: int, ours: int, mail: int, code: int) -> None:
-    link = FrontLink(config, Arena(ours, writable=True), Arena(theirs, writable=False), Mailbox(mail, is_front=False))
-    await link.flusher.loop.connect_accepted_socket(lambda: link, socket.socket(fileno=connection))
+    channel = FrontChannel(
+        config, Arena(ours, writable=True), Arena(theirs, writable=False), Mailbox(mail, is_front=False)
+    )
+    await channel.flusher.loop.connect_accepted_socket(lambda: channel, socket.socket(fileno=connection))
     try:
-        link.worker = await start_worker(config, link, code)
-        link.send(link.worker.hello())
+        channel.worker = await start_worker(config, channel, code)
+        channel.send(channel.worker.hello())
     except Error as error:
-        link.send(Failed(0, *describe(error)))
-        link.end()
+        channel.send(Failed(0, *describe(error)))
+        channel.end()
     gc.freeze()
     while True:
         await asyncio.sleep(5)
-        link.ours.tidy()
+        channel.ours.tidy()
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ class Run:
     def set_exception(self, error: Exception) -> None:
         if isinstance(error, JobTimeoutError) and self.task.started:
             self.worker.watchdog.follow(self.call, self.task, self.jobs)
-        self.worker.spoilage.add(self.call, self.jobs)
+        self.worker.failed_writes.add(self.call, self.jobs)
         self.worker.fail(self.call, error, may_have_run=self.task.started)
         self.worker.tasks.pop(self.call, None)
 
@@ -56,7 +56,7 @@ class JobRun(Run):
         if array is not None and array.nbytes > INLINE:
             return self._answer_later(result)
         done = wire.Done(self.call, () if array is None else (pack(array, []),), task.place, task.elapsed, returned)
-        return worker.outlet.send(done, (), not worker.tasks)
+        return worker.reply_sink.send(done, (), not worker.tasks)
 
     def _answer_later(self, result: Any) -> None:
         self.worker.answer(self.call, self._collect(result))

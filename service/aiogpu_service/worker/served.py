@@ -40,7 +40,7 @@ class Served:
     def __init__(
         self, resident: Resident, ports: Mapping[str, Port], definition: Definition, kernels: Sequence[Kernel]
     ) -> None:
-        terms = definition.launch.graph
+        graph_body = definition.launch.graph
         self.resident = resident
         self.ports = ports
         self.definition = definition
@@ -50,9 +50,10 @@ class Served:
         self.raised = 0  # the iterations that the host has asked for, less one of a step that has yet to end
         self.steps: dict[int, asyncio.Task[Any] | None] = {}  # the calls that are in `step`; the first is running
         self.is_light = (
-            terms.handler is None and sum(port.nbytes for port in ports.values() if port.kind != "buffer") <= INLINE
+            graph_body.handler is None
+            and sum(port.nbytes for port in ports.values() if port.kind != "buffer") <= INLINE
         )
-        self._lease = terms.lease if terms.handler else None  # if it is launched anew at each
+        self._lease = graph_body.lease if graph_body.handler else None  # if it is launched anew at each
         self._progress: object = None
         self._since = 0.0
 
@@ -70,12 +71,15 @@ class Served:
 
     def stuck_for(self) -> float:
         """The seconds for which it has had work to do, and has made no progress."""
-        resident, tenancy = self.resident, self.resident._started()
-        progress = resident.iterations, self._lease and tenancy.launches
-        if tenancy.is_paused or not resident.is_launched:
+        resident, persistent_launch = self.resident, self.resident._started()
+        progress = resident.iterations, self._lease and persistent_launch.launches
+        if persistent_launch.is_paused or not resident.is_launched:
             is_busy = not resident._is_still()
         else:
             is_busy = bool(self.steps or not self.has_reached(self.asked) or self._lease)
         if progress != self._progress or not is_busy:
-            self._progress, self._since = progress, monotonic() + (0 if tenancy.is_paused else self._lease or 0)
+            self._progress, self._since = (
+                progress,
+                monotonic() + (0 if persistent_launch.is_paused else self._lease or 0),
+            )
         return monotonic() - self._since

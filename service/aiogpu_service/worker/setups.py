@@ -30,7 +30,7 @@ class Setups:
         """Not in a spare, whose models would take the device's memory."""
         worker, functions = self._worker, self._worker.catalog.functions.values()
         self._loaded = [each.name for each in functions if each.inputs and each.setup is None]
-        worker.outlet.send(control.Loaded(0, self._loaded))
+        worker.reply_sink.send(control.Loaded(0, self._loaded))
         for model in (each for each in functions if each.inputs and each.setup is not None):
             worker.dispatcher.spawn(self._load(model))
         if any(each.setup is not None for each in functions):
@@ -49,13 +49,15 @@ class Setups:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
         self._loaded.append(model.name)
-        self._worker.outlet.send(control.Loaded(0, self._loaded))
+        self._worker.reply_sink.send(control.Loaded(0, self._loaded))
 
     async def _watch(self) -> None:
         worker, since = self._worker, dict[Task, float]()
         while True:
             await asyncio.sleep(_INTERVAL)
-            since = {task: since.get(task, monotonic()) for task in filter(is_in_setup, worker.dispatcher.ledger.live)}
+            since = {
+                task: since.get(task, monotonic()) for task in filter(is_in_setup, worker.dispatcher.task_graph.live)
+            }
             for task in (each for each in since if monotonic() - since[each] > worker.config.start_time):
                 self._give_up(task.plan)
 
@@ -66,7 +68,9 @@ class Setups:
         worker.watchdog.stop()
         for task in list(worker.tasks.values()):
             if task.plan is function:
-                worker.dispatcher.ledger.fail(task, SetupError(f"the setup of {function.name} took more than {limit}"))
+                worker.dispatcher.task_graph.fail(
+                    task, SetupError(f"the setup of {function.name} took more than {limit}")
+                )
 
 
 def is_in_setup(task: Task) -> bool:

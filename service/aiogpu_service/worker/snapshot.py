@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from aiogpu import Device
 from aiogpu.arguments import with_padding
 from aiogpu.graphs.engines import DeviceRange
-from aiogpu.memory.copies import Copies
 from aiogpu.memory.pages import Pages
+from aiogpu.memory.residency import Residency
 from aiogpu.protocol.bodies import Array, GraphInfo
 from aiogpu.protocol.messages import Define, Launch
 
@@ -89,7 +89,7 @@ class DeviceReader:
         self._queue = device.backend.create_queue()
         self._pages = Pages.allocate(_CHUNK)
         self._pages.pin(device.backend)
-        list(self.chunks(device.errand_stream.scratch.mirror, _ALIGNMENT))  # A stream's first use can block.
+        list(self.chunks(device.small_copy_stream.staging.mirror, _ALIGNMENT))  # A stream's first use can block.
 
     def chunks(self, address: int, nbytes: int) -> Iterator[memoryview]:
         """Blocks. Each chunk overwrites the last."""
@@ -121,7 +121,7 @@ class SnapshotWriter:
         self._size = start + source.nbytes
         return start, self._size
 
-    def add_value(self, data: Copies) -> Span | None:
+    def add_value(self, data: Residency) -> Span | None:
         """None for zeros."""
         if data._host is not None:
             return self.add(data._host)
@@ -148,7 +148,7 @@ class SnapshotWriter:
         return (raw[start : start + _CHUNK] for start in range(0, len(raw), _CHUNK))
 
 
-def is_settled(data: Copies) -> bool:
+def is_settled(data: Residency) -> bool:
     """Whether its value can be read now, and is not still on its way to a device."""
     source = data._source()
     return data._host is not None or source is None or source[1].arrival is None or source[1].arrival.has_ended

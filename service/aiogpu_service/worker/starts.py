@@ -6,8 +6,8 @@ import struct
 from aiogpu import Device, Kernel
 from aiogpu.backends.interface import Function, Geometry
 from aiogpu.memory.pages import Pages
-from aiogpu.streams.flight import Flight
 from aiogpu.streams.stream import Stream
+from aiogpu.streams.submission import Submission
 
 _MARK = Kernel("""__global__ void mark(unsigned long long* word, unsigned long long ticket) {
     *word = ticket;
@@ -26,19 +26,22 @@ class StartMarks:
         self._keeps: list[object] = []
 
     async def attach(self, device: Device) -> None:
-        loaded, pages = await device.library.load(_MARK), Pages.allocate(8 * len(device.computes.streams))
+        loaded, pages = await device.module_cache.load(_MARK), Pages.allocate(8 * len(device.computes.streams))
         await device.offload(pages.pin, device.backend)
         self._keeps.append(loaded)
         for index, stream in enumerate(device.computes.streams):
             self._words[stream] = memoryview(pages)[8 * index : 8 * index + 8].cast("Q")
-            stream.on_new_flight = functools.partial(self._mark, loaded.entries.plain, pages.address + 8 * index)
+            stream.on_new_submission = functools.partial(self._mark, loaded.entries.plain, pages.address + 8 * index)
 
-    def _mark(self, kernel: Function, address: int, flight: Flight) -> None:
-        stream = flight.stream
-        if stream.device.gpu.hazards and len(stream.flights) == 1 and stream.device.gpu.long_flights():
-            self._marked[stream] = flight.ticket
-            stream.send(flight, stream.queue.launch, kernel, _ONE_THREAD, _pack(address, flight.ticket))
+    def _mark(self, kernel: Function, address: int, submission: Submission) -> None:
+        stream = submission.stream
+        if stream.device.gpu.hazards and len(stream.submissions) == 1 and stream.device.gpu.long_submissions():
+            self._marked[stream] = submission.fence_value
+            stream.send(submission, stream.queue.launch, kernel, _ONE_THREAD, _pack(address, submission.fence_value))
 
-    def is_waiting(self, flight: Flight) -> bool:
+    def is_waiting(self, submission: Submission) -> bool:
         """True only if it is certain that the flight has not begun."""
-        return self._marked.get(flight.stream) == flight.ticket and self._words[flight.stream][0] < flight.ticket
+        return (
+            self._marked.get(submission.stream) == submission.fence_value
+            and self._words[submission.stream][0] < submission.fence_value
+        )

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from aiogpu import Error, JobTimeoutError, Kernel
 from aiogpu.backends.cpu.queue import CpuQueue
 from aiogpu.protocol.bodies import Job
-from aiogpu.streams.flight import NOT_YET, Flight
 from aiogpu.streams.function_streams import FunctionStream
+from aiogpu.streams.submission import NOT_YET, Submission
 from aiogpu.tasks.kernel import KernelTask
 from aiogpu.tasks.task import Task
 from aiogpu_service import control
@@ -48,11 +48,11 @@ class Watchdog:
         self._worker = worker
         self._marks = marks
         self._limit = worker.config.max_run_time
-        self._timers: dict[Flight, _Timer] = {}
+        self._timers: dict[Submission, _Timer] = {}
         self._has_asked = False
         for device in worker.scheduler.devices:
             for stream in device.computes.streams:
-                stream.launches_a_flight = 1  # Else nothing would tell which of them have run.
+                stream.launches_per_submission = 1  # Else nothing would tell which of them have run.
         self._task = asyncio.create_task(self._watch())
 
     def follow(self, call: int, task: Task, jobs: Sequence[Job]) -> None:
@@ -66,37 +66,41 @@ class Watchdog:
         if self._has_asked:
             return None
         self._has_asked = True
-        self._worker.outlet.send(control.Overran(0))
+        self._worker.reply_sink.send(control.Overran(0))
         return JobTimeoutError(f"it ran past the server's limit of {self._limit:g} s, and is being stopped")
 
-    def heads(self) -> Iterator[Flight]:
+    def heads(self) -> Iterator[Submission]:
         """The first unfinished flight of each stream, unless that is certain to be waiting for other work."""
         for stream in self._worker.dispatcher.poller.streams:
-            flight = next((each for each in stream.flights if not each.has_ended), None)
-            if flight is not None and not self._marks.is_waiting(flight) and not _awaits_producer(flight):
-                yield flight
+            submission = next((each for each in stream.submissions if not each.has_ended), None)
+            if (
+                submission is not None
+                and not self._marks.is_waiting(submission)
+                and not _awaits_predecessor(submission)
+            ):
+                yield submission
 
     def is_overdue(self, task: Task) -> bool:
         return task in self.timed_out and clock() >= self.timed_out[task].deadline
 
-    def has_time_left(self, flight: Flight) -> bool:
-        timer = self._timers.get(flight)
+    def has_time_left(self, submission: Submission) -> bool:
+        timer = self._timers.get(submission)
         if timer is not None and timer.waves is not None and clock() - timer.since > self._limit * timer.waves:
             return False
-        return not any(task.flight is flight and self.is_overdue(task) for task in self.timed_out)
+        return not any(task.submission is submission and self.is_overdue(task) for task in self.timed_out)
 
     def begun(self) -> set[Task]:
         """The unfinished tasks that may have had an effect."""
         heads, begun = set(self.heads()), set()
-        for task in self._worker.dispatcher.ledger.live:
+        for task in self._worker.dispatcher.task_graph.live:
             if not task.started:
                 continue
-            if (flight := task.flight) is None or flight.has_ended:
+            if (submission := task.submission) is None or submission.has_ended:
                 has_begun = True
-            elif isinstance(flight.stream, FunctionStream):
-                has_begun = flight.begun != NOT_YET
+            elif isinstance(submission.stream, FunctionStream):
+                has_begun = submission.begun != NOT_YET
             else:
-                has_begun = flight in heads and flight.sent != NOT_YET
+                has_begun = submission in heads and submission.sent != NOT_YET
             if has_begun:
                 begun.add(task)
         return begun
@@ -105,7 +109,7 @@ class Watchdog:
         worker = self._worker
         while worker.dispatcher.error is None:
             await asyncio.sleep(_INTERVAL)
-            await self._time_flights()
+            await self._time_submissions()
             for task in [each for each in self.timed_out if each.ended]:
                 worker.modules.release(self.timed_out.pop(task).kernels)
             if any(map(self.is_overdue, self.timed_out)):
@@ -113,44 +117,51 @@ class Watchdog:
             worker.graphs.watch()
         worker.give_up(worker.dispatcher.error)
 
-    async def _time_flights(self) -> None:
+    async def _time_submissions(self) -> None:
         now, earlier, self._timers = clock(), self._timers, {}
-        for flight in self.heads():
-            if flight.begun != NOT_YET:  # A function's is, during its setup.
-                timer, progress = earlier.get(flight), _progress(flight)
-                self._timers[flight] = timer if timer and timer.progress == progress else _Timer(progress, now)
-        for flight, timer in sorted(self._timers.items(), key=lambda pair: (pair[1].since, pair[0].begun)):
+        for submission in self.heads():
+            if submission.begun != NOT_YET:  # A function's is, during its setup.
+                timer, progress = earlier.get(submission), _progress(submission)
+                self._timers[submission] = timer if timer and timer.progress == progress else _Timer(progress, now)
+        for submission, timer in sorted(self._timers.items(), key=lambda pair: (pair[1].since, pair[0].begun)):
             if now - timer.since > self._limit:
-                self._timers[flight] = timer._replace(waves=timer.waves or await self._waves(flight))
-                if not flight.has_ended and not self.has_time_left(flight) and (error := self.stop()):
-                    tasks = [task for task in (*self._worker.tasks.values(), *self.timed_out) if task.flight is flight]
+                self._timers[submission] = timer._replace(waves=timer.waves or await self._waves(submission))
+                if not submission.has_ended and not self.has_time_left(submission) and (error := self.stop()):
+                    tasks = [
+                        task
+                        for task in (*self._worker.tasks.values(), *self.timed_out)
+                        if task.submission is submission
+                    ]
                     if len(tasks) == 1:  # Several are tried one at a time in the next worker.
                         tasks[0].timeout = None
-                        self._worker.dispatcher.ledger.fail(tasks[0], error)
+                        self._worker.dispatcher.task_graph.fail(tasks[0], error)
 
-    async def _waves(self, flight: Flight) -> int:
+    async def _waves(self, submission: Submission) -> int:
         """How many of the jobs that share a GPU's launch must run one after another."""
-        task, device = flight.tasks[0] if flight.rows > 1 and flight.tasks else None, flight.stream.device
-        if isinstance(task, KernelTask) and not isinstance(flight.stream.queue, CpuQueue):
-            launcher = task.plan.launchers[device.index]
-            assert launcher is not None and launcher.entries.batched is not None
-            x, y, z = launcher.geometry.block
-            occupancy = launcher.entries.batched.resident_blocks, x * y * z, launcher.geometry.shared_mem
+        task, device = (
+            submission.tasks[0] if submission.rows > 1 and submission.tasks else None,
+            submission.stream.device,
+        )
+        if isinstance(task, KernelTask) and not isinstance(submission.stream.queue, CpuQueue):
+            loaded_kernel = task.plan.loaded_kernels[device.index]
+            assert loaded_kernel is not None and loaded_kernel.entries.batched is not None
+            x, y, z = loaded_kernel.geometry.block
+            occupancy = loaded_kernel.entries.batched.resident_blocks, x * y * z, loaded_kernel.geometry.shared_mem
             asking = asyncio.shield(self._worker.dispatcher.helpers.run(*occupancy))
             with contextlib.suppress(TimeoutError, Error):
-                at_once = max(await asyncio.wait_for(asking, _DRIVER_TIME), launcher.blocks)
-                return -(-flight.rows * launcher.blocks // at_once)
+                at_once = max(await asyncio.wait_for(asking, _DRIVER_TIME), loaded_kernel.blocks)
+                return -(-submission.rows * loaded_kernel.blocks // at_once)
         return 1
 
 
-def _progress(flight: Flight) -> object:
+def _progress(submission: Submission) -> object:
     """The CPU device runs the rows of a launch in turn. A batched function begins again when its batch is halved."""
-    queue = flight.stream.queue
-    if flight.rows > 1 and isinstance(queue, CpuQueue) and queue.block_index is not None:
+    queue = submission.stream.queue
+    if submission.rows > 1 and isinstance(queue, CpuQueue) and queue.block_index is not None:
         return queue.block_index[2]
-    return flight.begun
+    return submission.begun
 
 
-def _awaits_producer(flight: Flight) -> bool:
-    producers = (each for task in flight.tasks for each in task.producers or () if not each.ended)
-    return any(each.flight not in (None, flight) and not each.flight.has_ended for each in producers)
+def _awaits_predecessor(submission: Submission) -> bool:
+    predecessors = (each for task in submission.tasks for each in task.predecessors or () if not each.ended)
+    return any(each.submission not in (None, submission) and not each.submission.has_ended for each in predecessors)

@@ -11,35 +11,35 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from aiogpu import ArgumentError, Device, DeviceFaultError, Function, Kernel, Parameter, Scheduler
-from aiogpu.memory.foreign import to_host
+from aiogpu.memory.array_interop import to_host
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment, pack, to_layout, unpack
 from aiogpu.protocol.bodies import Array, DeviceInfo, Job, KernelInfo
 from aiogpu.protocol.errors import CancelledError, TooLargeError, describe
-from aiogpu.tasks.ledger import Cancelled
-from aiogpu.tasks.recipe import Recipe
+from aiogpu.tasks.launch_spec import LaunchSpec
 from aiogpu.tasks.task import Task
+from aiogpu.tasks.task_graph import Cancelled
 from aiogpu_service import control
 from aiogpu_service.worker.catalog import Catalog, Deferred, FailedStore, to_kernel
 from aiogpu_service.worker.config import Config
+from aiogpu_service.worker.failed_writes import FailedWrites
 from aiogpu_service.worker.graphs import Graphs
 from aiogpu_service.worker.handover import Handover
-from aiogpu_service.worker.lookout import Lookout
 from aiogpu_service.worker.modules import Modules
 from aiogpu_service.worker.runs import JobRun, Run
 from aiogpu_service.worker.setups import Setups
 from aiogpu_service.worker.snapshot import DeviceReader
-from aiogpu_service.worker.spoilage import Spoilage
 from aiogpu_service.worker.starts import StartMarks
+from aiogpu_service.worker.stats_reporter import StatsReporter
 from aiogpu_service.worker.watchdog import Watchdog
 
-_MOST_RECIPES = 4096
+_MOST_SPECS = 4096
 _QUICK_COPY = 2 << 20  # To wake a thread would take as long.
 _COPY_CHUNK = 8 << 20
 _OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", "timeout", "name")
 
 
-class Outlet(Protocol):
+class ReplySink(Protocol):
     def send(self, message: wire.Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None: ...
 
     def reserve(self, nbytes: int) -> Attachment | None:
@@ -58,24 +58,24 @@ class Worker:
         scheduler: Scheduler,
         functions: Mapping[str, Function],
         config: Config,
-        outlet: Outlet,
+        reply_sink: ReplySink,
         readers: dict[Device, DeviceReader],
         marks: StartMarks,
     ) -> None:
         self.scheduler = scheduler
         self.config = config
-        self.outlet = outlet
+        self.reply_sink = reply_sink
         self.node = config.node or socket.gethostname()
         self.catalog = Catalog(functions)
         self.graphs = Graphs(self)
-        self.spoilage = Spoilage(self.catalog.written_data)
+        self.failed_writes = FailedWrites(self.catalog.written_data)
         self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
         self.dispatcher = scheduler._admitted()
-        self.modules = Modules(self.dispatcher, outlet.send)
+        self.modules = Modules(self.dispatcher, reply_sink.send)
         self.watchdog = Watchdog(self, marks)
         self.packing = 0  # results that are being copied
         handover = Handover(self, readers)
-        self._recipes: dict[tuple[Any, ...], tuple[Recipe, tuple[Parameter, ...] | None]] = {}
+        self._specs: dict[tuple[Any, ...], tuple[LaunchSpec, tuple[Parameter, ...] | None]] = {}
         self._answers: set[asyncio.Task[None]] = set()
         self._repeatable: set[asyncio.Task[None]] = set()  # those of them that have no effect, and may wait long
         self._waits: dict[int, asyncio.Timeout] = {}
@@ -83,7 +83,7 @@ class Worker:
         self._handlers: dict[type, Callable[[Any, Sequence[Attachment]], object]] = {
             wire.Submit: self._submit,
             wire.Cancel: self._cancel,
-            wire.Heard: lambda request, _: self.spoilage.clear_call(request.call),
+            wire.Heard: lambda request, _: self.failed_writes.clear_call(request.call),
             wire.Compile: lambda request, _: self._answer_repeatably(request.call, self._compile(request)),
             wire.Define: lambda request, _: self.define(request),
             wire.Store: self._store,
@@ -93,7 +93,7 @@ class Worker:
             wire.Replay: self.graphs.replay,
             wire.Drive: self._drive,
             wire.Barrier: lambda request, _: self._acknowledge(request.call, scheduler.barrier()),
-            wire.Stats: Lookout(self).answer,
+            wire.Stats: StatsReporter(self).answer,
             control.Serve: Setups(self).start,
             control.Unload: self.modules.unload,
             control.Drain: handover.drain,
@@ -136,27 +136,27 @@ class Worker:
                 self._handlers[type(request)](request, attachments)
             except Exception as error:
                 self.fail(request.call, error, may_have_run=False)
-        if len(ready := dispatcher.ledger.ready) == 1:
-            dispatcher.express.run(ready[0])
+        if len(ready := dispatcher.task_graph.ready) == 1:
+            dispatcher.inline_launch.run(ready[0])
         elif ready:
-            dispatcher.hurry()
+            dispatcher.flush()
         return None
 
     def _submit(self, request: wire.Submit, attachments: Sequence[Attachment]) -> None:
         job = request.job
         key = astuple(job)[2:]  # all but its arguments
-        if self.spoilage:
-            self.spoilage.check((job,))
+        if self.failed_writes:
+            self.failed_writes.check((job,))
         try:
-            recipe, parameters = (not job.uses and self._recipes.get(key)) or self._recipe(job, key)
+            spec, parameters = (not job.uses and self._specs.get(key)) or self._spec(job, key)
             values, outputs = self.catalog.arguments(job.args, parameters, attachments)
             run = JobRun(self, request.call, job, outputs, parameters is not None)
-            self.tasks[request.call] = run.task = recipe.make(run, values)
+            self.tasks[request.call] = run.task = spec.make(run, values)
         except Exception:
-            self.spoilage.add(request.call, (job,))
+            self.failed_writes.add(request.call, (job,))
             raise
 
-    def _recipe(self, job: Job, key: tuple[Any, ...]) -> tuple[Recipe, tuple[Parameter, ...] | None]:
+    def _spec(self, job: Job, key: tuple[Any, ...]) -> tuple[LaunchSpec, tuple[Parameter, ...] | None]:
         work, parameters = self.catalog.work(job)
         options = {name: getattr(job, name) for name in _OPTIONS}
         if job.device == "host":  # The watchdog sees only streams.
@@ -165,16 +165,16 @@ class Worker:
             raise ArgumentError("uses takes only data")
         if job.uses:
             options["uses"] = self.catalog.arguments(job.uses, None, ())[0]
-        found = Recipe(self.dispatcher, work, job.threads, options), parameters
-        if len(self._recipes) > _MOST_RECIPES:
-            self._recipes.clear()
+        found = LaunchSpec(self.dispatcher, work, job.threads, options), parameters
+        if len(self._specs) > _MOST_SPECS:
+            self._specs.clear()
         if not job.uses:
-            self._recipes[key] = found
+            self._specs[key] = found
         return found
 
     def _cancel(self, request: wire.Cancel, _: object) -> None:
         if (task := self.tasks.get(request.call)) is not None:
-            self.dispatcher.ledger.cancel(task)
+            self.dispatcher.task_graph.cancel(task)
         elif self._answers:  # A wait that came with its cancel has yet to begin.
             self.dispatcher.loop.call_soon(self._end_wait, request.call)
 
@@ -184,7 +184,7 @@ class Worker:
         self.graphs.cancel_step(call)
 
     @contextlib.asynccontextmanager
-    async def patience(self, call: int, seconds: float) -> AsyncIterator[None]:
+    async def cancellable_timeout(self, call: int, seconds: float) -> AsyncIterator[None]:
         """A timeout that also ends if the call is cancelled."""
         try:
             async with asyncio.timeout(seconds) as self._waits[call]:
@@ -206,7 +206,7 @@ class Worker:
     def _store(self, request: wire.Store, attachments: Sequence[Attachment]) -> None:
         array, identifier, known, stores = request.array, request.data, self.catalog.data, self.catalog.stores
         assert identifier is not None and array.shape is not None and array.dtype is not None
-        self.spoilage.pop(identifier, None)
+        self.failed_writes.pop(identifier, None)
         stores.pop(identifier, None)
         try:
             if identifier not in known:
@@ -238,7 +238,7 @@ class Worker:
         self.catalog.stores.pop(request.id, None)
         if deleted := self.catalog.kernels.pop(request.id, None):
             del self.catalog.definitions[request.id]
-            self._recipes.clear()
+            self._specs.clear()
             self.modules.release([deleted[0]])
         self._acknowledge(request.call, self.graphs.delete(request.id))
 
@@ -280,7 +280,7 @@ class Worker:
 
     def reply(self, reply: wire.Message, attachments: Sequence[Attachment] = ()) -> None:
         if reply.call and not self._has_ended:
-            self.outlet.send(reply, attachments, len(self._answers) <= 1)
+            self.reply_sink.send(reply, attachments, len(self._answers) <= 1)
 
     async def pack(self, arrays: Sequence[Any]) -> tuple[list[Array], list[Attachment]]:
         if (nbytes := sum(each.nbytes for each in arrays)) > self.config.max_output:
@@ -297,7 +297,7 @@ class Worker:
         hosted = [each if type(each) is np.ndarray else await helpers.run(to_host, each) for each in arrays]
         packed = [pack(each, attachments) for each in hosted]
         for index, attachment in enumerate(attachments):
-            if (block := self.outlet.reserve(len(attachment))) is None:
+            if (block := self.reply_sink.reserve(len(attachment))) is None:
                 continue
             if nbytes <= _QUICK_COPY:
                 block[:] = attachment
@@ -324,5 +324,5 @@ class Worker:
     def end(self, last_words: wire.Message) -> None:
         if not self._has_ended:
             self._has_ended = True
-            self.outlet.send(last_words)
-            self.outlet.end()
+            self.reply_sink.send(last_words)
+            self.reply_sink.end()

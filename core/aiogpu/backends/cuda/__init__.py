@@ -2,7 +2,7 @@
 
 from aiogpu.backends.cuda.backend import CudaBackend
 from aiogpu.backends.cuda.driver import context_of, count_gpus, current_ordinal, has_started, started_ordinals
-from aiogpu.backends.cuda.foreign import hold_foreign, mark_foreign
+from aiogpu.backends.cuda.external_streams import hold_external, mark_external
 from aiogpu.backends.cuda.queue import private_stream
 from aiogpu.backends.cuda.samples import Sample
 
@@ -13,8 +13,8 @@ __all__ = [
     "count_gpus",
     "current_ordinal",
     "has_started",
-    "hold_foreign",
-    "mark_foreign",
+    "hold_external",
+    "mark_external",
     "private_stream",
     "started_ordinals",
 ]

@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from aiogpu.backends.cuda.driver import Context, call, context_of, is_capturing, is_done
 from aiogpu.backends.cuda.events import CudaMarker, libc
-from aiogpu.backends.cuda.foreign import LEGACY, PER_THREAD, mark_entered
+from aiogpu.backends.cuda.external_streams import LEGACY, PER_THREAD, mark_entered
 from aiogpu.backends.cuda.module import CudaFunction
 from aiogpu.backends.interface import Geometry
 from aiogpu.errors import ArgumentError

@@ -1,0 +1,191 @@
+"""A task that is one request to the server."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu import Error
+from aiogpu.arguments import with_padding
+from aiogpu.memory.locks import lock_for
+from aiogpu.memory.operands import HostArray, same_bytes
+from aiogpu.memory.readonly_guard import raise_version
+from aiogpu.protocol.arrays import INLINE, Attachment
+from aiogpu.protocol.errors import TooLargeError, rebuild
+from aiogpu.protocol.messages import Cancel, Failed, Invalid, Message, Replay, Submit
+from aiogpu.tasks.device_task import DeviceTask
+from aiogpu.tasks.task import Task
+from aiogpu.tasks.task_graph import Cancelled
+from aiogpu_client.connection import Connection
+
+if TYPE_CHECKING:
+    from aiogpu_client.executor import RemoteExecutor
+
+_MOST_UNSENT = 32 << 20  # bytes, beyond which large arrays wait in the caller's own memory
+
+
+class RemoteTask(DeviceTask):
+    """Once it is sent, the server keeps the order of its data. Only arrays of this process must be waited for here."""
+
+    __slots__ = ("done", "needed", "sent")
+
+    dispatcher: "RemoteExecutor"
+    sent: tuple[Connection, int]
+    done: Any  # the reply
+    needed: set[int]  # the numbers of the producers whose failure would be its own
+
+    @property
+    def place(self) -> int | Literal["host"] | None:
+        return getattr(getattr(self, "done", None), "device", None)
+
+    @property
+    def elapsed(self) -> float | None:
+        return getattr(getattr(self, "done", None), "elapsed", None)
+
+    def compose(self, connection: Connection, attachments: list[Attachment]) -> Message | None:
+        """None if it has arranged to advance again."""
+        raise NotImplementedError
+
+    def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        """Ends it, now or later."""
+        raise NotImplementedError
+
+    def follow(self, earlier: Task, needs_output: int) -> None:
+        if self.predecessors is None:
+            self.needed = set()
+        super().follow(earlier, needs_output)
+        if needs_output and isinstance(earlier, RemoteTask) and earlier.error is None:
+            self.needed.add(earlier.number)
+
+    def advance(self) -> None:
+        operands, connection = self.operands, self.dispatcher.connection
+        if operands and any(operand.is_late for operand in operands) and self.wait_for_predecessors():
+            return None
+        if connection is None:
+            return self.await_(self.dispatcher.connect())
+        if operands and self.prepared is False and self._must_wait_to_send(connection):
+            return self.await_(self.dispatcher.spawn(self._prepare_to_send(connection)))
+        attachments: list[Attachment] = []
+        for operand in operands or ():
+            operand.check_unchanged(self.label)
+        if (request := self.compose(connection, attachments)) is not None:
+            if attachments and (nbytes := sum(map(len, attachments))) > (limit := connection.hello.limits["max_body"]):
+                raise TooLargeError(f"{self.label} sends {nbytes:,} bytes, and the server's limit is {limit:,.0f}")
+            self.send(connection, request, attachments)
+        return None
+
+    def large_inputs(self) -> list[HostArray]:
+        return [each for each in self.operands or () if type(each) is HostArray and each.nbytes > INLINE]
+
+    def _must_wait_to_send(self, connection: Connection) -> bool:
+        arrays = self.large_inputs()
+        return bool(arrays) and (_is_backed_up(connection) or any(map(_is_slow_to_pack, arrays)))
+
+    async def _prepare_to_send(self, connection: Connection) -> None:
+        """One at a time, since a transport may copy all that it cannot send at once."""
+        executor = self.dispatcher
+        async with lock_for(connection):
+            if self.error is None:
+                await executor.poller.until(lambda: not _is_backed_up(connection), eager=False)
+            for operand in filter(_is_slow_to_pack, self.large_inputs()):
+                operand.packed = await executor.helpers.run(np.ascontiguousarray, with_padding(operand.source()))
+        self.prepared = True
+
+    def send(self, connection: Connection, request: Message, attachments: Sequence[Attachment]) -> None:
+        if self.predecessors and isinstance(request, Submit | Replay):  # One of them may have failed already.
+            unanswered = (each for each in self.predecessors if isinstance(each, RemoteTask) and not each.ended)
+            request.needs = tuple(each.sent[1] for each in unanswered if each.number in self.needed)
+        connection.ask(self, request, attachments)
+        self.sent, self.started = (connection, request.call), True
+        if not (attachments and connection.transport.get_write_buffer_size()):
+            return self._has_left()
+        if self.successors is not None:  # Otherwise the reply is soon enough.
+            self.dispatcher.spawn(self._wait_for_transport(connection))
+        return None
+
+    async def _wait_for_transport(self, connection: Connection) -> None:
+        """It shares the memory of the arrays until it has sent them."""
+        size = connection.transport.get_write_buffer_size
+        await self.dispatcher.poller.until(lambda: self.ended or not size(), eager=False)
+        if not self.ended and not any(each.was_changed and each.was_changed() for each in self.operands or ()):
+            self._has_left()
+            self.dispatcher.wake()
+
+    def _has_left(self) -> None:
+        for operand in self.operands or ():
+            if isinstance(operand, HostArray):
+                operand.end_read()
+        if self.is_followable():
+            self.chainable = True
+            if self.successors is not None:
+                self.dispatcher.task_graph.release(self)
+
+    def is_followable(self) -> bool:
+        return not self.operands or not any(operand.blocks_successors for operand in self.operands)
+
+    def await_(self, work: asyncio.Future[Any]) -> None:
+        def resume(_: object) -> None:
+            if self.wait_queue is work:
+                self.dispatcher.task_graph.resume(self)
+                self.dispatcher.blame(self, work)  # type: ignore[arg-type]
+            elif not work.cancelled():
+                work.exception()
+
+        self.wait_queue = work
+        work.add_done_callback(resume)
+
+    def give_up(self) -> None:
+        if self.started and not self.ended and (self.recipient is None or self.recipient.done()):
+            self.sent[0].send(Cancel(self.sent[1]))
+
+    def on_reply(self, reply: Any, attachments: Sequence[Attachment]) -> None:
+        if self.ended:
+            return None
+        task_graph, error = self.dispatcher.task_graph, None
+        if type(reply) is Failed:
+            error = Cancelled() if reply.type == "CancelledError" else rebuild(reply.type, reply.error)
+        elif type(reply) is Invalid:
+            error = Error(f"the server's reply is not valid: {reply.error}")
+        elif self.error is None:
+            try:
+                return self.conclude(reply, attachments)
+            except Exception as raised:
+                error = raised
+        if error is not None:
+            task_graph.fail(self, error)
+        # Those that were sent behind it must fail before their own replies come, unless none will.
+        while task_graph.pending_failures and not self.sent[0].is_closed:
+            task_graph.fail(*task_graph.pending_failures.popleft())
+        return task_graph.end(self, None)
+
+    def end_with(self, result: Any, written: Sequence[tuple[HostArray, NDArray[Any]]]) -> None:
+        for operand, _ in written:
+            operand.begin_write()
+        if any(values.nbytes > INLINE for _, values in written):
+            self.dispatcher.conclude(self, lambda: self.dispatcher.helpers.run(_write_back, written, result))
+        else:
+            self.dispatcher.task_graph.end(self, _write_back(written, result))
+
+
+def _is_backed_up(connection: Connection) -> bool:
+    return not connection.is_closed and connection.transport.get_write_buffer_size() > _MOST_UNSENT
+
+
+def _is_slow_to_pack(operand: HostArray) -> bool:
+    return operand.nbytes > 2 * INLINE and not operand.array.flags.c_contiguous
+
+
+def _write_back(written: Sequence[tuple[HostArray, NDArray[Any]]], result: Any) -> Any:
+    for operand, values in written:
+        if operand.tensor is not None and not same_bytes(values.view(operand.dtype), operand.source()):
+            raise_version(operand.tensor)
+        if operand.target is not None and operand.snapshot is None:
+            operand.check_before_write()
+            np.copyto(operand.target, values.view(operand.dtype))
+        else:
+            operand.end_read()
+            operand.contents()
+            operand.write_back(values.tobytes())
+    return result

@@ -1,0 +1,160 @@
+"""What a flow has sent, how it ended, and which data a failure has made wrong."""
+
+import asyncio
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from aiogpu.errors import ArgumentError, DependencyError
+from aiogpu.fairness import give_turn
+from aiogpu.flow.logical import Logical
+from aiogpu.flow.task import FlowTask
+from aiogpu.job import Job, peek
+from aiogpu.ordering import READ
+from aiogpu.tasks.failures import see
+
+
+class Entry(NamedTuple):
+    """One job. Its index in the journal is its place."""
+
+    tasks: list[FlowTask]
+    times: int  # that they ran; none for a copy to or from the host
+
+
+class _Taint(NamedTuple):
+    since: int  # the place from which the data is wrong
+    origin: int  # the place of the failure behind that
+
+
+class FailureTracker:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.running: dict[asyncio.Future[Any], int] = {}  # with their places
+        self.failures: dict[int, BaseException] = {}  # by place
+        self.error_flags: dict[Logical, str] = {}  # words that a task sets if it went wrong, and what that means
+        self.overwriters: set[FlowTask] = set()  # which leave nothing of what they write as it was
+        self._unreported: dict[int, asyncio.Future[Any] | None] = {}  # the jobs, by place
+        self._wrong: dict[Logical, _Taint] = {}
+        self._traced = 0  # `_wrong` accounts for the entries before this place
+        self._checked_up_to = 0  # and the alarms have been read for those before this one
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def record(self, tasks: list[FlowTask], times: int, job: asyncio.Future[Any]) -> None:
+        self.running[job] = place = len(self.entries)
+        for task in tasks:
+            task.job, task.place = job, place
+        self.entries.append(Entry(tasks, times))
+        if job.done():
+            self._ended(job)
+        else:
+            job.add_done_callback(self._ended)
+
+    def _ended(self, job: asyncio.Future[Any]) -> None:
+        place = self.running.pop(job)
+        tasks, times = self.entries[place]
+        if job.cancelled():
+            self._fail(place, DependencyError(f"{tasks[0]!r} was cancelled"), job)
+        elif (error := peek(job)) is not None:
+            self._fail(place, error, job)
+        elif not tasks[0].is_plain:  # Its arguments and its result may be large.
+            self.entries[place] = Entry([tasks[0].outline()], times)
+
+    def _fail(self, place: int, error: BaseException, job: asyncio.Future[Any] | None = None) -> None:
+        if place not in self.failures:
+            self._traced = min(self._traced, place) if self.failures else place
+            self.failures[place] = error
+            self._unreported[place] = job
+
+    async def settle(self, since: int = 0) -> None:
+        """Waits for the jobs so far, from that place on."""
+        for job, place in reversed(self.running.copy().items()):  # The last one usually ends last.
+            if place >= since and job in self.running:
+                await asyncio.wait([job])
+        await give_turn()
+        await self.check_error_flags()
+
+    def cancel(self, since: int) -> None:
+        for job, place in self.running.copy().items():
+            if place >= since and isinstance(job, Job):
+                job.cancel()
+
+    async def check_error_flags(self) -> None:
+        """A word does not say which of its users set it, so all those since it was last read have failed."""
+        error_flags, places = dict(self.error_flags), range(self._checked_up_to, len(self.entries))
+        if not error_flags or not places:
+            return
+        words = await asyncio.gather(*map(_read, error_flags), return_exceptions=True)
+        self._checked_up_to = max(self._checked_up_to, places.stop)
+        for (word, meaning), value in zip(error_flags.items(), words, strict=True):
+            if isinstance(value, np.ndarray) and value.any():
+                word._scope.retire(word)
+                for place in places:
+                    if any(data is word for task in self.entries[place].tasks for data, _ in task.accesses):
+                        self._fail(place, ArgumentError(meaning))
+
+    def report(self, since: int = 0) -> BaseException | None:
+        """The first cause among the failures from that place on. Each is reported once."""
+        places = {place for place in self._unreported if place >= since}
+        for job in map(self._unreported.pop, places):
+            if isinstance(job, Job):
+                see(job._task, with_dependents=True)
+        first = min(places, key=lambda place: (isinstance(self.failures[place], DependencyError), place), default=None)
+        return None if first is None else self.failures[first]
+
+    def has_failure_among(self, tasks: Container[FlowTask]) -> bool:
+        return any(self.entries[place].tasks[0] in tasks for place in self.failures)
+
+    def taint_of(self, needed: Iterable[Logical], before: int | None = None) -> BaseException | None:
+        """The first failure that had made any of this data wrong by that place, or by now."""
+        if not self.failures:
+            return None
+        self._trace()
+        origin = self._origin(needed, len(self.entries) if before is None else before - 1)
+        return None if origin is None else self.failures[origin]
+
+    def tainted(self) -> set[Logical]:
+        """The data that a failed task touched, and all that was computed from what such a task should have written."""
+        if not self.failures:
+            return set()
+        self._trace()
+        failed = (task for place in self.failures for task in self.entries[place].tasks)
+        return {*self._wrong, *(data for task in failed for data, _ in task.accesses)}
+
+    def _origin(self, needed: Iterable[Logical], place: int) -> int | None:
+        taints = filter(None, map(self._wrong.get, needed))
+        return min((taint.origin for taint in taints if taint.since <= place), default=None)
+
+    def _trace(self) -> None:
+        for place in range(self._traced, len(self.entries)):
+            self._spread(place)
+            while self.entries[place].times > 1:  # In a loop, it can spread backwards.
+                before = set(self._wrong)
+                self._spread(place)
+                if self._wrong.keys() <= before:
+                    break
+        self._traced = len(self.entries)
+
+    def _spread(self, place: int) -> None:
+        for task in self.entries[place].tasks:
+            origin = self._origin(inputs_of([task]), place)
+            if origin is not None or place in self.failures:
+                taint = _Taint(place, place if origin is None else origin)
+                for data in (data for data, mode in task.accesses if mode != READ):
+                    self._wrong[data] = min(taint, self._wrong.get(data, taint))
+            elif task in self.overwriters:
+                for data, _ in task.accesses:
+                    self._wrong.pop(data, None)
+
+
+async def _read(word: Logical) -> object:
+    try:
+        return await word._value.get()
+    except DependencyError:  # Its last user has failed, but an earlier one may have set it.
+        return await word._value.get()
+
+
+def inputs_of(tasks: list[FlowTask]) -> Iterable[Logical]:
+    return (data for task in tasks for data, mode in task.accesses if mode & READ)

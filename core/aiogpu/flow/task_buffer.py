@@ -1,0 +1,138 @@
+"""The one sequence of tasks that a flow shares with the flows inside it, and when they leave."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Iterator
+from typing import Any
+
+from aiogpu.errors import ArgumentError
+from aiogpu.flow.failure_tracker import FailureTracker
+from aiogpu.flow.logical import Logical
+from aiogpu.flow.runner import Runner
+from aiogpu.flow.sender import LONGEST_CHAIN, Sender
+from aiogpu.flow.task import FlowTask
+from aiogpu.kernels.kernel import Kernel
+
+Known = tuple[dict[str, Any], list[tuple[Logical, int]]]  # a plain task's options and accesses
+
+
+class TaskBuffer:
+    def __init__(self, scheduler: Runner, *, deferred: bool) -> None:
+        self.scheduler = scheduler
+        self.deferred = deferred
+        self.failure_tracker = FailureTracker()
+        self.sender = Sender(scheduler, self.failure_tracker)
+        self.pending: list[FlowTask] = []
+        self.expected: list[FlowTask] = []  # the last epoch, in case it comes again
+        self.known: dict[tuple[Any, ...], Known] = {}  # by work and data
+        self.is_holding = deferred  # whether tasks stay pending until a flush
+        self.is_recording = False  # the body of a `repeat`
+        self._is_flush_due = False
+        self.sharded: set[Logical] = set()
+        self.first_written: list[Logical] = []  # scratch, by the tasks that are being recorded
+        self._may_come_again = True  # whether the checks that the pending tasks passed still hold
+
+    def add(self, task: FlowTask) -> None:
+        """In an eager flow, plain tasks wait for the end of this turn of the loop, so that chains can be found."""
+        pending = self.pending
+        pending.append(task)
+        if self.is_holding:
+            return
+        if not task.is_plain or len(pending) >= LONGEST_CHAIN:
+            self.flush()
+        elif not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self._flush_if_eager)
+
+    def add_at_once(self, task: FlowTask) -> None:
+        """For a task that takes something that the caller can reach, and could change in the meantime."""
+        if self.is_recording:
+            self.pending.append(task)
+        else:
+            self.flush()
+            self.sender.send([task])
+            self.sender.drain_now()
+
+    def defer(self, kernel: Kernel) -> None:
+        """Before a task of it is added. Other jobs can reach its variables, so none of those may overtake the task."""
+        self.sender.variables.defer(kernel, self._send_all)
+
+    def _send_all(self) -> None:
+        if not self.is_recording and not self.sender.is_sending:
+            self.flush()
+            self.expect_nothing()
+            self.sender.drain_now()
+
+    def flush_scheduler(self) -> None:
+        """For long work, which the device should start while the caller goes on submitting."""
+        if not self.is_holding:
+            self.flush()
+            if self.sender.local is not None:
+                self.sender.local._flush()
+
+    def expect_nothing(self) -> None:
+        """Some data has changed state, so tasks that come again must be checked again."""
+        self.expected, self._may_come_again = [], not self.pending
+        self.known.clear()
+
+    def _flush_if_eager(self) -> None:
+        self._is_flush_due = False
+        if not self.is_holding:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.is_recording:
+            raise ArgumentError("the body of a repeat is only recorded, so nothing in it can be awaited or flushed")
+        if not self.pending:
+            return
+        tasks, self.pending = self.pending, []
+        if self.deferred:
+            self.expected, self._may_come_again = tasks if self._may_come_again else [], True
+            self.sender.send_epoch(tasks)
+        else:
+            self.sender.send(tasks)
+
+    async def drain(self) -> None:
+        """Every task so far gets its job."""
+        self.flush()
+        await self.sender.drain()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[FlowTask]]:
+        """The tasks of the block go into a list, and nowhere else."""
+        before = self.pending, self.is_holding, self.is_recording
+        self.pending, self.is_holding, self.is_recording = [], True, True
+        try:
+            yield self.pending
+        finally:
+            self.pending, self.is_holding, self.is_recording = before
+            self.expect_nothing()
+
+    def transfer(self, name: str, data: Logical, mode: int, work: Awaitable[Any]) -> asyncio.Future[Any]:
+        """Keeps account of a `get` or a `set` that has its place among the jobs."""
+        self.account_for(name, [(data, mode)], job := asyncio.ensure_future(work))
+        return job
+
+    def account_for(self, name: str, accesses: list[tuple[Logical, int]], job: asyncio.Future[Any]) -> None:
+        """Something that is no task, but whose failure spoils data as a task's would."""
+        self.failure_tracker.record([FlowTask(self, None, [], {"name": name}, accesses, False)], 0, job)
+
+    async def hand_over(self, stream: Any) -> None:
+        """Where it can, it has the stream wait for the jobs in place of the caller."""
+        local, failure_tracker = self.sender.local, self.failure_tracker
+        if self.sender.gate is not None:
+            await self.sender.gate
+        if local is None or failure_tracker.error_flags or not await local._hand_over(failure_tracker.running, stream):
+            await failure_tracker.settle()
+        await asyncio.sleep(0)  # A job that has just failed has yet to call back.
+
+    def close(self) -> None:
+        """The tasks are kept for `dot`, but not their arguments."""
+        self.pending, self.expected = [], []
+        self.sender.variables.stop_deferring(self._send_all)
+        self.sender.close()
+        self.failure_tracker.error_flags.clear()
+        nothing: list[Any] = []
+        for tasks, _ in self.failure_tracker.entries:
+            for task in tasks:
+                task.values, task.call = nothing, None

@@ -1,0 +1,302 @@
+"""A graph's steps, checked against their kernels on one device, and ready for addresses."""
+
+import asyncio
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiogpu.arguments import Access, Layout, check_dtype
+from aiogpu.errors import ArgumentError, CompileError
+from aiogpu.functions import identity
+from aiogpu.graphs.graph import Graph, Port, Step
+from aiogpu.kernels.kernel import Kernel
+from aiogpu.kernels.module_cache import LoadedKernel, LoadedProgram
+from aiogpu.kernels.signature import Parameter
+from aiogpu.kernels.values import show
+from aiogpu.memory.array_interop import GpuArray, adopt
+from aiogpu.memory.data import Data
+from aiogpu.memory.pages import Pages
+from aiogpu.memory.staging import ALIGNMENT
+from aiogpu.ordering import READ, READ_WRITE, WRITE, History
+from aiogpu.streams.flags import Mapped
+from aiogpu.workers import all_of
+
+if TYPE_CHECKING:
+    from aiogpu.dispatcher import Dispatcher
+    from aiogpu.streams.device import Device
+    from aiogpu.tasks.instances import Instance
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """An array that steps use. Each replay or resident gives it an address."""
+
+    source: Port | Data | GpuArray | NDArray[Any]
+    pages: Pages | None = None  # if it is a flag or a pinned array, which steps use where it is
+    mode: int = READ  # over all steps; until they are compiled, a guess
+    flag: Mapped | None = None
+    is_signalled: bool = False  # whether it is a flag that a step may write, which its `mode` does not show
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.source.shape) * self.source.dtype.itemsize
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.source.shape, self.source.dtype, self.nbytes)
+
+    @property
+    def address(self) -> int:
+        """Of one that has `pages`."""
+        assert isinstance(self.source, np.ndarray)
+        return int(self.source.ctypes.data)
+
+    @property
+    def subject(self) -> object:
+        """What steps conflict over. Views of one pinned array may overlap."""
+        return id(self.source.base) if self.pages is not None and isinstance(self.source, np.ndarray) else self
+
+    @property
+    def initial(self) -> NDArray[Any] | None:
+        return self.source if isinstance(self.source, np.ndarray) else getattr(self.source, "init", None)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.pages is None and not isinstance(self.source, Port)
+
+    def is_port(self, *kinds: str) -> bool:
+        return isinstance(self.source, Port) and self.source.kind in kinds
+
+
+Addresses = Callable[[Slot], int]
+
+
+@dataclasses.dataclass(eq=False)
+class Operation:
+    """A kernel, a function, or with no `step`, a copy to its first value from its second."""
+
+    step: Step | None
+    values: list[Any]  # slots, and what is passed as it is
+    modes: list[int | None]  # None until it is known, where the author has not said
+    loaded_kernel: LoadedKernel | None = None
+    wrapper: LoadedProgram | None = None  # that reads the scalars which ports feed
+    instance: "Instance | None" = None  # that has the state of its `Function`
+    ended = False
+    follows: set["Operation"] = dataclasses.field(default_factory=set)
+
+    @property
+    def label(self) -> str:
+        return "a copy" if self.step is None else self.step.name
+
+    @property
+    def kernel(self) -> Kernel:
+        assert self.step is not None and isinstance(self.step.work, Kernel)
+        return self.step.work
+
+    @property
+    def parameters(self) -> Sequence[Parameter]:
+        return () if self.loaded_kernel is None else self.loaded_kernel.signature.parameters
+
+    @property
+    def is_fed(self) -> bool:
+        return any(not each.is_pointer and type(self.values[each.position]) is Slot for each in self.parameters)
+
+    def accesses(self) -> Iterator[tuple[Slot, int]]:
+        return (
+            (value, mode or READ) for value, mode in zip(self.values, self.modes, strict=True) if type(value) is Slot
+        )
+
+    def follow(self, earlier: "Operation", needs_output: int) -> None:
+        self.follows.add(earlier)
+
+
+def is_function(operation: Operation) -> bool:
+    return operation.step is not None and operation.loaded_kernel is None
+
+
+def loaded_kernel_of(operation: Operation) -> LoadedKernel:
+    assert operation.loaded_kernel is not None
+    return operation.loaded_kernel
+
+
+def order(operations: Iterable[Operation]) -> None:
+    """Tells each what it follows."""
+    histories: dict[object, History] = {}
+    for operation in operations:
+        operation.follows.clear()
+        accesses = [(slot.subject, mode) for slot, mode in operation.accesses()]
+        if operation.loaded_kernel is not None and operation.loaded_kernel.loaded.program.traits.has_mutable_globals:
+            accesses.append((operation.kernel.module_key, WRITE))
+        if operation.step is not None and operation.step.request is None:  # Calls of one function may share state.
+            accesses.append((id(identity(operation.step.work)), WRITE))
+        for subject, mode in accesses:
+            histories.setdefault(subject, History()).record(operation, mode)
+
+
+class CompiledGraph:
+    """Graphs that run together share the ports that have the same name."""
+
+    def __init__(self, dispatcher: "Dispatcher", *graphs: Graph) -> None:
+        self._dispatcher = dispatcher
+        self.ports: dict[str, Slot] = {}
+        self._others: dict[int, Slot] = {}
+        self._known: set[Port] = set()
+        for graph in graphs:
+            if not isinstance(graph, Graph):
+                raise ArgumentError(f"expected a Graph, got {show(graph)}")
+            for port in graph.ports.values():
+                self._declare(port)
+        self._holds = [graph.copy() for graph in graphs]  # and with them, `Data` that the caller may free
+        self.programs = [[each for step in graph.steps for each in self._operations(step)] for graph in graphs]
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [*self.ports.values(), *self._others.values()]
+
+    def ports_of(self, kind: str) -> dict[str, Slot]:
+        return {name: slot for name, slot in self.ports.items() if slot.is_port(kind)}
+
+    async def compile(self, device: "Device") -> None:
+        operations = [operation for program in self.programs for operation in program]
+        kernels = {each.kernel.key: each.kernel for each in operations if each.step and each.step.request}
+        await device.open()
+        await all_of([device.module_cache.load(kernel) for kernel in kernels.values()])
+        for slot in self.slots:
+            if slot.pages is not None:
+                await self._dispatcher.pinned.pin(slot.pages, device)
+        for number, operation in enumerate(operations):
+            with blaming(operation):
+                await self._check(operation, device)
+            if number % 64 == 63:
+                await asyncio.sleep(0)
+        for slot in self.slots:  # With no await, since a replay may be submitted at any time.
+            slot.mode = READ
+        for operation in operations:
+            for slot, mode in operation.accesses():
+                slot.mode |= mode
+
+    def _declare(self, port: Port) -> None:
+        known = self.ports.setdefault(port.name, Slot(port)).source
+        assert isinstance(known, Port)
+        if port.name.startswith("#") and known is not port:  # Buffers with no name are never the same.
+            self._others[id(port)] = Slot(port)
+        elif (known.kind, known.shape, known.dtype) != (port.kind, port.shape, port.dtype):
+            raise ArgumentError(f"the handler's {port!r} differs from the workload's {known!r}")
+        elif port.init is not None:
+            if known.init is not None and known is not port and known.init.tobytes() != port.init.tobytes():
+                raise ArgumentError(f"the handler and the workload give {port!r} different values of init")
+            self.ports[port.name].source = port
+        self._known.add(port)
+
+    def _operations(self, step: Step) -> Iterator[Operation]:
+        """The step's own comes last."""
+        operation = Operation(step, [], [])
+        for position, argument in enumerate(step.arguments):
+            argument, mode = argument if type(argument) is Access else (argument, None)
+            with blaming(operation):
+                slot = self._slot(argument)
+            if slot is not None:
+                may_write = step.work.may_write(position) if isinstance(step.work, Kernel) else False
+                slot.mode |= mode or (READ_WRITE if may_write else READ)
+                # CuPy has no read-only arrays, so a function gets a fresh copy, unless it has promised only to read.
+                if step.request is None and mode is None and slot.is_constant and slot.nbytes:
+                    copy = Slot(Port("buffer", "a copy", *slot.layout))
+                    yield Operation(None, [copy, slot], [WRITE, READ])
+                    self._others[id(copy)], slot, mode = copy, copy, READ
+            operation.values.append(slot or argument)
+            operation.modes.append(mode)
+        yield operation
+
+    def _slot(self, argument: Any) -> Slot | None:
+        if id(argument) in self._others:
+            return self._others[id(argument)]
+        if isinstance(argument, Port) and argument.kind != "signal":
+            if argument not in self._known:
+                raise ArgumentError(f"{argument!r} is a port of another graph")
+            return self.ports[argument.name]
+        flag = argument if isinstance(argument, Mapped) else None
+        source = argument if flag is None else flag._array
+        if isinstance(source, Data):
+            source._check_owner(self._dispatcher)
+        elif not isinstance(source, Port | np.ndarray) and (source := adopt(source)) is None:
+            return None
+        check_dtype(source.dtype)
+        pages = self._dispatcher.pinned.pages_of(source) if isinstance(source, np.ndarray) else None
+        if pages is None and isinstance(source, np.ndarray) and Pages.under(source) is not None:
+            what = "a pinned array" if flag is None else repr(flag)
+            raise ArgumentError(f"{what} belongs to another scheduler, or to this one before it was closed")
+        if pages is not None and isinstance(source, np.ndarray) and not source.flags.c_contiguous:
+            raise ArgumentError("a pinned array in a graph must be contiguous")
+        return self._others.setdefault(id(argument), Slot(source, pages, flag=flag))
+
+    async def _check(self, operation: Operation, device: "Device") -> None:
+        if operation.step is not None and operation.step.request is not None:
+            loaded = device.module_cache.find(operation.kernel) or await device.module_cache.load(operation.kernel)
+            operation.loaded_kernel = loaded.loaded_kernel(operation.step.request, device)
+            operation.loaded_kernel.signature.check_count(len(operation.values))
+        for parameter in operation.parameters:
+            operation.values[parameter.position] = self._fit(parameter, operation.values[parameter.position])
+            operation.modes[parameter.position] = operation.modes[parameter.position] or parameter.mode
+        for position, value in enumerate(operation.values):
+            if type(value) is Slot:
+                is_port = isinstance(value.source, Port)
+                mode = operation.modes[position] = operation.modes[position] or (READ_WRITE if is_port else READ)
+                if value.flag is not None or value.is_port("signal"):  # As among jobs, these order nothing.
+                    value.is_signalled |= mode != READ
+                    operation.modes[position] = READ
+                elif mode != READ and value.is_constant and not isinstance(value.source, Data):
+                    raise written_constant(position)
+
+    def _fit(self, parameter: Parameter, value: Any) -> Any:
+        if parameter.is_pointer and isinstance(value, list | tuple):
+            array = parameter.to_array(value)
+            return self._others.setdefault(id(array), Slot(array))
+        if type(value) is not Slot:
+            return parameter.convert(value)
+        source = value.source
+        if not parameter.is_pointer and isinstance(source, np.ndarray) and value.pages is None:
+            return parameter.convert(source)
+        if parameter.is_pointer or source.shape != ():
+            parameter.check_array(source.dtype, value.nbytes)
+        else:
+            parameter.check_feed(source.dtype)
+        return value
+
+
+def written_constant(position: int) -> ArgumentError:
+    return ArgumentError(
+        f"it may write argument {position}, which is a constant; make the pointer const, wrap the array in read(), "
+        "or use a buffer of the graph"
+    )
+
+
+@contextlib.contextmanager
+def blaming(operation: Operation) -> Iterator[None]:
+    try:
+        yield
+    except (ArgumentError, CompileError) as error:
+        raise type(error)(f"step {operation.label}: {error}") from error.__cause__
+
+
+def lay_out(slots: Iterable[Slot]) -> tuple[dict[Slot, int], int]:
+    """Offsets in one allocation, and its size."""
+    offsets, size = {}, 0
+    for slot in slots:
+        offsets[slot] = size
+        size += slot.nbytes + -slot.nbytes % ALIGNMENT
+    return offsets, max(size, ALIGNMENT)
+
+
+def initial_image(offsets: dict[Slot, int], size: int) -> NDArray[Any] | None:
+    """What such an allocation starts as, unless that is all zeros. It blocks for large ones."""
+    image = None
+    for slot, offset in offsets.items():
+        if (initial := slot.initial) is not None:
+            image = np.zeros(size, np.uint8) if image is None else image
+            np.ndarray(initial.shape, initial.dtype, image, offset)[...] = initial
+    return image

@@ -1,0 +1,228 @@
+"""A resident's stay on a device: its launches, its lease and its end. Any thread may call this.
+
+A module load or a free waits for every kernel in the process, so each launch leaves when its lease is over.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter as clock
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from aiogpu.backends.interface import Queue
+from aiogpu.errors import ClosedError, DeviceFaultError, Error
+from aiogpu.graphs.signals import BEGUN, COPIED, DEVICE_READY, DONE, HOST_READY, LEASE, LEAVE, LEFT, TEAR_DOWN
+from aiogpu.workers import notify
+
+if TYPE_CHECKING:
+    from aiogpu.streams.device import Device
+
+DEFAULT_LEASE = 0.01
+_FOR_EVER = 2**63
+_SHORTEST_SLEEP = 0.0005
+
+
+class PersistentLaunch:
+    def __init__(
+        self,
+        device: "Device",
+        queue: Queue,
+        words: NDArray[Any],
+        lease: float | None,
+        start: Callable[[Queue], None],
+        keeps: object,
+    ) -> None:
+        self.device = device
+        self.words = words.data
+        self.address: int = words.ctypes.data
+        self.launches = self.sent = 0  # asked for, and made
+        self.error: Exception = ClosedError("the resident has been torn down")
+        self._queue = queue
+        self._start = start
+        self._keeps: list[object] = [keeps]
+        self._lease = _FOR_EVER if lease is None else min(int(lease * 1e9), _FOR_EVER)
+        self._launches_ahead = int(lease is None)  # that are kept in the stream even when it is idle
+        self._copies = 0
+        self.is_paused = self._is_broken = self._is_closed = False
+        self._lock = threading.RLock()
+        self._ended = threading.Event()
+        self._lease_thread: threading.Thread | None = None
+        self.words[LEASE] = self._lease
+        device.persistent_launches.add(self)
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether nothing of it is on the device or on its way there."""
+        return self._is_broken or (self.words[LEFT] >= self.launches and self.words[COPIED] >= self._copies)
+
+    @property
+    def is_off_device(self) -> bool:
+        """Whether no launch is running. One may be waiting for room on the device."""
+        return self.words[BEGUN] <= self.words[LEFT]
+
+    def watch_iteration(self) -> Callable[[], bool]:
+        """A condition that holds once the iteration that is running now, if there is one, has ended."""
+        words = self.words
+        awaited = min(words[HOST_READY] + words[DEVICE_READY], words[DONE] + 1)
+        return lambda: words[DONE] >= awaited or self.is_off_device or self._is_broken
+
+    def pause(self, error: Exception) -> None:
+        """It leaves after the iteration that is under way, and is never launched again. Its memory stays."""
+        with self._lock:
+            self.words[LEAVE] = self.launches
+            if not self.words[TEAR_DOWN]:
+                self.is_paused, self.error = True, error
+
+    def start(self, *, stays: bool) -> None:
+        """The first launch can block."""
+        with self._lock:
+            if self.words[TEAR_DOWN]:  # The loop may have closed its queue already.
+                return
+            self.launches = 1
+        self._launch_now(1)
+        if stays:
+            self.keep_running()
+        elif self._lease > DEFAULT_LEASE * 1e9:
+            self._start_lease_thread()
+
+    def keep_running(self) -> None:
+        """From now on its lease is always renewed. The next launch waits in the stream, so that there is no gap."""
+        self._launches_ahead = 2
+        self._start_lease_thread()
+        self.launch(up_to=2)
+
+    def launch(self, up_to: int = 1) -> None:
+        """Unless that many launches have yet to leave."""
+        with self._lock:
+            while self.launches - self.words[LEFT] < up_to and not self.words[TEAR_DOWN] and not self.is_paused:
+                self.launches += 1
+                self.device.call(self._launch_now, self.launches)
+
+    def _launch_now(self, number: int) -> None:
+        with self._attempt():
+            self._start(self._queue)
+            self._queue.signal(self.address + 8 * LEFT, number)
+        self.sent = number
+
+    async def copy(self, copies: Sequence[tuple[int, int, int]], keep: object) -> None:
+        """Between two iterations: the resident leaves, and its next launch stands behind the copies."""
+        with self._lock:
+            if self._is_closed or self._ended.is_set():
+                raise self.fresh_error()
+            self._keeps[1:] = [*self._keeps[1:], keep] if self.words[COPIED] < self._copies else [keep]
+            self.words[LEAVE] = self.launches
+            self._copies = fence_value = self._copies + 1
+            self.device.call(self._copy_now, copies, fence_value)
+        await self._until(lambda: self.words[COPIED] >= fence_value or self._is_broken)
+        if self._is_broken:
+            raise self.fresh_error()
+        if self.words[COPIED] == self._copies:
+            del self._keeps[1:]
+        self.launch(up_to=self._launches_ahead)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            overdue = clock() + 2 * DEFAULT_LEASE
+            await self.device.dispatcher.poller.until(lambda at=overdue: condition() or clock() > at)  # type: ignore[misc]
+            self.device.gpu.stalls += not condition()
+
+    def _copy_now(self, copies: Sequence[tuple[int, int, int]], fence_value: int) -> None:
+        with self._attempt():
+            for copy in copies:
+                self._queue.copy(*copy)
+            self._queue.signal(self.address + 8 * COPIED, fence_value)
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self._is_broken = True
+            self.end(error)
+            if isinstance(error, DeviceFaultError):
+                self.device.fault = error
+                self.device.dispatcher.wake_from_thread()
+
+    def look_for_fault(self) -> None:
+        """For an iteration that is overdue. Its caller may be polling without the loop."""
+        self.device.gpu.stalls += 1
+        self.device.ask_for_fault()
+        if self.device.fault is not None:
+            self._is_broken = True
+            self.end(self.device.fault)
+            self.device.dispatcher.wake_from_thread()
+
+    def _start_lease_thread(self) -> None:
+        with self._lock:
+            if self._lease_thread is None:
+                self._lease_thread = threading.Thread(target=self._watch_lease, name="aiogpu resident", daemon=True)
+                self._lease_thread.start()
+
+    def _watch_lease(self) -> None:
+        """Streams share a few hardware queues, so work that is overdue may be standing behind this resident."""
+        short, gpu = min(self._lease, int(DEFAULT_LEASE * 1e9)), self.device.gpu
+        stalls = gpu.stalls
+        while not self._ended.wait(max(short / 3e9, _SHORTEST_SLEEP)) and not self.words[TEAR_DOWN]:
+            self.words[LEASE] = short if gpu.needs_gaps() else self._lease
+            if stalls != gpu.stalls and self._lease > short:
+                with self._lock:
+                    stalls, self.words[LEAVE] = gpu.stalls, self.launches
+            self.launch(up_to=self._launches_ahead)
+
+    def fresh_error(self) -> Exception:
+        return type(self.error)(*self.error.args)
+
+    def end(self, error: Exception | None = None) -> None:
+        """An iteration that has been raised still runs."""
+        if isinstance(error, DeviceFaultError):
+            self.error, self._is_broken = error, True
+        elif error is not None and not self.words[TEAR_DOWN] and not self.is_paused:
+            self.error = error
+        self.words[TEAR_DOWN] = 1
+        self._ended.set()
+
+    def end_after(self, seconds: float, remaining: float | None = None) -> None:
+        """By a thread, since the caller may be keeping the loop busy."""
+
+        def expire() -> None:
+            if not self._ended.wait(min(seconds if remaining is None else remaining, threading.TIMEOUT_MAX)):
+                self.end(ClosedError(f"the resident has reached its lifetime of {seconds:g} s"))
+                self.abandon()
+
+        threading.Thread(target=expire, name="aiogpu lifetime", daemon=True).start()
+
+    def abandon(self) -> None:
+        """Ends it, and has the loop clean up."""
+        self.end()
+        notify(self.device.dispatcher.loop, self._stop_later)
+
+    def _stop_later(self) -> None:
+        if self.device.dispatcher.error is None and not self._is_closed:
+            self.device.dispatcher.spawn(self.stop())
+
+    async def stop(self) -> None:
+        self.end()
+        with self._lock:  # A launch that another thread has begun is counted.
+            pass
+        with contextlib.suppress(Error):  # A scheduler that has stopped cleans up by itself.
+            await self._until(lambda: self.is_gone)
+            if not self._is_broken:
+                self._release()
+
+    def close(self) -> None:
+        """Blocks."""
+        self.end()
+        with self._lock:
+            if not self._is_closed:
+                self._queue.synchronize()
+                self._release()
+
+    def _release(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._queue.close()
+            self._keeps = []
+            self._start = lambda _: None
+            self.device.persistent_launches.discard(self)

@@ -1,0 +1,34 @@
+"""A stream's mapped memory for small arrays and for the rows of a batch."""
+
+from typing import Final
+
+SMALL: Final = 256 << 10  # the largest array that is copied at `submit`
+JOB_STAGING: Final = 2 << 20  # the most that one job may take
+STAGING_SIZE: Final = 6 << 20
+ALIGNMENT: Final = 256
+ZEROS: Final = memoryview(bytes(JOB_STAGING))
+
+
+class StagingBuffer:
+    """Handed out from front to back, and reset when the stream is idle. `mirror` is device memory of the same size."""
+
+    __slots__ = ("address", "has_room", "mirror", "used", "view")
+
+    def __init__(self, view: memoryview, address: int, mirror: int) -> None:
+        self.view = view
+        self.address = address
+        self.mirror = mirror
+        self.reset()
+
+    def reset(self) -> None:
+        self.used = 0
+        self.has_room = True  # for one more job, and the rows of its batch
+
+    def put(self, contents: bytes | memoryview) -> int:
+        """Returns the offset at which they now are."""
+        start = self.used
+        stop = start + len(contents)
+        self.view[start:stop] = contents
+        self.used = stop + -stop % ALIGNMENT
+        self.has_room = stop < STAGING_SIZE - 2 * JOB_STAGING
+        return start

@@ -1,0 +1,71 @@
+"""What must go into a stream around a launch or a function, when its arguments are not simply there."""
+
+from typing import Any
+
+from aiogpu.memory.data import Data
+from aiogpu.memory.operands import Result
+from aiogpu.memory.pool import Block
+from aiogpu.ordering import READ
+from aiogpu.streams.stream import Stream
+from aiogpu.streams.submission import Cost, Submission
+from aiogpu.tasks.device_task import DeviceTask
+
+
+class LaunchPrologue:
+    __slots__ = ("blanks", "device", "keeps", "stream", "waits")
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.device = stream.device
+        self.waits: list[Submission] = []
+        self.keeps: list[Any] = []
+        self.blanks: list[tuple[Block, int]] = []  # to be zeroed, with their sizes
+
+    def accept(self, call: DeviceTask) -> bool:
+        """False if its data is not here after all, or has yet to be checked, in which case it will advance again."""
+        if not call.fetch(self.device) or (call.operands and not call.checks_written_arrays()):
+            return False
+        if call.predecessors is not None:
+            self.waits += call.predecessors_in_flight()
+        if call.prepared:
+            self.device.memory.end_admission(call)
+            self.blanks += [
+                (each.block, each.nbytes) for each in call.operands or () if type(each) is Result and each.block
+            ]
+        return True
+
+    def block_of(self, data: Data, mode: int) -> Block:
+        return data._use(self.device, mode != READ, self.waits, self.keeps)
+
+    def resolve(self, call: DeviceTask, base: int) -> list[Any]:
+        """Its arguments, with an address for each `Data` and operand. `base` is where the device sees scratch."""
+        values = call.place_operands(self.stream, base)
+        for position, argument in enumerate(values):
+            if type(argument) is Data:
+                values[position] = self.block_of(argument, call.modes[position]).address
+        return values
+
+    def begin(self, cost: Cost | None, expected: float, short: bool) -> Submission:
+        """A flight that waits once for each other stream that it must."""
+        stream = self.stream
+        latest: dict[Stream, Submission] = {}
+        for submission in self.waits:
+            if (
+                submission.stream is not stream
+                and submission.fence_value >= latest.get(submission.stream, submission).fence_value
+            ):
+                latest[submission.stream] = submission
+        if latest:
+            ahead = max(other.time_until(submission) for other, submission in latest.items())
+            if ahead > self.device.horizon:  # The wait would pass for the kernel's own time.
+                cost, expected, short = None, expected + ahead, False
+        lazy_markers = [other.lazy_marker(submission) for other, submission in latest.items()]
+        submission = stream.begin(cost, expected, short)
+        for lazy_marker in lazy_markers:
+            stream.send(submission, lazy_marker.hold, stream.queue)
+        for block, nbytes in self.blanks:
+            stream.send(submission, stream.queue.zero, block.address, nbytes)
+            self.keeps.append(block)
+        if self.keeps:
+            submission.keeps = (submission.keeps, self.keeps)
+        return submission

@@ -1,0 +1,60 @@
+"""What a worker tells of itself. It keeps a trace only while someone is asking for one."""
+
+import asyncio
+import contextlib
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from aiogpu.protocol.messages import Done, Stats
+from aiogpu.tracing import Trace
+
+if TYPE_CHECKING:
+    from aiogpu_service.worker.worker import Worker
+
+_MOST_SPANS = 100_000
+
+
+class StatsReporter:
+    def __init__(self, worker: "Worker") -> None:
+        self._worker = worker
+        self._trace: Trace | None = None
+        self._recording = contextlib.ExitStack()
+        self._end: asyncio.TimerHandle | None = None
+        self._until = 0.0
+
+    def answer(self, request: Stats, _: object) -> None:
+        scheduler = self._worker.scheduler
+        report = scheduler.stats()
+        if request.in_full:
+            for entry, device in zip(report["devices"], scheduler.devices, strict=True):
+                entry |= {"index": device.index, "node": self._worker.node}
+                entry["streams"] = [
+                    {"name": each.name, "state": each.state, "queued": len(each.submissions), "busy_time": each.elapsed}
+                    for each in (*device.compute_streams, *device.transfer_streams, device.small_copy_stream)
+                ]
+            report["workers"] = [{"device": 0, "launches": report["launches"]}]  # A front joins those of several.
+            report |= {"residents": self._worker.graphs.residents(), "spans": self._spans(request.past, request.most)}
+        if request.watch:
+            self._watch(request.watch)
+        self._worker.reply_sink.send(Done(request.call, result=report))
+
+    def _spans(self, seconds: float, most: int) -> list[Any]:
+        """The latest, oldest first, with times that count from `seconds` ago."""
+        if self._trace is None:
+            return []
+        since = self._trace.age - seconds
+        recent = itertools.takewhile(lambda span: span.start + span.duration > since, reversed(self._trace.spans))
+        return [(*span[:2], span.start - since, *span[3:]) for span in itertools.islice(recent, most)][::-1]
+
+    def _watch(self, seconds: float) -> None:
+        dispatcher = self._worker.dispatcher
+        if self._trace is None:
+            self._trace = self._recording.enter_context(Trace(dispatcher, None, _MOST_SPANS))
+        if self._end is not None:
+            self._end.cancel()
+        self._until = max(self._until, dispatcher.loop.time() + seconds)
+        self._end = dispatcher.loop.call_at(self._until, self._stop)
+
+    def _stop(self) -> None:
+        self._recording.close()
+        self._trace = None

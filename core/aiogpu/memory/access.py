@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 
 class DataAccess(InternalTask):
-    """If one copy is all that it takes, and a stream is free, it spares its coroutine and the turns that go with it.
+    """The task of one `Data.get` or `Data.set`.
 
-    Its argument is the data. Its operand, if it has one, is the caller's array.
+    If one copy does the work and a stream is free, the task sends that copy directly, which saves its coroutine and
+    several turns of the loop. Its argument is the data. Its operand, if it has one, is the caller's array.
     """
 
     __slots__ = ("_result",)

@@ -1,4 +1,4 @@
-"""Where a scheduler gets its device memory."""
+"""The allocator from which a scheduler gets its device memory."""
 
 from typing import TYPE_CHECKING
 
@@ -10,10 +10,11 @@ if TYPE_CHECKING:
 
 
 class Allocator:
-    """The driver's stream-ordered allocations. A subclass may get its memory elsewhere, or watch the calls.
+    """The source of device memory: by default, the driver's stream-ordered allocator.
 
-    If `cached`, the scheduler cuts small arrays from larger allocations, and keeps idle ones for two seconds. Otherwise
-    each array is one allocation, which is freed when the array's last use has ended. Any thread may make the calls.
+    A subclass may get its memory elsewhere, or watch the calls. If `cached`, the scheduler cuts small arrays from
+    larger allocations, and keeps idle ones for two seconds. Otherwise each array is one allocation, which is freed when
+    the array's last use has ended. Any thread may make the calls.
     """
 
     cached = True
@@ -22,11 +23,11 @@ class Allocator:
         self.cached = cached
 
     def allocate(self, device: "Device", nbytes: int) -> int:
-        """An address that is aligned to 256 bytes and that any stream may use at once, or `OutOfMemoryError`."""
+        """Returns an address, aligned to 256 bytes, that any stream may use at once, or raises `OutOfMemoryError`."""
         return device.backend.allocate(nbytes)
 
     def free(self, device: "Device", address: int, nbytes: int) -> None:
-        """No stream is still using it."""
+        """Frees an allocation that no stream is still using."""
         device.backend.free(address)
 
 

@@ -30,13 +30,15 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 
 
 class GpuArray(NamedTuple):
+    """A description of another library's array in GPU memory. `owner` keeps that memory allocated."""
+
     owner: Any
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     strides: tuple[int, ...] | None  # None if it is C-contiguous
     ordinal: int
-    streams: dict[int, object]  # whose work may still be making it, as `current_streams` gives them
+    streams: dict[int, object]  # streams that may still be writing it, as `current_streams` gives them
     is_writable: bool = True
 
     @property
@@ -46,12 +48,12 @@ class GpuArray(NamedTuple):
 
 @functools.cache
 def cuda_backend() -> Any:
-    """The package, which only a machine with a GPU can import."""
+    """Imports the CUDA backend on first use, since only a machine with a GPU can import it."""
     return importlib.import_module("aiogpu.backends.cuda")
 
 
 def is_array(thing: object) -> bool:
-    """Of any library. From NumPy 2.6 on, scalars speak DLPack too."""
+    """Whether `thing` is an array of any library. Scalars are not, though they support DLPack from NumPy 2.6 on."""
     return hasattr(type(thing), "__dlpack__") and not isinstance(thing, np.generic)
 
 
@@ -66,7 +68,7 @@ def is_jax_array(thing: object) -> bool:
 
 
 def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
-    """None if it is no array."""
+    """Returns any library's array as a NumPy view or a `GpuArray`, or None if `thing` is not an array."""
     cupy = imported("cupy")
     if cupy is not None and isinstance(thing, cupy.ndarray):
         return _from_cupy(thing)
@@ -83,7 +85,10 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
 
 
 def to_host(array: Any) -> NDArray[Any]:
-    """For the result of a job that has ended. It blocks, but unlike the default stream, waits for no other job."""
+    """Returns the result of an ended job as a NumPy array.
+
+    The copy blocks, but unlike one on the default stream, it waits for no other job.
+    """
     cupy = imported("cupy")
     if cupy is not None and isinstance(array, cupy.ndarray):
         ordinal = array.data.device_id
@@ -96,7 +101,7 @@ def to_host(array: Any) -> NDArray[Any]:
 
 
 def to_host_in_current_stream(array: Any) -> NDArray[Any]:
-    """Blocks until the current stream has made it."""
+    """Returns an array as a NumPy array, blocking until the current stream has produced it."""
     refuse_mask(array, "returned here")
     if is_tensor(array):
         array = _from_torch(array.detach().cpu())
@@ -104,7 +109,10 @@ def to_host_in_current_stream(array: Any) -> NDArray[Any]:
 
 
 def current_streams(ordinal: int) -> dict[int, object]:
-    """Those of the array libraries that are in use, by handle. A handle is valid only while its stream is kept."""
+    """The current streams of CuPy and PyTorch, if they are in use, by handle.
+
+    A handle is valid only while its stream object is kept.
+    """
     cupy, torch, streams = imported("cupy"), imported("torch"), {}
     if cupy is not None:
         stream = cupy.cuda.get_current_stream(ordinal)
@@ -135,7 +143,7 @@ def _from_torch(tensor: Any) -> NDArray[Any] | GpuArray:
 
 def _from_dlpack(thing: Any) -> NDArray[Any] | GpuArray:
     export = _Export(thing)
-    export.is_writable = not is_jax_array(thing)  # It does not say so, but caches its values.
+    export.is_writable = not is_jax_array(thing)  # JAX sets no read-only flag, but caches an array's values.
     kind, ordinal = thing.__dlpack_device__()
     if kind not in _DLPACK_GPU:
         array = np.from_dlpack(export)
@@ -161,7 +169,10 @@ def _from_interface(interface: dict[str, Any], owner: object) -> GpuArray:
 
 
 class _Export:
-    """Notes whether a write would be allowed and would reach the exporter's array, which consumers do not tell."""
+    """A proxy for a DLPack exporter, which notes whether a write is allowed and would reach the exporter's array.
+
+    The capsule's flags say so, but consumers do not pass them on.
+    """
 
     is_writable = True
 
@@ -178,6 +189,8 @@ class _Export:
 
 
 class _Interface:
+    """An object that exposes a given `__cuda_array_interface__` and keeps the memory's owner alive."""
+
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
         self.__cuda_array_interface__ = interface
         self._owner = owner

@@ -1,4 +1,4 @@
-"""An array that lives wherever it is needed."""
+"""`Data`: an array that the scheduler moves between the host and the devices as jobs need it."""
 
 import math
 import weakref
@@ -36,11 +36,14 @@ _BULKY = 16
 
 
 class _Hold:
-    pass
+    """The token that `Data._hold` returns. It is a class because a plain `object` cannot be weakly referenced."""
 
 
 class Data(Residency):
-    """Made by `Scheduler.upload` and `Scheduler.zeros`. Each call takes its place among the jobs when it is made."""
+    """An array that the scheduler keeps on whichever device needs it.
+
+    `Scheduler.upload` and `Scheduler.zeros` create one. Each call is ordered among the jobs when it is made.
+    """
 
     __slots__ = ("_dispatcher", "_exports", "_fast_path_dispatcher", "_freed", "_holds")
 
@@ -63,7 +66,7 @@ class Data(Residency):
         return len(self.shape)
 
     def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
-        """Its value, in a new NumPy array or in `out`."""
+        """Returns the value, in a new NumPy array or in `out`."""
         internal_task, target = self._internal_task("Data.get"), None
         if out is not None:
             if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
@@ -78,7 +81,7 @@ class Data(Residency):
         return awaited(internal_task.enter_as_job())
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
-        """Takes an array of its shape and dtype, or a list."""
+        """Replaces the value with an array of the same shape and dtype, or with a list."""
         return awaited(self._set(as_array(values, self.dtype)))
 
     def _set(self, array: NDArray[Any] | GpuArray) -> Job:
@@ -99,14 +102,14 @@ class Data(Residency):
         return internal_task.enter_as_job()
 
     def free(self) -> None:
-        """Gives its memory back once the jobs submitted so far are through with it. To drop it does the same."""
+        """Frees the memory once the jobs submitted so far have finished with it. Dropping the `Data` does the same."""
         if self._freed:
             return
         self._freed, self._fast_path_dispatcher = True, None
         self._let_go()
 
     def _hold(self) -> object:
-        """While the token lives, `free` leaves the contents for a graph."""
+        """Returns a token for a graph to keep. While the token lives, `free` leaves the contents in place."""
         self._check(self._dispatcher)
         token = _Hold()
         self._holds += 1
@@ -231,7 +234,7 @@ async def _once(job: Job | None, data: Data) -> Data:
 
 
 def as_array(values: Any, dtype: np.dtype[Any] | None = None) -> NDArray[Any] | GpuArray:
-    """Numbers and lists take `dtype`. An array keeps its own."""
+    """Returns `values` as an array. Numbers and lists are cast to `dtype`; an array keeps its own dtype."""
     if isinstance(values, Data):
         raise ArgumentError(f"expected an array or a list, got {values!r}; await its get() first")
     refuse_mask(values, "kept as data")

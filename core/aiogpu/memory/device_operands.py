@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
 
-_SAMPLE_TIME = 30e-6  # within which a sample arrives, unless the copy engine is busy
+_SAMPLE_TIME = 30e-6  # seconds within which a sample arrives, unless the copy engine is busy
 
 
 class Signal(Operand):
-    """An address that a resident gave out. The job may be waiting for the resident."""
+    """An operand that is an address in a resident's memory. Its job may be waiting for that resident."""
 
     is_copied = False
     nbytes = 0
@@ -72,7 +72,10 @@ class DeviceArray(Operand):
             stream_interop.follow_streams(task, task.dispatcher.device_on(ordinal), streams)
 
     def watch(self, task: "Task") -> None:
-        """After `borrow`. It does nothing where earlier work, of jobs or of `after=`, may still have to write it."""
+        """Takes the first sample, after `borrow`.
+
+        It does nothing if earlier work, of jobs or of `after=`, may still have to write the array.
+        """
         barrier = task.dispatcher.task_graph.barrier
         if self.has_pending_writer or task.follows_hidden_writes or not self.nbytes or (barrier and not barrier.ended):
             return
@@ -84,7 +87,7 @@ class DeviceArray(Operand):
             self.sample, self.was_changed = sample, lambda: sample.differs and not self._may_change_for(task)
 
     def _may_change_for(self, task: "Task") -> bool:
-        """Whether the job also writes it under another name, or signals to the caller and back while it runs."""
+        """Whether the job also writes the array through another argument, or exchanges signals with the host."""
         others = (each for each in task.operands or () if type(each) is DeviceArray and each is not self)
         is_aliased = any(each.mode != READ and each.extent().overlaps(self.extent()) for each in others)
         return is_aliased or (self.mode == READ and task.talks_to_the_host)
@@ -97,7 +100,7 @@ class DeviceArray(Operand):
         super().release()
 
     def pack(self) -> None:
-        """Has it copied, because a kernel cannot take it as it lies."""
+        """Marks the array to be copied into a contiguous block, because a kernel cannot use it in place."""
         self.is_copied = self.is_late = True
         self.writes_host = self.mode != READ
 
@@ -111,7 +114,7 @@ class DeviceArray(Operand):
 
 
 def resample_inputs(task: "Task", *, has_run: bool) -> stream_interop.Waiting | None:
-    """For the arrays whose second sample is due now. None if `was_changed` can tell already."""
+    """Takes the second samples that are due now. Returns a way to wait for them, or None if they have all arrived."""
     arrays = [each for each in task.operands or () if type(each) is DeviceArray and (each.mode == READ) == has_run]
     return resample(task, arrays) if arrays else None
 

@@ -24,7 +24,7 @@ _RETURN = "the return of shared data"
 
 
 class _ExportOwner:
-    """The owner of the exported array."""
+    """The owner of an exported array. It keeps the block allocated, and its finalizer ends the export."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -40,7 +40,7 @@ def dlpack_device(device: "Device") -> tuple[int, int]:
 
 
 def export(data: "Data", stream: int | None, options: dict[str, Any]) -> Any:
-    """The protocol has no await, so whatever this has to wait for blocks the loop."""
+    """Returns a DLPack capsule of the data. The protocol is synchronous, so any wait here blocks the loop."""
     device = export_device(data)
     submissions = _submissions_ahead(data)
     if not data._is_on(device):
@@ -62,7 +62,7 @@ def export(data: "Data", stream: int | None, options: dict[str, Any]) -> Any:
 
 
 def _submissions_ahead(data: "Data") -> list[Submission]:
-    """Readers too, since the consumer may write."""
+    """The submissions that the consumer must follow. Readers count too, since the consumer may write."""
     submissions = []
     for task in (data._history.writer, *data._history.readers):
         if task.ended or task.name is _RETURN:
@@ -102,7 +102,7 @@ def _begin_export(data: "Data", device: "Device", block: Block) -> _ExportOwner:
 
 
 def _end_export(data: "Data", region: Region, block: Block, streams: dict[int, object]) -> None:
-    """The consumer has dropped its array, but may still have work on it in flight."""
+    """Ends an export whose array the consumer has dropped. Later jobs follow any work that it still has in flight."""
     dispatcher, device = data._dispatcher, data._exported_on
     assert device is not None
     dispatcher.regions.leave(region)

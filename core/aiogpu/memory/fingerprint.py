@@ -1,4 +1,7 @@
-"""Tells cheaply whether a host array still holds what it did. To copy a large one would cost as much as its upload."""
+"""Fingerprints, which tell cheaply whether a host array has changed.
+
+A full copy of a large array would cost as much as its upload.
+"""
 
 import functools
 import math
@@ -19,7 +22,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 class Counted:
-    """The base of an array whose owner cannot be marked, but counts the writes to it, as a tensor does."""
+    """The base object of a NumPy view whose owner, such as a tensor, cannot be marked read-only but counts writes."""
 
     def __init__(self, array: NDArray[Any], count_writes: Callable[[], int]) -> None:
         self.__array_interface__ = array.__array_interface__
@@ -28,7 +31,7 @@ class Counted:
 
 
 class Fingerprint:
-    """What an array holds: all of a small one, a sample of a large one, and a tensor's count of its writes."""
+    """A record of an array's contents: all of a small one, a sample of a large one, and a tensor's count of writes."""
 
     __slots__ = ("array", "contents", "count_writes", "writes")
 
@@ -42,7 +45,7 @@ class Fingerprint:
         self.writes = self.count_writes and self.count_writes()
 
     def update(self) -> bool:
-        """Says whether the array has changed since the last time."""
+        """Takes the fingerprint again, and returns whether the array has changed since the last one."""
         contents, writes = _sample(self.array), self.count_writes and self.count_writes()
         has_changed = writes != self.writes or contents != self.contents
         self.contents, self.writes = contents, writes
@@ -50,7 +53,7 @@ class Fingerprint:
 
 
 def write_counter(array: NDArray[Any]) -> Callable[[], int] | None:
-    """What counts its owner's writes to it, if it is the whole of a large tensor."""
+    """The function that counts writes to the array's owner, if the array is the whole of a large tensor."""
     owner: object = root_of(array).base
     return owner.count_writes if isinstance(owner, Counted) and owner.array.nbytes == array.nbytes else None
 
@@ -90,7 +93,10 @@ def _elements(shape: tuple[int, ...]) -> tuple[NDArray[np.intp], ...]:
 
 
 def _spread(length: int, count: int) -> NDArray[np.intp]:
-    """The first place, the last, and one in each equal part between. Even steps could all fall in one column."""
+    """Returns `count` indices: the first, the last, and one in each equal part between.
+
+    The steps are uneven, because even steps could all fall in one column.
+    """
     parts = np.arange(count)
     places = ((parts + parts * _GOLDEN % 1) * (length / count)).astype(np.intp)
     places[-1] = length - 1

@@ -1,4 +1,4 @@
-"""The host arrays that a resident takes. Its calls are no jobs, but they borrow arrays as jobs do."""
+"""The host arrays that a resident takes. Its calls are not jobs, but their arrays are guarded in the same way."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 
 
 class GuardedInputs:
-    """Inputs of a call that is no job, under the rule for jobs: small ones are copied, and the others guarded.
+    """The inputs of a call that is not a job. As for a job, small ones are copied and the others are guarded.
 
-    Make it when the call is made, and `read` the arrays inside `with`. Its end checks them, unless `end_read` has.
+    Create it when the call is made, and `read` the arrays inside `with`. Leaving the block checks that they have not
+    changed, unless `end_read` has done so.
     """
 
     def __init__(self, dispatcher: "Dispatcher", arrays: Collection[NDArray[Any]]) -> None:
@@ -44,23 +45,23 @@ class GuardedInputs:
             self.check()
 
     async def read(self) -> list[NDArray[Any]]:
-        """The arrays, as earlier jobs leave them."""
+        """Returns the arrays, once earlier jobs have written them."""
         return self._arrays if self._copying is None else await self._copying
 
     def check(self) -> None:
-        """Raises if the caller has written one since the call."""
+        """Raises if the caller has written a guarded array since the call."""
         for _, fingerprint in self._large:
             if fingerprint.update():
                 raise changed_error("a resident", is_tensor=fingerprint.count_writes is not None)
 
     def end_read(self) -> None:
-        """They have been copied. It raises if the copies may be wrong, and later writes no longer matter."""
+        """Notes that the arrays have been copied, so later writes do not matter. Raises if the copies may be wrong."""
         self.check()
         self._large = []
 
 
 def refuse_unwritten(dispatcher: "Dispatcher", arrays: Collection[NDArray[Any]]) -> None:
-    """For a call that cannot wait, and so cannot take an array that a job has yet to write, or has failed to."""
+    """Raises if a job has yet to write one of the arrays, or has failed to. Calls that cannot wait use this."""
     for writer in _writers(dispatcher, [HostArray(array, READ) for array in arrays]):
         if not writer.failures:
             raise BusyError(f"{writer.label} has yet to write an input: await it first, or use step")
@@ -71,13 +72,16 @@ def refuse_unwritten(dispatcher: "Dispatcher", arrays: Collection[NDArray[Any]])
 
 
 def _writers(dispatcher: "Dispatcher", operands: list[HostArray]) -> list[Any]:
-    """Those that are pending or have failed. A job that signals the host may be waiting for this very call."""
+    """The pending or failed tasks that write these operands.
+
+    A pending job that signals the host is left out, since it may be waiting for this very call.
+    """
     writers = (writer for each in operands for writer in dispatcher.regions.writers(each.extent()))
     return [writer for writer in writers if writer.failures or not (writer.ended or writer.talks_to_the_host)]
 
 
 def _copy_after_writers(dispatcher: "Dispatcher", arrays: Collection[NDArray[Any]]) -> Job | None:
-    """None if no job is to write one, or has failed to."""
+    """Starts a job that copies the arrays after their writers. Returns None if no writer is pending or has failed."""
     operands = [HostArray(array, READ) for array in arrays]
     if not _writers(dispatcher, operands):
         return None

@@ -1,4 +1,7 @@
-"""Notices the caller's writes to host arrays that jobs have yet to read. A read-only mark guards only one view."""
+"""Detection of the caller's writes to host arrays that jobs have yet to read.
+
+A read-only mark is not enough, since it guards only one view.
+"""
 
 import contextlib
 import threading
@@ -29,7 +32,7 @@ class _Guard(Fingerprint):
 
 
 class Watch:
-    """One borrower's interest in an array, from now until `close`."""
+    """A check for the caller's writes to one array, from now until `close`."""
 
     __slots__ = ("_changes", "_guard", "_guards", "_region")
 
@@ -43,7 +46,7 @@ class Watch:
         return self.was_seen_changed()
 
     def was_seen_changed(self) -> bool:
-        """With no new look, so any thread may ask."""
+        """Whether an earlier check found a change. This does not read the array, so any thread may call it."""
         return self._guard.changes != self._changes
 
     def close(self) -> None:
@@ -51,10 +54,11 @@ class Watch:
 
 
 class ArgumentWatch:
-    """The host arrays of a `map`, which submits its jobs over time. It watches them whenever the caller's code can run.
+    """The watches on the host arrays of a `map`, which submits its jobs over time.
 
-    An array in `each` is watched only from the first row that has yet to be taken. Of a list, a few items are watched
-    until they are taken, since to watch an item costs more than its job.
+    The arrays are watched whenever the caller's code can run. An array in `each` is watched only from the first row
+    that has yet to be taken. In a list, only a few items are watched, until they are taken, since watching an item
+    costs more than its job.
     """
 
     def __init__(self, shared: Iterable[Any], columns: Collection[Any]) -> None:
@@ -72,11 +76,14 @@ class ArgumentWatch:
         self._watches += [_watch(array) for array in (*self._shared, *rest) if array.size]
 
     def check(self) -> None:
-        """Of the items it looks only at the next, so that `imap` yields nothing from a list that has been refilled."""
+        """Raises if a watched array has changed.
+
+        Of the list items it checks only the next, so that `imap` yields nothing from a list that has been refilled.
+        """
         _check(self._watches + next(reversed(self._items.values()), []))
 
     def take(self, taken: int) -> None:
-        """Checks the items before that row for the last time."""
+        """Checks the list items before row `taken` for the last time, and stops watching them."""
         while self._items and (row := next(reversed(self._items))) < taken:
             _check(self._items[row])
             _close(self._items.pop(row))
@@ -91,7 +98,7 @@ class ArgumentWatch:
 
 
 def _some_rows(count: int) -> list[int]:
-    """From the last to the first."""
+    """Up to `_MOST_ITEMS` evenly spaced row numbers, from the last to the first."""
     parts = min(count, _MOST_ITEMS)
     return [part * (count - 1) // max(parts - 1, 1) for part in reversed(range(parts))]
 
@@ -112,7 +119,7 @@ def _close(watches: list[tuple[Watch, NDArray[Any]]]) -> None:
 
 
 def host_arrays(things: Iterable[Any]) -> Iterator[NDArray[Any]]:
-    """Those of them that are arrays of numbers in host memory, of any library."""
+    """Yields those of `things` that are arrays of numbers in host memory, of any library, as NumPy arrays."""
     for thing in things:
         array = thing
         if not isinstance(thing, np.ndarray) and is_array(thing) and not isinstance(thing, Residency):
@@ -123,13 +130,16 @@ def host_arrays(things: Iterable[Any]) -> Iterator[NDArray[Any]]:
 
 
 def _watchable(things: Iterable[Any]) -> list[NDArray[Any]]:
-    """A kernel and the host may signal each other through a small pinned array."""
+    """The host arrays to watch. Small pinned ones are left out, since a kernel and the host may signal through them."""
     arrays = host_arrays(thing.target if type(thing) is Access else thing for thing in things)
     return [array for array in arrays if array.nbytes > SMALL or (array.size and Pages.under(array) is None)]
 
 
 class Guards:
-    """The watched arrays of a thread's schedulers. Jobs announce their writes, which are then not the caller's."""
+    """The watched arrays of a thread's schedulers.
+
+    Jobs announce their writes, so that those are not taken for the caller's.
+    """
 
     def __init__(self) -> None:
         self._regions = Regions()
@@ -137,7 +147,7 @@ class Guards:
         self._writers: dict[object, tuple[Extent, Callable[[], bool] | None]] = {}
 
     def begin_write(self, writer: object, extent: Extent, has_begun: Callable[[], bool] | None = None) -> None:
-        """With `has_begun`, the writing is still to come, at a moment that only that can tell."""
+        """Announces a job's write. With `has_begun`, the write starts later, and that function tells whether it has."""
         if writer not in self._writers:
             if has_begun is None:
                 self.look_at(extent)
@@ -154,7 +164,10 @@ class Guards:
             self._guards[region].update()
 
     def raise_version(self, tensor: Any, extent: Extent | None) -> None:
-        """For autograd, which then refuses what it had saved of the tensor. `extent` is None on a GPU."""
+        """Increments a tensor's version, without counting that as a write by the caller.
+
+        Autograd then refuses what it had saved of the tensor. `extent` is None on a GPU.
+        """
         guards = [self._guards[region] for region in self._overlapping(extent)] if extent else []
         before = [(guard, guard.count_writes()) for guard in guards if guard.count_writes is not None]
         readonly_guard.raise_version(tensor)
@@ -190,7 +203,10 @@ class Guards:
 
 
 class _PerThread(threading.local):
-    """One scheduler's job may write what another's is to read, with `after=` between them."""
+    """The `Guards` that all schedulers of a thread share.
+
+    One scheduler's job may write what another's is to read, with `after=` between them.
+    """
 
     def __init__(self) -> None:
         self.guards = Guards()

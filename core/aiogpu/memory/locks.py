@@ -11,5 +11,5 @@ def lock_for(subject: object) -> asyncio.Lock:
 
 
 def is_locked(subject: object) -> bool:
-    """Or about to be, by one who is waiting."""
+    """Whether the subject's lock is held, or a waiter is about to take it."""
     return id(subject) in _locks

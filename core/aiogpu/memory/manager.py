@@ -1,4 +1,4 @@
-"""A device's memory, within its limit: a task takes all that it needs at once, and idle `Data` makes way."""
+"""Device memory management: reservations within the limit, and eviction of idle `Data`."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,11 @@ _AHEAD = 8  # tasks that may hold memory before they start; more would only take
 
 
 class DeviceMemoryManager:
+    """The manager of one device's memory.
+
+    A task reserves all that it needs at once, and idle `Data` is evicted to make room.
+    """
+
     def __init__(self, device: "Device", limit: int) -> None:
         self._allocator = device.dispatcher.allocator
         self.pool = Pool(limit, cached=self._allocator.cached)
@@ -35,7 +40,7 @@ class DeviceMemoryManager:
         self._admitted: set[Task] = set()
         self._waiters: list[tuple[int, int, int, Task, asyncio.Future[None]]] = []
         self._arrivals = itertools.count()
-        self._victims: list[weakref.ref[Residency]] = []  # the best last
+        self._victims: list[weakref.ref[Residency]] = []  # eviction candidates, the best last
         self._closing = threading.RLock()
 
     def check_fit(self, label: str, sizes: Iterable[int]) -> None:
@@ -55,12 +60,12 @@ class DeviceMemoryManager:
         await turn
 
     def end_admission(self, task: "Task") -> None:
-        """The task has started, or never will."""
+        """Admits the next waiter in place of a task that has started, or never will."""
         self._admitted.discard(task)
         self._admit_more()
 
     def await_release(self, task: "Task") -> None:
-        """The task holds a block and will end by itself, so a job that lacks memory waits for it."""
+        """Registers a task that holds a block and will end by itself, so that a job short of memory waits for it."""
         task.device, task.prepared, self._holders[task] = self._device, True, ()
 
     def release_task(self, task: "Task") -> None:
@@ -76,7 +81,7 @@ class DeviceMemoryManager:
                     self._admitted.add(task)
 
     def take_at_once(self, nbytes: int) -> Block | None:
-        """A small block, if it can be had without waiting and without passing a task that waits."""
+        """Returns a small block, or None if that would mean waiting, or overtaking a task that waits."""
         pool, size = self.pool, self.pool.block_size(nbytes)
         if is_locked(self):
             return None
@@ -87,7 +92,7 @@ class DeviceMemoryManager:
         return block
 
     def take_now(self, nbytes: int) -> Block:
-        """Calls the driver on this thread, and evicts nothing."""
+        """Returns a block, calling the driver on this thread if need be. It evicts nothing."""
         pool, size = self.pool, self.pool.block_size(nbytes)
         if pool.used + size > pool.limit:
             raise OutOfMemoryError(f"device {self._device.index} has no room for {nbytes:,} more bytes")
@@ -126,7 +131,7 @@ class DeviceMemoryManager:
                     shortage, cause = sum(sizes), str(error)
             if await self._evict(shortage) or endings != dispatcher.task_graph.endings:
                 continue
-            in_flight = dispatcher.poller.streams  # A flight on another device can hold a stale copy that lies here.
+            in_flight = dispatcher.poller.streams  # Another device's submission can hold a stale copy here.
             if len(self._holders) == 1 and not in_flight and not any(map(is_locked, self.residents)):
                 raise OutOfMemoryError(
                     f"{task.label} needs {sum(sizes):,} more bytes on device {self._device.index}, "
@@ -164,7 +169,10 @@ class DeviceMemoryManager:
         self._device.dispatcher.tidy_later()
 
     def _in_use(self) -> set[Residency]:
-        """Found by a search, because eviction is rare and a count would cost every job."""
+        """The data that tasks have reserved or have in flight.
+
+        It is found by a search, because eviction is rare and a use count would cost every job.
+        """
         in_flight = (
             task for stream in self._device.streams for submission in stream.submissions for task in submission.tasks
         )
@@ -172,7 +180,7 @@ class DeviceMemoryManager:
         return used.union(*self._holders.values())
 
     async def _evict(self, nbytes: int) -> bool:
-        """Moves about this much to the host, and says whether it could move anything."""
+        """Evicts about `nbytes` of idle data, and returns whether it could evict any."""
         device, in_use, chosen = self._device, self._in_use(), []
         for ranked_afresh in (False, True):
             if ranked_afresh and nbytes > 0:
@@ -205,7 +213,7 @@ class DeviceMemoryManager:
         self._waiters.clear()
 
     def close(self) -> None:
-        """Memory that an array of the caller's still shows is freed when that array is dropped."""
+        """Frees the device memory. A block that an array of the caller's still views is freed when that is dropped."""
         for data in list(self.residents):
             data._drop_all()
         self._holders.clear()

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class Operand:
-    """On the device it is in a stream's scratch, in a block of its own, or where it always was."""
+    """An array argument of a job.
+
+    On the device it is in a stream's staging buffer, in a block of its own, or used in place.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -34,29 +37,32 @@ class Operand:
     in_staging = False
     twin: "Operand | None" = None  # another argument that is the same array, and whose copy this one shares
     block: Block | None = None
-    offset = 0  # in scratch
-    address = 0  # where it always was
+    offset = 0  # in the staging buffer
+    address = 0  # if it is used in place
     pages: Pages | None = None  # that the device must be able to reach
     is_late = False  # whether an earlier job has yet to write it
     writes_host = False
-    was_changed: Callable[[], bool] | None = None  # by the caller, while it was borrowed
+    was_changed: Callable[[], bool] | None = None  # by the caller, while the job held it
     tensor: Any = None  # the PyTorch tensor that it was given as
     given: Any = None  # the caller's object, if the job may write it
     _region: Region | None = None
 
     @property
     def blocks_successors(self) -> bool:
-        """Whether none may be sent before the job has ended. A write of theirs could be taken for the caller's."""
+        """Whether successors may be sent only after the job has ended.
+
+        A successor's write could be mistaken for the caller's.
+        """
         return self.writes_host or self.was_changed is not None
 
     def extent(self) -> Extent | None:
         return None
 
     def borrow(self, task: "Task") -> None:
-        """Orders the task after what it conflicts with."""
+        """Orders the task after the tasks whose use of this memory conflicts with its own."""
 
     def lies_as(self) -> object:
-        """Equal for arrays that list the same bytes in the same order."""
+        """A layout key, equal for arrays that cover the same bytes in the same order."""
         return self
 
     def root(self) -> "Operand":
@@ -69,7 +75,7 @@ class Operand:
             self._region = self._regions.record(task, extent, mode)
 
     def check_unchanged(self, borrower: str) -> None:
-        """Raises if the caller has written it since `submit`."""
+        """Raises if the caller has written the array since `submit`."""
         if self.was_changed is not None and self.was_changed():
             raise self.changed_error(borrower)
 
@@ -77,27 +83,27 @@ class Operand:
         return changed_error(borrower, is_tensor=self.tensor is not None)
 
     def note_failure(self, task: "Task") -> None:
-        """Its job has failed, so later readers of what that was to write may have to."""
+        """Records that the job failed to write this array, so that later readers of it can fail too."""
         if self._region is not None and self.given is not None and self.mode != READ:
             keep_region(task, self._region, *readonly_guard.memory_owner(self.given))
 
     @property
     def suits_staging(self) -> bool:
-        """Whether the loop can copy it in a moment."""
+        """Whether the array is quick enough to copy that the loop's thread can stage it."""
         return False
 
     def contents(self) -> bytes | memoryview:
-        """For scratch."""
+        """The bytes to put in the staging buffer."""
         raise NotImplementedError
 
     def take_back(self, staging: memoryview) -> None:
-        """From scratch, if the job may have written it."""
+        """Copies the array out of the staging buffer, if the job may have written it."""
 
     async def fill(self, device: "Device", block: Block, task: "Task") -> None:
-        """Its block, if it brings values."""
+        """Copies the array's values, if it has any, into its block."""
 
     async def collect(self, device: "Device", block: Block) -> None:
-        """From its block, if the job may have written it."""
+        """Copies the array out of its block, if the job may have written it."""
 
     def release(self) -> None:
         self.block = None
@@ -107,6 +113,8 @@ class Operand:
 
 
 class Result(Operand):
+    """An output that the job returns as a new NumPy array."""
+
     mode = WRITE
     array: NDArray[Any]
 
@@ -207,13 +215,19 @@ class HostArray(Operand):
         super().check_unchanged(borrower)
 
     def begin_write(self) -> None:
-        """On the loop, before its memory is written for the job. Until `release`, no change is the caller's."""
+        """Announces, on the loop, that the job's results are about to be written to the array.
+
+        Until `release`, no change is taken for the caller's.
+        """
         if self.writes_host:
             self._is_writing = True
             self._guards.begin_write(self, self.extent())
 
     def check_before_write(self) -> None:
-        """After `begin_write`. Results may not bury what the caller has written meanwhile, perhaps for a later job."""
+        """Raises if the caller has written the array meanwhile, perhaps for a later job.
+
+        Call it after `begin_write`, so that results never overwrite such a write.
+        """
         if self.snapshot is None:
             was_changed = self._watch is not None and self._watch.was_seen_changed()
         else:
@@ -222,7 +236,7 @@ class HostArray(Operand):
             raise self.changed_error(self._borrower)
 
     def end_read(self) -> None:
-        """The job has its values, so the caller's writes can no longer change them."""
+        """Stops checking for the caller's writes, which no longer matter once the job has its values."""
         self.was_changed = None
 
     def changed_error(self, borrower: str) -> ArgumentError:
@@ -249,7 +263,7 @@ class HostArray(Operand):
         return np.asarray(self.array) if self.snapshot is None else np.ndarray(self.shape, self.dtype, self.snapshot)
 
     def values(self) -> NDArray[Any]:
-        """As `source`, for a reader that is through with them before the loop turns."""
+        """Checks and returns `source`, for a reader that finishes with the values in this turn of the loop."""
         self.check_unchanged(self._borrower)
         self.end_read()
         return self.source()
@@ -259,7 +273,10 @@ class HostArray(Operand):
         self.write_back(contents if self.snapshot is None else contents.tobytes())
 
     def write_back(self, contents: bytes | memoryview) -> None:
-        """An input that merely lacks its `const` is left alone, since the caller may be using it again."""
+        """Writes the device's bytes to the array, unless they equal the snapshot.
+
+        An input that merely lacks its `const` is thus left alone, since the caller may be using it again.
+        """
         if contents != self.snapshot:
             if self.target is None:
                 raise self._was_written()
@@ -330,7 +347,10 @@ class InPlace(HostArray):
 
 
 class Contained(InPlace):
-    """An array in a function's container, which gets the very object. So it is watched, and never marked."""
+    """An array inside a container that a function takes.
+
+    The function gets the caller's own object, so the array is watched but never marked read-only.
+    """
 
     def __init__(self, array: NDArray[Any], mode: int) -> None:
         super().__init__(array, READ if readonly_guard.writable(array) is None else mode, None)
@@ -348,7 +368,7 @@ class Element(HostArray):
 
 
 def with_values(argument: Any) -> Any:
-    """A list, with the values of each `Element` in it. No earlier job may still have to write them."""
+    """Returns the argument with each `Element` replaced by its values. No earlier job may still have to write them."""
     if type(argument) is Element:
         return argument.values()
     if type(argument) in (list, tuple) and not holds_only_numbers(argument):

@@ -16,7 +16,7 @@ _results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def as_result(array: NDArray[Any]) -> NDArray[Any]:
-    """Notes that it is pinned only for speed. To its owner it is an ordinary array."""
+    """Marks an array as a result, which is pinned only for speed. To its owner it is an ordinary array."""
     _results[id(array.base)] = array.base
     return array
 
@@ -26,13 +26,16 @@ def is_result(array: NDArray[Any]) -> bool:
 
 
 def bytes_of(block: Block, count: int) -> NDArray[np.uint8]:
-    """The start of a block of host memory."""
+    """A view of the first `count` bytes of a block of host memory."""
     pages: Pages = block.slab.handle
     return np.frombuffer(pages, np.uint8, count, block.address - pages.address)
 
 
 class Pages(mmap.mmap):
-    """To allocate them needs no driver, so it cannot block. They are pinned when a device first needs them."""
+    """Anonymous host pages, which are pinned when a device first needs them.
+
+    Allocating them needs no driver call, so it cannot block.
+    """
 
     address: int
     pins: dict[str, Backend]  # by kind of device

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class PinnedMemory:
+    """A scheduler's pool of pinned host memory, within `pinned_limit`."""
+
     def __init__(self, dispatcher: "Dispatcher", limit: int) -> None:
         self.pool = Pool(limit)
         self._dispatcher = dispatcher
@@ -32,7 +34,7 @@ class PinnedMemory:
         return pages if pages is not None and pages.pinned_by is self else None
 
     def array(self, layout: Layout) -> NDArray[Any]:
-        """Zeros."""
+        """Returns an array of zeros from the pool. Its pages may not be pinned yet."""
         size = self.pool.block_size(layout.nbytes)
         # Fresh pages are zeros already. To clear large used ones would hold up the loop.
         block = self.take(size, reuse=layout.nbytes <= 16 * SMALL)
@@ -54,14 +56,17 @@ class PinnedMemory:
         return array
 
     def reachable_array(self, layout: Layout) -> NDArray[Any]:
-        """No later job starts before it is pinned, since one may reach it through a pointer that we cannot see."""
+        """Returns an array of zeros that is pinned before any later job starts.
+
+        A job may reach it through a pointer that we cannot see.
+        """
         array, dispatcher = self.array(layout), self._dispatcher
         pages = self.pages_of(array)
         if dispatcher.gpus and pages is not None and not self.pin_at_once(pages, dispatcher.gpus[0]):
             dispatcher.admit()
             pinning = InternalTask(dispatcher, "pinning", lambda: self.pin(pages, dispatcher.gpus[0]))
             pinning.enter()
-            dispatcher.task_graph.gates = [pinning]  # It stands behind the gates that it replaces.
+            dispatcher.task_graph.gates = [pinning]  # It already follows the gates that it replaces.
         return array
 
     def result(self, layout: Layout) -> NDArray[Any]:
@@ -93,7 +98,7 @@ class PinnedMemory:
         return root.view(layout.dtype).reshape(layout.shape)
 
     def pin_at_once(self, pages: Pages, device: "Device") -> bool:
-        """Whether they are pinned, or were few enough to pin here and now."""
+        """Pins the pages on this thread if they are few and the driver is free. Returns whether they are pinned."""
         if len(pages) <= SMALL and device.is_open and device.driver_is_free and not is_locked(self):
             pages.pin(device.backend)
         return device.backend.kind in pages.pins
@@ -122,7 +127,7 @@ class PinnedMemory:
             await device.offload(self._retired.pop().unpin)
 
     def close(self) -> None:
-        """Arrays that the caller still holds stay valid, as ordinary memory."""
+        """Unpins all pages. Arrays that the caller still holds stay valid, as ordinary memory."""
         for pages in (*self._retired, *(slab.handle for slab in self.pool.slabs)):
             pages.unpin()
             pages.pinned_by = None

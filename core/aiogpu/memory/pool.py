@@ -1,4 +1,4 @@
-"""Bookkeeping for memory that is slow to get and to give back. The owner of a pool does both."""
+"""Bookkeeping for memory that is slow to allocate and to free. The owner of a pool makes those calls."""
 
 from collections import deque
 from collections.abc import Callable
@@ -27,7 +27,10 @@ class Slab:
 
 
 class Block:
-    """It returns to its pool when the last reference is dropped, so whatever uses the memory just holds the block."""
+    """One piece of a slab.
+
+    It returns to its pool when the last reference is dropped, so whatever uses the memory just holds the block.
+    """
 
     __slots__ = ("__weakref__", "_pool", "address", "slab")
 
@@ -43,6 +46,8 @@ class Block:
 
 
 class Pool:
+    """A slab allocator, which hands out blocks up to a limit in bytes and keeps idle slabs for reuse."""
+
     def __init__(self, limit: int, *, cached: bool = True) -> None:
         self.limit = limit
         self._largest_slab = min(_LARGEST_SLAB, limit // 64) if cached else 0
@@ -60,7 +65,7 @@ class Pool:
         return self._used
 
     def block_size(self, nbytes: int) -> int:
-        """Rounded up, so that nearly equal arrays share blocks: by a sixteenth at most, and less near the limit."""
+        """Rounds a size up, so that nearly equal arrays share blocks: by a sixteenth at most, less near the limit."""
         step = max(1 << max(min(nbytes.bit_length() - 5, self.limit.bit_length() - 11), 0), ALIGNMENT)
         return max(nbytes + -nbytes % step, ALIGNMENT)
 
@@ -68,7 +73,7 @@ class Pool:
         return block_size * max(min(self._largest_slab // block_size, _BLOCKS_A_SLAB), 1)
 
     def take(self, block_size: int) -> Block | None:
-        """A vacant block, if there is one and the limit allows it."""
+        """Returns a free block, if there is one and the limit allows it."""
         if self.used + block_size > self.limit or not (slabs := self._partial_slabs.get(block_size)):
             return None
         return self.take_from(next(reversed(slabs)))
@@ -91,7 +96,7 @@ class Pool:
         return slab
 
     def shed(self, *, down_to: int = 0, idle_for: float = 0) -> list[Slab]:
-        """Removes unused slabs, oldest first. They are the caller's to free."""
+        """Removes and returns unused slabs, oldest first. The caller must free them."""
         self._settle()
         shed, latest = [], monotonic() - idle_for
         for slab in self._idle:

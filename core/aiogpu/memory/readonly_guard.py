@@ -12,7 +12,7 @@ from aiogpu.libraries import imported
 from aiogpu.memory.fingerprint import Counted, root_of
 from aiogpu.memory.staging import SMALL
 
-_marks: dict[int, int] = {}  # by the id of the array, which its borrowers keep alive
+_marks: dict[int, int] = {}  # by the id of the array, which whoever marked it keeps alive
 _marked_roots: dict[int, int] = {}
 _exempt_roots: dict[int, int] = {}
 
@@ -35,7 +35,10 @@ def raise_version(tensor: Any) -> None:
 
 
 def memory_owner(array: Any) -> tuple[Any, Callable[[Any], object]]:
-    """An object that keeps the memory of any library's array allocated, and what changes if that memory moves."""
+    """Returns the object that keeps an array's memory allocated, and a function of it that changes if the memory moves.
+
+    The array may be of any library.
+    """
     owner = array
     if isinstance(array, np.ndarray):
         owner = root_of(array)
@@ -48,7 +51,10 @@ def memory_owner(array: Any) -> tuple[Any, Callable[[Any], object]]:
 
 
 def mark(array: NDArray[Any]) -> list[NDArray[Any]]:
-    """Makes it read-only, and so the array of which it is a whole view. The caller must `unmark` each that it gets."""
+    """Makes an array read-only, and its root too if it views all of that.
+
+    Returns the arrays that it marked, each of which the caller must `unmark`.
+    """
     root = root_of(array)
     if id(root) in _exempt_roots:
         return []
@@ -73,7 +79,7 @@ def unmark(array: NDArray[Any]) -> None:
 
 
 def exempt(array: NDArray[Any]) -> None:
-    """A job will write it through the caller's own object, so later jobs may not mark it."""
+    """Keeps later jobs from marking an array, because a job will write it through the caller's own object."""
     _count(_exempt_roots, id(root_of(array)), 1)
 
 
@@ -84,7 +90,7 @@ def end_exemption(array: NDArray[Any]) -> None:
 def writable(array: NDArray[Any]) -> NDArray[Any] | None:
     """A view that stays writable whatever is marked. None if the array is read-only by its owner's choice.
 
-    A view that was taken of a marked array is born read-only, and that is not its owner's choice.
+    A view that was taken of a marked array inherits the read-only flag, which is not its owner's choice.
     """
     if array.flags.writeable:
         return array.view(np.ndarray)
@@ -101,7 +107,10 @@ def writable(array: NDArray[Any]) -> NDArray[Any] | None:
 
 
 def _allow_writes(array: NDArray[Any]) -> bool:
-    """NumPy refuses that to a view of a read-only array, so a marked base is let off for a moment."""
+    """Makes an array writable, and returns whether it could.
+
+    NumPy refuses that for a view of a read-only array, so a marked base is made writable for a moment.
+    """
     base: Any = array.base
     is_let_off = id(base) in _marks and _allow_writes(base)
     try:
@@ -115,7 +124,7 @@ def _allow_writes(array: NDArray[Any]) -> bool:
 
 
 def _count(counts: dict[int, int], key: int, step: int) -> int:
-    """A `Counter` would take several times as long."""
+    """Adds `step` to a count and returns the new count. A `Counter` would take several times as long."""
     if count := counts.get(key, 0) + step:
         counts[key] = count
     else:

@@ -1,6 +1,6 @@
 """One value, kept coherent between the host and any number of devices.
 
-The order of tasks keeps a writer apart from every other user. Only readers and evictions meet, and they take a lock.
+The order of tasks keeps a writer apart from every other user. Only readers and evictions overlap, under a lock.
 """
 
 from collections.abc import Coroutine
@@ -24,12 +24,14 @@ if TYPE_CHECKING:
 
 
 class Copy:
+    """A value's block on one device, and whether that holds the current value."""
+
     __slots__ = ("arrival", "block", "valid")
 
     def __init__(self, block: Block) -> None:
         self.block = block
         self.valid = False
-        self.arrival: Submission | None = None  # that is still filling it
+        self.arrival: Submission | None = None  # the submission that is still filling the block
 
     async def arrived(self) -> Block:
         if self.arrival is not None:
@@ -38,7 +40,11 @@ class Copy:
 
 
 class Residency:
-    """With no valid copy anywhere, the value is zeros. The members are the package's, and no part of `Data`'s API."""
+    """The copies of one value, on the host and on devices.
+
+    With no valid copy anywhere, the value is zeros. The underscored members are for this package, and are no part of
+    `Data`'s API.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -63,8 +69,8 @@ class Residency:
         self._outgoing: tuple[Device, Copy] | None = None  # an evicted copy that has yet to reach the host
         self._home: Device | None = None  # where the only copy is, if a launch needs to know no more than `_address`
         self._address = 0
-        self._exported_on: Device | None = None  # where an array of the caller's shows it
-        self._pulls = True  # whether its next reader should come to it
+        self._exported_on: Device | None = None  # the device on which it is exported through DLPack
+        self._pulls = True  # whether placement should prefer its device for the next reader
 
     def _has_place(self, device: "Device") -> bool:
         return device in self._copies
@@ -81,12 +87,12 @@ class Residency:
         return self._copies.setdefault(device, Copy(block))
 
     def _can_arrive(self) -> bool:
-        """Whether one errand can bring it to a device."""
+        """Whether one small copy can bring the value to a device."""
         elsewhere = self._host is None and (self._outgoing is not None or bool(self._holders()))
         return self.nbytes <= SMALL and not elsewhere and not is_locked(self)
 
     def _arrive(self, device: "Device") -> bool:
-        """Sends that errand, if there is memory for it at once."""
+        """Sends that small copy. Returns False if no memory is available for it at once."""
         copy = self._copies.get(device)
         if copy is None:
             if (block := device.memory.take_at_once(self.nbytes)) is None:
@@ -102,7 +108,10 @@ class Residency:
         return True
 
     def _use(self, device: "Device", writes: bool, waits: list[Submission], keeps: list[object]) -> Block:
-        """For work that is being sent, which must follow `waits` and hold `keeps`."""
+        """Returns the block for work that is being sent.
+
+        Adds to `waits` the submissions that the work must follow, and to `keeps` what it must keep alive.
+        """
         copy = self._copies[device]
         if copy.arrival is not None and copy.arrival.elapsed is None:
             waits.append(copy.arrival)
@@ -116,7 +125,10 @@ class Residency:
         return copy.block
 
     def _keep_only(self, device: "Device") -> None:
-        """The copy there is getting a new value, from work that all later users will follow."""
+        """Makes the copy on `device` the only one.
+
+        It is getting a new value, from work that all later users will follow.
+        """
         for other in list(self._copies):
             if other is not device:
                 self._drop(other)
@@ -125,7 +137,7 @@ class Residency:
         self._host, self._outgoing, self._home, self._address = None, None, device, copy.block.address
 
     async def _bring(self, device: "Device", task: "Task") -> None:
-        """Fills the place that it has on the device. Its last writer has ended."""
+        """Copies the value into its reserved block on the device. Its last writer must have ended."""
         async with lock_for(self):
             copy, holders = self._copies[device], self._holders()
             if copy.valid:
@@ -140,7 +152,10 @@ class Residency:
             copy.valid = True
 
     async def _fetch_to_host(self) -> NDArray[Any] | None:
-        """Its value on the host, which it keeps, or None for zeros. The caller holds the lock."""
+        """Returns the value on the host, or None for zeros. The caller holds the lock.
+
+        The host copy is kept, unless the data is exported.
+        """
         if self._host is None and self._source() is not None:
             host = np.empty(self.shape, self.dtype)
             await self._download(host)
@@ -159,13 +174,13 @@ class Residency:
         await transfers.download(source[0], block.address, array, block)
 
     def _replace(self, host: NDArray[Any] | None) -> None:
-        """Nothing else is using it. The places that it has are kept for the new value."""
+        """Makes `host` the value, which nothing else may be using. The device blocks are kept for the new value."""
         for copy in self._copies.values():
             copy.valid = False
         self._host, self._home, self._outgoing = host, None, None
 
     def _eviction_rank(self, device: "Device") -> tuple[bool, int]:
-        """Copies that can simply be dropped go first, and among equals the least recently used."""
+        """The sort key for eviction: copies that can simply be dropped go first, then the least recently used."""
         history = self._history
         last = history.readers[-1] if history.readers else history.writer
         return self._is_only_copy(device), last.number
@@ -174,7 +189,10 @@ class Residency:
         return self._host is None and self._holders() == [device]
 
     def _evict(self, device: "Device") -> Coroutine[Any, Any, None] | None:
-        """Takes it off the device. The memory is free once the coroutine has run. None if it must stay."""
+        """Starts to evict the copy on `device`, or returns None if it must stay.
+
+        The memory is free once the returned coroutine has run.
+        """
         if device not in self._copies or self._exported_on is device or is_locked(self):
             return None
         if self._is_only_copy(device):

@@ -10,7 +10,10 @@ ZEROS: Final = memoryview(bytes(JOB_STAGING))
 
 
 class StagingBuffer:
-    """Handed out from front to back, and reset when the stream is idle. `mirror` is device memory of the same size."""
+    """A bump allocator over a stream's mapped host memory, which is reset when the stream is idle.
+
+    `mirror` is device memory of the same size.
+    """
 
     __slots__ = ("address", "has_room", "mirror", "used", "view")
 
@@ -25,7 +28,7 @@ class StagingBuffer:
         self.has_room = True  # for one more job, and the rows of its batch
 
     def put(self, contents: bytes | memoryview) -> int:
-        """Returns the offset at which they now are."""
+        """Copies `contents` into the buffer, and returns their offset."""
         start = self.used
         stop = start + len(contents)
         self.view[start:stop] = contents

@@ -13,7 +13,11 @@ _MOST_FORMS = 1024
 
 
 class Repacker:
-    """CuPy compiles and loads a kernel for each new form of copy, which may block for long."""
+    """A copier between strided GPU arrays and contiguous blocks.
+
+    It remembers the layouts that it has copied, because CuPy compiles and loads a kernel for each new one, which may
+    block for long.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

@@ -1,4 +1,4 @@
-"""Copies between the host and devices. Each holds `keep` until the device is through with the memory."""
+"""Copies between the host and devices. Each holds `keep` until the device has finished with the memory."""
 
 import asyncio
 import math
@@ -35,14 +35,14 @@ async def upload(device: "Device", address: int, array: NDArray[Any], keep: obje
 
 
 async def download(device: "Device", address: int, array: NDArray[Any], keep: object) -> None:
-    """Goes ahead of uploads, since it ends a job and frees its memory."""
+    """Copies device memory into `array`. It goes ahead of uploads, since it ends a job and frees its memory."""
     await _carry(device, address, array, keep, None, upward=False)
 
 
 def start_pinned(
     device: "Device", address: int, array: NDArray[Any], keep: object, *, upward: bool
 ) -> Submission | None:
-    """With no await. None unless the array is large and pinned, and a transfer stream is free."""
+    """Starts a copy with no await. Returns None unless the array is large and pinned, and a transfer stream is free."""
     pages = device.dispatcher.pinned.pages_of(array) if array.nbytes > SMALL and array.flags.c_contiguous else None
     if pages is None or device.backend.kind not in pages.pins or (submission := device.transfers.claim_now()) is None:
         return None
@@ -53,13 +53,13 @@ def start_pinned(
 
 
 def start_small(device: "Device", address: int, array: NDArray[Any], keep: object) -> Submission:
-    """A download with no await. The stream for errands has room."""
+    """Starts a small download with no await. The stream for small copies must have room."""
     _count(device, array, upward=False)
     return small_copies.fetch(device.small_copy_stream, address, array, keep)
 
 
 async def copy_on_host(dispatcher: "Dispatcher", target: NDArray[Any], source: NDArray[Any]) -> None:
-    """Both have the same shape, and `target` is contiguous."""
+    """Copies between host arrays, on threads if that is slow. Both have one shape, and `target` is contiguous."""
     if _is_brief(source):
         target[...] = source
         return
@@ -105,7 +105,7 @@ def _count(device: "Device", array: NDArray[Any], upward: bool) -> None:
 
 
 def _is_brief(array: NDArray[Any]) -> bool:
-    """Whether the loop copies it sooner than it could hand it to a thread and back."""
+    """Whether the loop can copy the array in less time than a round trip to a thread takes."""
     is_one_piece = array.flags.c_contiguous and array.dtype.names is None  # Structs are copied field by field.
     return array.nbytes <= (_CHUNK if is_one_piece else 2 * SMALL)
 
@@ -132,7 +132,7 @@ async def _by_small_copies(device: "Device", address: int, array: NDArray[Any], 
 async def _staged(
     device: "Device", address: int, array: NDArray[Any], keep: object, task: "Task | None", upward: bool
 ) -> bool:
-    """Through pinned chunks. False if `pinned_limit` leaves no room for even one."""
+    """Copies through pinned chunks. Returns False if `pinned_limit` leaves no room for even one."""
     pinned = device.dispatcher.pinned
     size = pinned.pool.block_size(min(_CHUNK, pinned.pool.limit // 32))
     is_brief = _is_brief(array) and array.nbytes <= size

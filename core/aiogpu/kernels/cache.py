@@ -1,4 +1,4 @@
-"""Compiled units, kept in memory and on disk. Whatever goes wrong with the disk costs a compile and nothing more."""
+"""The cache of compiled units, in memory and on disk. A disk error costs a compile and nothing more."""
 
 import contextlib
 import hashlib
@@ -22,10 +22,14 @@ _SUFFIX = ".aiogpu"
 
 
 class _Entry(msgspec.Struct, frozen=True):
+    """The stored outcome of one compile."""
+
     binary: Binary | None  # None records that the unit does not compile
 
 
 class Cache:
+    """A thread-safe LRU cache of binaries, keyed by a digest of all that the compile depends on."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[str, bytes] = OrderedDict()
         self._size = 0
@@ -39,7 +43,10 @@ class Cache:
         return binary
 
     def attempt(self, unit: Unit, toolchain: Toolchain) -> Binary | None:
-        """None if the compiler refuses the unit, which is remembered too. A failure that may pass is raised."""
+        """Compiles a unit, or returns None if the compiler refuses it.
+
+        The refusal is cached too. A failure that may be transient is raised.
+        """
         return self._obtain(unit, toolchain, may_fail=True)
 
     def _obtain(self, unit: Unit, toolchain: Toolchain, *, may_fail: bool) -> Binary | None:
@@ -68,7 +75,10 @@ class Cache:
         return None
 
     def _save(self, key: str, encoded: bytes) -> None:
-        """To trim looks at every file, which in a full folder takes longer than a compile."""
+        """Writes an entry to disk, and trims the folder only now and then.
+
+        A trim looks at every file, which in a full folder takes longer than a compile.
+        """
         with contextlib.suppress(OSError):
             _write(key, encoded)
             self._until_trim -= len(encoded)
@@ -134,7 +144,7 @@ def _read(key: str) -> bytes | None:
 
 def _write(key: str, encoded: bytes) -> None:
     folder = _folder()
-    # A draft that a crash leaves behind has the suffix too, so it is trimmed in its turn.
+    # The temporary file has the suffix too, so that one left by a crash is eventually trimmed.
     descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
     with open(descriptor, "wb") as file:
         file.write(_checksum(encoded) + encoded)

@@ -12,12 +12,14 @@ from aiogpu.kernels.values import Unfit, cast, gather, integer_range, show
 
 
 class Kind(enum.IntEnum):
-    """In the order of `Kind` in signature.cuh."""
+    """The category of a type's components, in the order of `Kind` in signature.cuh."""
 
     VOID, BOOL, CHAR, SIGNED, UNSIGNED, FLOAT, HALF, BFLOAT16, COMPLEX, ADDRESS, STRUCT = range(11)
 
 
 class _Scalar(NamedTuple):
+    """A component type: its NumPy type, its C++ name, and the stem of CUDA's vector types of it."""
+
     dtype: type[Any] | None
     name: str
     vector_stem: str = ""

@@ -1,4 +1,4 @@
-"""From what a caller asks for to a grid and a block that the kernel and the device allow."""
+"""Launch geometry: turns what a caller asks for into a grid and a block that the kernel and the device allow."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _DEFAULT_BLOCKS = ((256, 1, 1), (16, 16, 1), (8, 8, 4))
 
 
 class Request(NamedTuple):
-    """It has `threads` or `grid`, or is cooperative and fills the device."""
+    """The launch shape that a caller asks for. It has `threads` or `grid`, or is cooperative and fills the device."""
 
     threads: Dim3 | None
     grid: Dim3 | None
@@ -56,7 +56,7 @@ class Request(NamedTuple):
     def _choose_block(self, max_threads: int, synchronizes: bool) -> Dim3:
         assert self.threads is not None
         block = list(_DEFAULT_BLOCKS[2 if self.threads[2] > 1 else 1 if self.threads[1] > 1 else 0])
-        if not synchronizes:  # A kernel that does may count on whole warps, or on a power of two.
+        if not synchronizes:  # A kernel that synchronizes may count on whole warps, or on a power of two.
             block = [max(min(length, wanted), 1) for length, wanted in zip(block, self.threads, strict=True)]
         while math.prod(block) > max_threads:
             longest = block.index(max(block))

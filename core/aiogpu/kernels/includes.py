@@ -31,7 +31,7 @@ def check_size(characters: int, what: str) -> None:
 
 
 def read_text(path: Path) -> str:
-    """Bytes that are not UTF-8 are replaced, which is harmless in a comment."""
+    """Reads a source file. Bytes that are not UTF-8 are replaced, which is harmless in a comment."""
     with path.open(encoding="utf-8", errors="replace") as file:
         text = file.read(SOURCE_LIMIT + 1)
     check_size(len(text), str(path))
@@ -39,7 +39,7 @@ def read_text(path: Path) -> str:
 
 
 def has_computed_include(text: str) -> bool:
-    """Whether it has an `#include MACRO`, whose file only the preprocessor knows."""
+    """Whether the text has an `#include MACRO`, whose file only the preprocessor knows."""
     return _COMPUTED_INCLUDE.search(text) is not None
 
 
@@ -84,7 +84,7 @@ def _candidates(text: str, directories: list[Path]) -> Iterator[tuple[str, Path]
 
 
 def files_named(name: str, directories: list[Path]) -> Iterator[Path]:
-    """A compiler takes the first."""
+    """Yields the files that an include name may mean, in search order. A compiler takes the first."""
     for path in [Path(name)] if os.path.isabs(name) else [directory / name for directory in directories]:
         if os.path.isfile(path):
             # The file's own link stays unresolved, because compilers look for its includes beside the link.

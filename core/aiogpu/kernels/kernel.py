@@ -39,7 +39,7 @@ class Kernel:
     headers: Mapping[str, str]
     constants: Mapping[str, NDArray[Any]]
     filename: str  # for the compiler's messages
-    label: str  # for ours
+    label: str  # for aiogpu's messages
     key: str  # a digest of everything
     module_key: str  # of everything but the name
     declarations: tuple[Declaration, ...]  # of all the kernels that the text shows
@@ -120,7 +120,10 @@ class Kernel:
         return f"<Kernel {self.label}>"
 
     def may_write(self, position: int, compiled: Sequence["Parameter"] = ()) -> bool:
-        """Until the compiler has given the parameters, the text tells. A kernel whose text misleads is refused."""
+        """Whether the kernel may write through a parameter, according to `compiled` or else to the source text.
+
+        A kernel whose text wrongly shows a parameter as read-only is refused when it is compiled.
+        """
         if position < len(compiled):
             return compiled[position].writes
         return not self._own or not all(
@@ -128,7 +131,7 @@ class Kernel:
         )
 
     def parameter_names(self) -> list[str | None]:
-        """As many as the text shows."""
+        """The names of the parameters, for as many as the source text shows."""
         namings = ([parameter.name for parameter in each.parameters] for each in reversed(self._own))
         return max(namings, key=lambda names: sum(map(bool, names)), default=[])
 
@@ -164,7 +167,7 @@ def _is_line(value: object) -> bool:
 
 
 def _clean(text: str) -> str:
-    """Without a BOM, carriage returns, or what UTF-8 and C strings cannot hold."""
+    """Returns the text without a BOM, carriage returns, or what UTF-8 and C strings cannot hold."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text.replace("\0", " ").encode(errors="replace").decode()
 

@@ -25,6 +25,8 @@ _MOST_ROW_BYTES = 512 << 10
 
 
 class LoadedProgram:
+    """A compiled program that is loaded on one device, with its `LoadedKernel` for each geometry in use."""
+
     def __init__(self, label: str, program: Program, entries: Entries, shared: SharedModules, source: str) -> None:
         self.label = label
         self.shared = shared  # Its modules stay loaded for as long as anything refers to this.
@@ -46,7 +48,7 @@ class LoadedProgram:
 
 
 class LoadedKernel:
-    """A kernel at one shape on one device. Jobs that share one can leave together."""
+    """A kernel at one geometry on one device. Jobs that share one can be launched as a batch."""
 
     __slots__ = (
         "__weakref__",
@@ -71,7 +73,7 @@ class LoadedKernel:
         self.pointers = tuple(each.position for each in signature.parameters if each.is_pointer)
         self.prints = loaded.program.traits.prints
         self.blocks, threads = math.prod(geometry.grid), math.prod(geometry.block)
-        self.is_quiet = bool(self.blocks) and not self.prints  # whether a launch is all that it takes
+        self.is_quiet = bool(self.blocks) and not self.prints  # The grid is not empty, and no output needs a flush.
         self.most_rows = 1
         batched = loaded.entries.batched
         if batched and threads <= batched.max_threads and self.blocks and geometry.grid[2] == 1:
@@ -80,7 +82,10 @@ class LoadedKernel:
 
 
 class ModuleCache:
-    """What one device has loaded. Kernels with the same `module_key` are said to have the same source."""
+    """The programs and modules that one device has loaded.
+
+    Kernels with the same `module_key` are said to have the same source.
+    """
 
     def __init__(self, device: "Device") -> None:
         self._device = device
@@ -99,7 +104,7 @@ class ModuleCache:
         return loaded
 
     async def compile(self, kernel: Kernel) -> Program:
-        """It needs no open device. Everyone who asks meanwhile shares the work."""
+        """Compiles a kernel, which needs no open device. Concurrent callers share one compile."""
         if (loaded := self._loaded.get(kernel.key)) is not None:
             return loaded.program
         return await asyncio.shield(self._start_compile(kernel))
@@ -113,7 +118,7 @@ class ModuleCache:
         return work
 
     def load(self, kernel: Kernel) -> asyncio.Task[LoadedProgram]:
-        """Everyone who asks meanwhile shares the task, so nobody may cancel it."""
+        """Returns the task that compiles and loads a kernel. Concurrent callers share it, so none may cancel it."""
         key, loading = kernel.key, self._device.gpu.loading
         if key not in self._loading or self._loading[key].done():
             self._loading[key] = task = self._device.dispatcher.spawn(self._load(kernel))
@@ -133,7 +138,10 @@ class ModuleCache:
         return await self.install(kernel.key, kernel.label, program, kernel.module_key)
 
     async def install(self, key: str, label: str, program: Program, source: str = "") -> LoadedProgram:
-        """The device is open. Programs of one source share their modules if they have variables."""
+        """Loads a compiled program on the device, which must be open.
+
+        Programs of one source share their modules if they have variables.
+        """
         if (loaded := self._loaded.get(key)) is None:
             await self._device.wait_until_idle()
             async with lock_for(self):
@@ -162,7 +170,7 @@ class ModuleCache:
         return await self._device.dispatcher.helpers.run(lambda: {key: each.save() for key, each in sources.items()})
 
     def restore_variables(self, saved: Mapping[str, Values]) -> None:
-        """For sources that are not loaded yet. Each gets its values when it is."""
+        """Keeps saved variables for sources that are not loaded yet. Each source gets its values when it is loaded."""
         for source, values in saved.items():
             self._stateful[source] = shared = self._shared(source)
             shared.restored.update(values)

@@ -1,7 +1,7 @@
 """The order of jobs whose kernels share `__device__` variables.
 
-Only the compiler knows whether a kernel has any, and a job may be submitted before it has run. Such a job is held, and
-then either follows the earlier jobs of its source or goes free.
+Only the compiler knows whether a kernel has any, and a job may be submitted before the compile. Such a job is held
+until then. It then follows the earlier jobs of its source if the kernel is stateful, and is released if not.
 """
 
 import asyncio
@@ -22,7 +22,9 @@ _MOST_KNOWN = 4096
 
 
 class VariableOrder:
-    """`look_up` says whether a kernel is stateful if that is known already, and `compile` finds out.
+    """The tracker that runs the jobs of a source's stateful kernels in the order of their submission.
+
+    `look_up` says whether a kernel is stateful if that is known already, and `compile` finds out.
 
     Each device has its own variables, so stateful jobs run on `home` unless they have a device.
     """
@@ -46,11 +48,14 @@ class VariableOrder:
         self._flushes: dict[str, Callable[[], None]] = {}
 
     def is_stateful(self, kernel: Kernel) -> bool | None:
-        """Whether it uses a variable that kernels write. None until it has been compiled."""
+        """Whether the kernel uses a variable that kernels write. None until it has been compiled."""
         return self._known[kernel.key] if kernel.key in self._known else self._look_up(kernel)
 
     def compile(self, kernel: Kernel) -> asyncio.Task[bool]:
-        """Finds out whether it is stateful. Everyone who asks meanwhile shares the task, so nobody may cancel it."""
+        """Returns the task that finds out whether a kernel is stateful.
+
+        Concurrent callers share the task, so none may cancel it.
+        """
         if (task := self._compiling.get(kernel.key)) is None or task.done():
             self._compiling[kernel.key] = task = self._dispatcher.spawn(self._learn(kernel))
             task.add_done_callback(functools.partial(self._compiled, kernel))
@@ -61,7 +66,10 @@ class VariableOrder:
         return task
 
     def record(self, task: "Task", kernel: Kernel) -> bool:
-        """Orders a new task that runs this kernel. Says whether it is held, so that its device is still open."""
+        """Orders a new task that runs this kernel.
+
+        Returns whether the task is held, in which case its device is still undecided.
+        """
         source, is_stateful = kernel.module_key, self.is_stateful(kernel)
         if is_stateful is False:
             return False
@@ -75,7 +83,10 @@ class VariableOrder:
         return True
 
     def defer(self, kernel: Kernel, flush: Callable[[], None]) -> None:
-        """For a caller that submits its jobs of this kernel later: `flush` is called before any job overtakes them."""
+        """Registers a caller that submits its jobs of this kernel later.
+
+        `flush` is called before any other job would overtake them.
+        """
         if self.is_stateful(kernel) is not False:
             if (earlier := self._flushes.get(kernel.module_key, flush)) != flush:
                 earlier()
@@ -85,7 +96,7 @@ class VariableOrder:
         self._flushes = {source: each for source, each in self._flushes.items() if each != flush}
 
     def forget(self, source: str) -> None:
-        """For a source that has no jobs."""
+        """Drops the history of a source, which must have no jobs left."""
         self._histories.pop(source, None)
 
     async def _learn(self, kernel: Kernel) -> bool:
@@ -96,7 +107,7 @@ class VariableOrder:
         return answer
 
     def _compiled(self, kernel: Kernel, ended: asyncio.Task[bool]) -> None:
-        """Lets go of each job that is stateless, or has no job ahead of it that is still held."""
+        """Releases, after a compile, each held job that is stateless or has no held job ahead of it."""
         if self._compiling.get(kernel.key) is ended:
             del self._compiling[kernel.key]
         dispatcher, source = self._dispatcher, kernel.module_key

@@ -1,4 +1,7 @@
-"""What the text of a source shows without a compiler. Macros can hide any of it, so no type is taken from here."""
+"""An outline of a source, read from its text without a compiler.
+
+Macros can hide any of it, so no type is taken from here.
+"""
 
 import re
 from collections.abc import Iterator
@@ -47,7 +50,7 @@ class Declaration(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """A stretch between braces and semicolons."""
+    """A stretch of source text between braces and semicolons."""
 
     text: str
     end: str
@@ -56,7 +59,7 @@ class Statement(NamedTuple):
 
 
 def declarations(code: str) -> Iterator[Declaration]:
-    """`code` is `without_noise`."""
+    """Yields the kernels that `code` declares. `code` must come from `without_noise`."""
     for statement in statements(code):
         is_kernel = re.search(r"\b__global__\b", statement.text)
         if is_kernel and (kernel := _declaration(statement.namespaces, statement.text)):
@@ -64,12 +67,12 @@ def declarations(code: str) -> Iterator[Declaration]:
 
 
 def without_noise(text: str) -> str:
-    """Without comments, literals and branches that no device compiles."""
+    """Returns the text without comments, literals and `#if` branches that no device compiles."""
     return "".join(_live_parts(_NOISE.sub(" ", text)))
 
 
 def _live_parts(text: str) -> Iterator[str]:
-    """Every branch of an unknown condition stays."""
+    """Yields the text outside dead `#if` branches. Every branch of an unknown condition stays."""
     levels: list[tuple[bool, bool]] = []  # whether the text around it is dead, and whether a branch was surely taken
     start, is_dead = 0, False
     for match in _CONDITIONAL.finditer(text):

@@ -1,4 +1,4 @@
-"""All that jobs of one kernel and shape have in common, worked out once."""
+"""Kernel plans: all that jobs of one kernel and launch shape have in common, worked out once."""
 
 import asyncio
 import weakref
@@ -55,7 +55,7 @@ class KernelPlan:
             self.plain_count = self.count
 
     def loaded_kernel(self, device: "Device") -> LoadedKernel | None:
-        """None if the device has yet to load the kernel."""
+        """The kernel as loaded on `device`, or None if that has yet to load it."""
         if self.loaded_kernels[device.index] is None and (loaded := device.module_cache.find(self.kernel)) is not None:
             self.learn(loaded.program)
             self.loaded_kernels[device.index] = loaded.loaded_kernel(self.request, device)
@@ -63,7 +63,7 @@ class KernelPlan:
 
 
 class KernelPlanCache:
-    """What a scheduler knows of its kernels, over all its devices."""
+    """A scheduler's kernel plans, and the order of its stateful kernels, over all its devices."""
 
     def __init__(self, devices: Sequence["Device"]) -> None:
         self._devices = devices
@@ -78,7 +78,10 @@ class KernelPlanCache:
         return any(loaded.program.traits.has_mutable_globals for loaded in found.values())
 
     async def _compile(self, kernel: Kernel) -> bool:
-        """Whether it is stateful on any kind of device. A kernel may be meant for just one."""
+        """Compiles a kernel for each kind of device, and returns whether it is stateful on any.
+
+        It raises only if every compile fails, since a kernel may be meant for just one kind.
+        """
         compiles = (device.module_cache.compile(kernel) for device in self._kinds.values())
         outcomes = await asyncio.gather(*compiles, return_exceptions=True)
         programs = [each for each in outcomes if isinstance(each, Program)]
@@ -99,7 +102,7 @@ class KernelPlanCache:
             if not jobs:
                 break
             await dispatcher.join(jobs)
-        for plan in plans:  # Recipes and ended tasks may hold it for long.
+        for plan in plans:  # Launch specs and ended tasks may hold a plan for long.
             plan.loaded_kernels[:] = [None] * len(self._devices)
         self.variables.forget(module_key)
         for device in self._devices:

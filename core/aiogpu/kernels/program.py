@@ -1,4 +1,4 @@
-"""From a `Kernel` to functions that a device can launch. Everything here blocks."""
+"""Compilation of a `Kernel` into functions that a device can launch. Everything here blocks."""
 
 import contextlib
 import dataclasses
@@ -21,14 +21,14 @@ os.register_at_fork(after_in_child=lambda: Cache.__init__(_cache))  # A lock may
 
 
 class Entries(NamedTuple):
-    """The ways into a kernel. The batched one lacks its `__launch_bounds__`, so each has its own `max_threads`."""
+    """A kernel's entry points. The batched one lacks the `__launch_bounds__`, so each has its own `max_threads`."""
 
     plain: Function
     batched: Function | None = None
 
 
 class _Image(NamedTuple):
-    """What becomes one module, and the entry that a program uses in it."""
+    """A binary that is loaded as one module, and the entry that a program uses in it."""
 
     key: str
     binary: Binary
@@ -62,7 +62,7 @@ class Program:
         return self._images[0].binary.variables
 
     def load(self, backend: Backend, modules: dict[str, Module]) -> Entries:
-        """Adds to `modules` those that it lacks. They are the caller's to unload."""
+        """Loads the program's missing modules into `modules`, and returns its entries. The caller must unload them."""
         functions: list[Function] = []
         for key, binary, entry in self._images:
             if key not in modules:
@@ -101,7 +101,7 @@ def build(kernel: Kernel, toolchain: Toolchain, *, batched: bool) -> Program:
 
 
 def build_wrapper(unit: Unit, constants: Mapping[str, bytes], toolchain: Toolchain) -> Program:
-    """A kernel of ours around the user's. Its caller knows its parameters."""
+    """Compiles a generated kernel that wraps the user's. Its signature is empty: the caller knows the parameters."""
     binary = _cache.compile(unit, toolchain)
     image = _Image("wrapper", binary, unit.entries[0])
     return Program(Signature("a wrapper", [], []), binary.traits, (image,), constants)
@@ -112,13 +112,20 @@ def have_same_code(first: Unit, second: Unit, toolchain: Toolchain) -> bool:
 
 
 def obeys_position_macros(kernel: Kernel, toolchain: Toolchain) -> bool:
-    """Whether macros for `threadIdx` and its kin decide all that it knows of its position, as inline PTX would not."""
+    """Whether a kernel learns its position only from `threadIdx` and the like, which macros can replace.
+
+    A kernel that reads it in inline PTX does not.
+    """
     binary = _cache.attempt(positionless_unit(kernel), toolchain)
     return binary is not None and not binary.traits.reads_position
 
 
 def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:
-    """Kernels that share variables must share a module, so each of them arrives at the same unit."""
+    """Returns the entries of the kernel's unit, and its binary.
+
+    Kernels that share variables must share a module, so each of them compiles the same unit, which has them all as
+    entries.
+    """
     entry = kernel.entry()
     try:
         alone = _cache.compile(plain_unit(kernel, [entry]), toolchain)
@@ -133,7 +140,10 @@ def _compile(kernel: Kernel, toolchain: Toolchain) -> tuple[list[str], Binary]:
 
 
 def _nameable(kernel: Kernel, entries: list[str], toolchain: Toolchain) -> list[str]:
-    """The text may show kernels that cannot be named: under a false `#if`, or overloaded."""
+    """Returns the entries that compile, found by bisection.
+
+    The text may show kernels that cannot be named: under a false `#if`, or overloaded.
+    """
     if _cache.attempt(plain_unit(kernel, entries), toolchain):
         return entries
     half = len(entries) // 2

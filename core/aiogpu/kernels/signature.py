@@ -19,7 +19,7 @@ _INTEGER_FORMATS = {1: "b", 2: "h", 4: "i", 8: "q"}
 
 
 class Address(int):
-    """Of device memory that aiogpu manages. Unlike any other integer, it is valid for a pointer."""
+    """An address of device memory that aiogpu manages. Unlike any other integer, it is valid for a pointer."""
 
     find_owner: Callable[[], object]  # What keeps the memory, or None once that has gone.
 
@@ -111,12 +111,15 @@ class Parameter:
             raise self._refusal(self._type.describe_array(), f"an array of {nbytes // dtype.itemsize} {dtype}")
 
     def check_feed(self, dtype: np.dtype[Any]) -> None:
-        """For a scalar that the device reads from memory, and so cannot convert."""
+        """Raises unless a port of `dtype` can feed this scalar.
+
+        The device reads it from memory, and cannot convert it.
+        """
         if not self._type.is_stored_as(dtype) or dtype.itemsize != self._type.size:
             raise self._refusal(f"a port of {self.dtype or self.type_name}", f"one of {dtype}")
 
     def to_array(self, values: Sequence[Any]) -> NDArray[Any]:
-        """A new array of the pointer's type."""
+        """Converts a list to a new array of the type that the parameter points to."""
         if self._type.kind is Kind.VOID:
             raise self._refusal("an array, since it gives a list no type", show(values))
         try:

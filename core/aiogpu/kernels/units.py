@@ -1,4 +1,4 @@
-"""What we ask a toolchain to compile for a kernel: its source, behind a header of ours."""
+"""The compilation units of a kernel: its source, after one of aiogpu's headers."""
 
 import functools
 import json
@@ -22,7 +22,10 @@ _UNDEFINE = re.compile(rf"(?:-U=?|--undefine-macro=){_MACRO}")
 
 
 def plain_unit(kernel: Kernel, entries: Sequence[str], scope: str = "") -> Unit:
-    """Its answers describe each entry, and then each constant. `scope` goes ahead of all their names."""
+    """The unit that compiles `entries` as written.
+
+    Its answers describe each entry, and then each constant. `scope` is a prefix for all their names.
+    """
     entries, variables = ([scope + name for name in names] for names in (entries, kernel.constants))
     queries = [f"aiogpu::describe_kernel<decltype(&{entry})>" for entry in entries]
     queries += [f"aiogpu::describe_variable<decltype({variable})>" for variable in variables]
@@ -30,12 +33,15 @@ def plain_unit(kernel: Kernel, entries: Sequence[str], scope: str = "") -> Unit:
 
 
 def positionless_unit(kernel: Kernel) -> Unit:
-    """The kernel, with macros in the place of `threadIdx` and its kin."""
+    """The unit that compiles a kernel with macros in place of `threadIdx` and the other position variables."""
     return _unit(kernel, "positionless.cuh", [kernel.entry()], ())
 
 
 def batched_unit(kernel: Kernel, signature: Signature) -> Unit:
-    """Its one entry takes the address of an array of `Signature.pack_row`s, and runs row `blockIdx.z`."""
+    """The unit of a kernel's batched entry.
+
+    That entry takes the address of an array of `Signature.pack_row`s, and runs row `blockIdx.z`.
+    """
     function = f"&{kernel.entry()}"
     fields = [
         f"aiogpu::row_field<aiogpu::parameter_of<{function}, {position}>, {offset}>"
@@ -59,7 +65,7 @@ def _unit(kernel: Kernel, header: str, entries: Sequence[str], queries: Sequence
 
 
 def spell_out(kernel: Kernel) -> tuple[str, tuple[str, ...]]:
-    """Its source, with as many of its options as a source can hold, and the other options."""
+    """Returns a kernel's source, led by the options that can be written as directives, and the other options."""
     directives, options = _as_directives(kernel.options)
     filename = json.dumps(kernel.filename, ensure_ascii=False)
     return "\n".join([*directives, f"#line 1 {filename}", kernel.source, ""]), tuple(options)

@@ -1,4 +1,4 @@
-"""Numbers into C types: an integer keeps its value, a float rounds, and all else raises `Unfit`."""
+"""Conversion of numbers to C types: an integer keeps its value, a float rounds, and all else raises `Unfit`."""
 
 import copy
 import enum
@@ -13,7 +13,7 @@ _EXACT_IN_DOUBLE = 2**53
 
 
 class Unfit(Exception):
-    """Says what was given. The caller knows what was expected, and by whom."""
+    """A value does not fit a C type. The message says what was given, and the catcher adds what was expected."""
 
 
 def show(value: object) -> str:
@@ -27,7 +27,7 @@ def show(value: object) -> str:
 
 
 def as_it_is(value: Any) -> Any:
-    """For a value that is converted later, by when the caller may have changed it."""
+    """Returns a snapshot of a value that is converted later, by when the caller may have changed the original."""
     if isinstance(value, list) or type(value) is tuple:
         return (tuple if type(value) is tuple else list)(map(as_it_is, value))
     if type(value) is dict:
@@ -76,7 +76,7 @@ def gather(values: object) -> NDArray[Any]:
 
 
 def cast(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """What `gather` returned, as `dtype`."""
+    """Converts an array from `gather` to `dtype`, or raises `Unfit`."""
     if array.dtype.names is not None or (array.dtype.kind == "c" and dtype.kind != "c"):
         raise Unfit(f"values of {array.dtype}")
     if dtype.names is not None:
@@ -108,7 +108,7 @@ def _check_integers(array: NDArray[Any], low: int, high: int) -> None:
 
 
 def _real(value: object) -> Any:
-    """A Python number, because those compare exactly whatever their types."""
+    """Returns the value as a Python number, because those compare exactly whatever their types."""
     number = value.value if isinstance(value, enum.Enum) else value
     if isinstance(number, np.generic | np.ndarray) and number.ndim == 0 and number.dtype.kind not in "mM":
         number = number.item()

@@ -21,7 +21,10 @@ class _Instance(NamedTuple):
 
 
 class SharedModules:
-    """Each mutable variable is in just one of the modules, so that all the kernels see one value. It all blocks."""
+    """The modules of one source on one device.
+
+    Each mutable variable is in just one of them, so that all the kernels see one value. `load` and `save` block.
+    """
 
     def __init__(self) -> None:
         self.modules: dict[str, Module] = {}  # by the key of their image
@@ -46,7 +49,10 @@ class SharedModules:
         return entries
 
     def save(self) -> Values | None:
-        """None if a variable holds an address, which would mean nothing in another process."""
+        """Returns the values of the mutable variables.
+
+        Returns None if one holds an address, which would mean nothing in another process.
+        """
         values = dict(self.restored)
         for name, (variable, image, _) in self._instances.items():
             if variable.is_written:

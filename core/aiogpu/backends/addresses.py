@@ -8,7 +8,10 @@ _LOWEST = 1 << 32  # A kernel is given no memory below this, and most counters n
 
 
 def mapped_words(contents: bytes) -> list[int]:
-    """Its aligned 64-bit words that point into this process's address space, where a GPU's memory is reserved too."""
+    """The aligned 64-bit words of `contents` that point into this process's address space.
+
+    A GPU's memory is reserved in that space too.
+    """
     words = np.frombuffer(contents, np.uint64, len(contents) // 8)
     spans = (line.partition(b" ")[0] for line in Path("/proc/self/maps").read_bytes().splitlines())
     bounds = np.array(sorted(int(bound, 16) for span in spans for bound in span.split(b"-")), np.uint64)

@@ -1,4 +1,7 @@
-"""From the names of devices to their backends. This blocks, the first time for as long as CUDA takes to start."""
+"""Device discovery: turns the names of devices into backends.
+
+It blocks, the first time for as long as CUDA takes to start.
+"""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""What the sections of a 64-bit little-endian ELF file say about its code."""
+"""A reader of the sections and symbols of a 64-bit little-endian ELF file."""
 
 import hashlib
 import struct
@@ -14,6 +14,8 @@ _OBJECT_TYPES = (1, 6)  # ordinary and thread-local
 
 
 class Section(NamedTuple):
+    """A section's name and flags, and its offset and size in the file."""
+
     name: str
     flags: int
     start: int
@@ -21,7 +23,7 @@ class Section(NamedTuple):
 
 
 class Symbol(NamedTuple):
-    """Where the file defines something."""
+    """The section, address and size of something that the file defines."""
 
     section: str
     address: int
@@ -37,12 +39,12 @@ def sections(file: bytes) -> Iterator[Section]:
 
 
 def objects(file: bytes) -> dict[str, Symbol]:
-    """By name, the local ones included."""
+    """The data objects that the file defines, by name, the local ones included."""
     return {name: symbol for name, kind, symbol in _symbols(file) if kind in _OBJECT_TYPES and symbol.section}
 
 
 def _symbols(file: bytes) -> Iterator[tuple[str, int, Symbol]]:
-    """Each with its name and type. One that the file does not define has no section."""
+    """Yields each symbol with its name and type. One that the file does not define has no section."""
     listed = list(sections(file))
     table, names = (next(each for each in listed if each.name == name) for name in (".symtab", ".strtab"))
     for name, info, index, address, size in _SYMBOL.iter_unpack(file[table.start : table.start + table.size]):
@@ -55,12 +57,15 @@ def _string(file: bytes, start: int) -> str:
 
 
 def thread_local_size(file: bytes) -> int:
-    """Only `__shared__` variables are thread-local in a kernel's library."""
+    """The bytes of thread-local storage. In a kernel's library, only `__shared__` variables are thread-local."""
     return sum(section.size for section in sections(file) if section.flags & _THREAD_LOCAL)
 
 
 def writable_objects(file: bytes) -> list[str]:
-    """For an object file, which has none of the C runtime's. `__constant__` variables have sections of their own."""
+    """The names of the writable variables in an object file, which has none of the C runtime's.
+
+    `__constant__` variables are left out, as they have sections of their own.
+    """
     return [
         name
         for name, (section, _, size) in objects(file).items()
@@ -69,13 +74,13 @@ def writable_objects(file: bytes) -> list[str]:
 
 
 def code_digest(file: bytes) -> bytes:
-    """Of the instructions of an object file or a cubin, whatever the names and the order of its functions."""
+    """A digest of the instructions of an object file or a cubin, whatever the names and the order of its functions."""
     code = sorted(file[start : start + size] for name, _, start, size in sections(file) if name.startswith(".text"))
     return hashlib.sha256(b"".join(code)).digest()
 
 
 def sections_in_data(file: bytes) -> set[str]:
-    """Those that initial values of an object file point into, other than the addresses that the unit exports."""
+    """The sections that initial values in an object file point into, apart from the addresses that the unit exports."""
     targets = [symbol.section for _, _, symbol in _symbols(file)]
     return {
         targets[index]

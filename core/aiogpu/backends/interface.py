@@ -1,4 +1,4 @@
-"""What a device must do for the scheduler. Memory is named by address, in one space that the host shares.
+"""The protocols that a backend implements. Memory is named by address, in one space that the host shares.
 
 Any method may block and may be called from any thread, so the scheduler decides which thread calls it. Failures arrive
 as `aiogpu.Error`s. After a fault, every call that touches the device raises `DeviceFaultError`.
@@ -28,11 +28,11 @@ class Unit(msgspec.Struct, frozen=True):
 
 
 class SourceError(CompileError):
-    """The compiler has read a unit and refused it, as it always will. Any other `CompileError` may pass."""
+    """The compiler has read a unit and refused it, as it always will. Any other `CompileError` may be transient."""
 
 
 class Traits(msgspec.Struct, frozen=True):
-    """What compiled code may do. In doubt, a trait is true."""
+    """The facts about what compiled code may do. In doubt, a trait is true."""
 
     reads_grid_z: bool  # or anything else that tells it its place in a larger grid, such as clusters
     has_mutable_globals: bool
@@ -57,6 +57,8 @@ class Variable(msgspec.Struct, frozen=True):
 
 
 class Binary(msgspec.Struct, frozen=True):
+    """A compiled unit: the image to load, and what the compiler found out about it."""
+
     image: bytes
     symbols: dict[str, str]  # for each entry and variable of the unit
     answers: tuple[tuple[int, ...], ...]  # for each query
@@ -70,12 +72,14 @@ class Toolchain(Protocol):
 
     @property
     def identity(self) -> str:
-        """Changes whenever the same unit could give another binary."""
+        """A string that changes whenever the same unit could give another binary."""
 
     def compile(self, unit: Unit) -> Binary: ...
 
 
 class Limits(NamedTuple):
+    """A device's limits on one launch."""
+
     threads_per_block: int
     block: Dim3
     grid: Dim3
@@ -83,6 +87,8 @@ class Limits(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The configuration of one launch. `shared_mem` is the bytes of dynamic shared memory for each block."""
+
     grid: Dim3
     block: Dim3
     shared_mem: int = 0
@@ -104,10 +110,12 @@ class Function(Protocol):
 
 
 class Module(Protocol):
+    """A binary that is loaded on a device, with its kernels and variables."""
+
     def function(self, symbol: str) -> Function: ...
 
     def read(self, symbol: str, nbytes: int) -> bytes:
-        """The start of a variable. This and `write` wait for no kernel, and are ordered with none."""
+        """Returns the first `nbytes` of a variable. This and `write` wait for no kernel, and are ordered with none."""
 
     def write(self, symbol: str, contents: bytes) -> None: ...
 
@@ -118,14 +126,14 @@ class Module(Protocol):
 
 
 class Marker(Protocol):
-    """A point in a queue."""
+    """A point in a queue that the host or another queue can wait for, such as a CUDA event."""
 
     def done(self) -> bool: ...
 
     def wait(self) -> None: ...
 
     def flush(self) -> None:
-        """As `wait`, and what earlier kernels printed is out."""
+        """Waits as `wait` does, and flushes what earlier kernels printed."""
 
 
 class Queue(Protocol):
@@ -136,13 +144,16 @@ class Queue(Protocol):
         """The `CUstream`, if it is one."""
 
     def launch(self, function: Function, geometry: Geometry, arguments: bytes) -> None:
-        """`arguments` holds the parameters in order, each at its natural alignment, with no padding at the end."""
+        """Launches a kernel.
+
+        `arguments` holds the parameters in order, each at its natural alignment, with no padding at the end.
+        """
 
     def run(self, executable: object) -> None:
-        """Takes what `GraphBuilder.finish` returned."""
+        """Launches a graph that `GraphBuilder.finish` returned."""
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Each end is memory of this device, of one of its own kind, or pinned."""
+        """Copies memory. Each end is on this device, on another device of the same kind, or pinned."""
 
     def zero(self, address: int, nbytes: int) -> None: ...
 
@@ -154,7 +165,7 @@ class Queue(Protocol):
     def wait_for(self, marker: Marker) -> None: ...
 
     def synchronize(self) -> None:
-        """Blocks until the queue is empty and what its kernels printed is out."""
+        """Blocks until the queue is empty, and flushes what its kernels printed."""
 
     def current(self) -> AbstractContextManager[object]:
         """Makes array libraries on this thread put their work in this queue."""
@@ -163,7 +174,7 @@ class Queue(Protocol):
 
 
 class GraphBuilder(Protocol):
-    """Each call that takes `after` adds a node behind those nodes."""
+    """A builder of a device graph. Each call that takes `after` adds a node that depends on those nodes."""
 
     def launch(self, function: Function, geometry: Geometry, arguments: bytes, after: Sequence[Any]) -> object: ...
 
@@ -172,16 +183,16 @@ class GraphBuilder(Protocol):
     def join(self, after: Sequence[Any]) -> object: ...
 
     def call(self, function: Callable[..., object], values: Sequence[Any], after: Sequence[Any]) -> object:
-        """The work that a function gives an array library. It raises if that cannot be done again and again."""
+        """Adds the work that a function gives to an array library. Raises if that work cannot be replayed."""
 
     def condition(self) -> int:
-        """For a kernel to pass to `cudaGraphSetConditional`, before the node that tests it."""
+        """Creates a handle for a kernel to pass to `cudaGraphSetConditional`, before the node that tests it."""
 
     def conditional(self, condition: int, after: Sequence[Any], *, repeats: bool) -> "GraphBuilder":
         """Adds an IF or a WHILE as the last node, and returns the builder of its body."""
 
     def finish(self) -> object:
-        """This and `close` are for the outermost builder."""
+        """Returns the executable graph. Call this and `close` only on the outermost builder."""
 
     def close(self) -> None: ...
 
@@ -202,7 +213,7 @@ class Backend(Protocol):
     def can_access(self, other: "Backend") -> bool: ...
 
     def grant_access(self, other: "Backend") -> None:
-        """Lets another device's copies reach this one's memory directly. Both are open."""
+        """Lets another device's copies reach this one's memory directly. Both devices must be open."""
 
     def open(self) -> None: ...
 
@@ -214,14 +225,14 @@ class Backend(Protocol):
     def create_queue(self) -> Queue: ...
 
     def create_function_queue(self) -> Queue:
-        """One that is also ordered with the default stream, on which a function's libraries may launch."""
+        """Creates a queue that is also ordered with the default stream, on which a function's libraries may launch."""
 
     def create_graph(self) -> GraphBuilder: ...
 
     def load(self, binary: Binary) -> Module: ...
 
     def allocate(self, nbytes: int) -> int:
-        """Memory aligned to 256 bytes that any queue may use at once."""
+        """Returns the address of memory, aligned to 256 bytes, that any queue may use at once."""
 
     def free(self, address: int) -> None:
         """Frees memory that no queue still uses. It also works after `close`."""

@@ -49,7 +49,10 @@ class Instruction(NamedTuple):
 
 
 class Function(NamedTuple):
-    """Its own values have names that no other function uses. A block that does not end in a jump falls through."""
+    """The parameters and instructions of one function.
+
+    Its own values have names that no other function uses. A block that does not end in a jump falls through.
+    """
 
     parameters: Names
     instructions: list[Instruction]
@@ -57,7 +60,7 @@ class Function(NamedTuple):
 
 @dataclasses.dataclass
 class Code:
-    """One module."""
+    """The functions and variables of one module."""
 
     functions: dict[str, Function] = dataclasses.field(default_factory=dict)
     objects: set[str] = dataclasses.field(default_factory=set)  # addresses of its variables, shared and local ones too
@@ -70,11 +73,11 @@ class Code:
 
     @functools.cached_property
     def names(self) -> set[str]:
-        """All that its instructions read."""
+        """All the names that the instructions read."""
         return {name for each in self.instructions() for name in each.sources + each.address}
 
     def reachable_from(self, entries: Collection[str]) -> "Code":
-        """With only the functions that those may run."""
+        """Returns a copy with only the functions that `entries` may run."""
         uses = {
             name: self.functions.keys() & {used for each in instructions for used in each.sources + each.address}
             for name, (_, instructions) in self.functions.items()
@@ -107,7 +110,7 @@ class Code:
 
 
 def result_of(function: str) -> str:
-    """The name of what it returns."""
+    """The name that stands for a function's return value."""
     return f"{function} returns"
 
 
@@ -150,7 +153,7 @@ def postorder(roots: Iterable[Node], graph: Mapping[Node, Iterable[Node]]) -> li
 
 
 def cycles(edges: Collection[tuple[Node, Node]]) -> dict[Node, Node]:
-    """For each node on a cycle, one that stands for its strongly connected component. It is Kosaraju's algorithm."""
+    """Maps each node on a cycle to a representative of its strongly connected component, by Kosaraju's algorithm."""
     forward, backward = graph_of(edges), graph_of((end, start) for start, end in edges)
     components: dict[Node, Node] = {}
     for root in reversed(postorder(forward, forward)):

@@ -1,4 +1,7 @@
-"""Prints the compute capability of each GPU. It is run as a script, since to start CUDA spoils a later fork."""
+"""A script that prints the compute capability of each GPU.
+
+It runs in its own process, since CUDA does not work in a fork of a process that has started it.
+"""
 
 import ctypes
 import sys

@@ -23,12 +23,15 @@ def uses_atomics(code: Code) -> bool:
 
 
 def loads_non_coherently(code: Code) -> bool:
-    """The tables of the math library are read that way, and never change."""
+    """Whether the code has a non-coherent load from outside its own memory.
+
+    The math library's tables do not count: they are read that way, but never change.
+    """
     return bool(_outside(code, [each for each in code.instructions() if each.is_non_coherent]))
 
 
 def polls(code: Code) -> bool:
-    """Whether it has a fence of system scope, or a volatile access or a loop on an atomic outside its own memory."""
+    """Whether the code has a system-scope fence, or a volatile access or a loop on an atomic outside its own memory."""
     if any(each.op is Op.SYSTEM_FENCE for each in code.instructions()):
         return True
     accesses = [each for each in code.instructions() if each.is_volatile]
@@ -43,7 +46,10 @@ def polls(code: Code) -> bool:
 
 
 def written_objects(code: Code) -> set[str]:
-    """Those whose address serves more than loads. No compiler's output marks a table as const."""
+    """The variables that may be written: those whose address is used for more than loads.
+
+    No compiler's output marks a table as const.
+    """
     escaping = set(code.in_data)
     for each in code.instructions():
         is_indirect = each.op is Op.CALL and each.address[0] not in code.functions
@@ -61,7 +67,10 @@ def _flows(code: Code) -> Iterator[tuple[str, str]]:
 
 
 def _between_threads(code: Code) -> Iterator[Edge]:
-    """The ways of a value through a barrier's vote, or through an object: back along one address, and out along any."""
+    """Yields the edges by which a value reaches other threads: through a barrier's vote, or through a variable.
+
+    A store is traced back from its address to the variable, and from there forward to every load.
+    """
     yield from ((stored(name), ("loaded", name)) for name in code.objects)
     for source, target in _flows(code):
         yield stored(target), stored(source)
@@ -76,7 +85,7 @@ def _between_threads(code: Code) -> Iterator[Edge]:
 
 
 def _outside(code: Code, accesses: list[Instruction]) -> list[Instruction]:
-    """Those that may touch memory other than the module's own variables, shared memory and stack."""
+    """Returns the accesses that may touch memory other than the module's own variables, shared memory and stack."""
     if not accesses:
         return []
     # Each rule is the sources of a value, one of which must be inside for the value to be.

@@ -35,13 +35,19 @@ class Dependences:
             self._edges += self._edges_in(name, function)
 
     def has_divergent_barrier(self) -> bool:
-        """Or a warp operation. All threads are taken to load one value from one address, unless it is volatile."""
+        """Whether a barrier or a warp operation is in divergent control flow.
+
+        All threads are taken to load the same value from the same address, unless the load is volatile.
+        """
         results = (each.targets for each, _ in self._placed if each.op in _DIVERGES or each.is_volatile)
         divergent = closure(self._code.per_thread.union([_DOUBT], *results), graph_of(self._edges))
         return any(each.op in (Op.BARRIER, Op.WARP) and block in divergent for each, block in self._placed)
 
     def repeated_atomics(self, shared: Iterable[Edge]) -> Iterator[Instruction]:
-        """Those in a loop whose result decides whether they run again. `shared` are the ways to other threads."""
+        """Yields the atomics in a loop whose result decides whether they run again.
+
+        `shared` holds the edges by which values reach other threads.
+        """
         control = [edge for edge in self._edges if not any(isinstance(node, str) for node in edge)]
         stores = [(block, stored(name)) for each, block in self._placed if each.op is Op.STORE for name in each.address]
         in_loops, components = closure(cycles(control), graph_of(control)), cycles([*self._edges, *shared, *stores])
@@ -87,7 +93,7 @@ class Dependences:
 
 
 def stored(address: str) -> Hashable:
-    """A node that stands for what is stored there."""
+    """A node that stands for what is stored at `address`."""
     return "stored", address
 
 
@@ -109,7 +115,10 @@ def _successors(blocks: list[list[Instruction]], number: int, numbers: dict[str,
 
 
 def _post_dominators(successors: list[list[int]]) -> dict[int, int]:
-    """The immediate one of each block that can reach the end, by the algorithm of Cooper, Harvey and Kennedy."""
+    """The immediate post-dominator of each block that can reach the end.
+
+    The algorithm is that of Cooper, Harvey and Kennedy.
+    """
     predecessors = graph_of((after, number) for number, each in enumerate(successors) for after in each)
     ranks = {number: rank for rank, number in enumerate(postorder([_END], predecessors))}
     dominators, has_changed = {_END: _END}, True

@@ -16,6 +16,8 @@ from aiogpu.errors import OutOfMemoryError
 
 
 class CpuBackend:
+    """The `Backend` that runs kernels on host threads."""
+
     def __init__(self) -> None:
         self.kind = "cpu"
         self.ordinal = 0
@@ -32,13 +34,13 @@ class CpuBackend:
         return other.kind == self.kind
 
     def grant_access(self, other: Backend) -> None:
-        """All memory is the host's."""
+        """Does nothing: all memory is the host's."""
 
     def open(self) -> None:
         runtime.check()
 
     def close(self) -> None:
-        """Queues, modules and memory are each released by their own call."""
+        """Does nothing: queues, modules and memory are each released by their own call."""
 
     def check(self) -> None:
         runtime.check()
@@ -63,7 +65,7 @@ class CpuBackend:
         if nbytes > self.memory_total:
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: the machine has {self.memory_total:,}")
         try:
-            # Pages of its own, so that a kernel that runs off the end does not land in the heap's bookkeeping.
+            # Pages of its own, so that a kernel that runs off the end does not corrupt the heap's bookkeeping.
             mapping = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE)
         except OSError as error:
             raise OutOfMemoryError(f"cannot allocate {nbytes:,} bytes: {error.strerror}") from error
@@ -75,10 +77,10 @@ class CpuBackend:
         self._mappings.pop(address).close()
 
     def pin(self, address: int, nbytes: int) -> None:
-        """Kernels reach all host memory."""
+        """Does nothing: kernels reach all host memory."""
 
     def unpin(self, address: int) -> None:
-        """Nothing was pinned."""
+        """Does nothing: `pin` pins nothing."""
 
     def array(
         self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None, owner: object
@@ -89,7 +91,10 @@ class CpuBackend:
 
 
 class _Span:
-    """The base of an array. Its items are raw bytes, because the array interface cannot spell every dtype."""
+    """The base object of a NumPy view of device memory.
+
+    Its items are raw bytes, because the array interface cannot express every dtype.
+    """
 
     def __init__(
         self, address: int, shape: tuple[int, ...], itemsize: int, strides: tuple[int, ...] | None, owner: object

@@ -1,4 +1,4 @@
-"""What the calls in a host compiler's IR mean: those of our runtime, of our headers and of libraries."""
+"""Translation of the calls in a host compiler's IR: those to our runtime, to our headers and to libraries."""
 
 from collections.abc import Collection
 
@@ -17,7 +17,7 @@ _RUNTIME = {
 
 
 def call(callee: str, targets: Names, arguments: Names, functions: Collection[str]) -> Instruction:
-    """A direct one. `functions` are those whose bodies the IR has."""
+    """Translates a direct call. `functions` are those whose bodies the IR has."""
     if callee.startswith(_ATOMIC):
         return Instruction(Op.ATOMIC, targets, arguments[1:], arguments[:1])
     if callee == "aiogpu_dynamic_shared_address":
@@ -30,7 +30,10 @@ def call(callee: str, targets: Names, arguments: Names, functions: Collection[st
 
 
 def assembly(text: str, targets: Names, sources: Names) -> Instruction:
-    """Only empty statements compile here, and the comments with which intrinsics.h marks what a GPU would do."""
+    """Translates an `asm` statement.
+
+    Only empty ones compile here, and the comments with which intrinsics.h marks what a GPU would do.
+    """
     if "aiogpu system scope" in text:
         return Instruction(Op.SYSTEM_FENCE)
     if "aiogpu non-coherent" in text:

@@ -22,6 +22,8 @@ _DIAGNOSTIC = re.compile(
 
 
 class Compiler(NamedTuple):
+    """The commands with which a host compiler compiles and links."""
+
     compile: tuple[str, ...]
     link: tuple[str, ...]
     labels_locals: bool  # g++ ignores the `__asm__` label of an `extern` variable inside a template.
@@ -48,7 +50,7 @@ def _zig() -> Compiler:
 
 
 def run(folder: Path, *command: str) -> bytes:
-    """What the command wrote to its standard output."""
+    """Runs a command in `folder`, and returns its standard output."""
     # Zig would otherwise keep a copy of every object for ever.
     environment = {**os.environ, "LC_ALL": "C", "ZIG_LOCAL_CACHE_DIR": str(folder / "zig")}
     for name in ("CPATH", "CPLUS_INCLUDE_PATH"):  # NVRTC ignores them, and the cache would not see their files change.

@@ -1,4 +1,7 @@
-"""The part of CUDA C++ that headers cannot imitate. It works on preprocessed text, so macros hide nothing from it."""
+"""Rewriting of the parts of CUDA C++ that headers cannot imitate.
+
+It works on preprocessed text, so macros hide nothing from it.
+"""
 
 import re
 from collections.abc import Iterator
@@ -76,7 +79,7 @@ class Source:
 
     @property
     def reads_grid_z(self) -> bool:
-        """Unless every mention of the grid outside our headers is plainly of its x or y."""
+        """True unless every mention of the grid outside our headers is plainly of its x or y."""
         return any(_GRID_Z.search(self._code, start, end) for _, _, start, end in self._stretches)
 
     def defines_kernel(self, entry: str) -> bool:
@@ -84,7 +87,7 @@ class Source:
         return any(re.search(rf"\b{re.escape(name)}\b", head) for head in _KERNEL_HEAD.findall(self._code))
 
     def to_host(self, labels_locals: bool) -> str:
-        """Plain C++ on the same lines."""
+        """Returns the source as plain C++, with the same line numbers."""
         refused = {"inline PTX": _ASSEMBLY, "launches from a kernel": _LAUNCH}
         if self._find(_VOLATILE):  # Without it, the same lines are one thread's own sums.
             refused["a warp reduction with no `__syncwarp()` between its steps"] = _LOCKSTEP

@@ -32,7 +32,7 @@ _CHOICE = re.compile(r" \? |^\{|VEC_\w+_EXPR")
 
 
 def parse(text: str, objects: Collection[str]) -> Code:
-    """`objects` are the variables of the object file, since the dump does not list them."""
+    """Parses a dump. `objects` are the variables of the object file, since the dump does not list them."""
     definitions = _FUNCTION.findall(_STRING.sub(r'"\1"', text))
     code = Code(objects={*objects, *calls.POSITION, calls.DYNAMIC_SHARED})
     names = {each[0] for each in definitions}
@@ -42,7 +42,7 @@ def parse(text: str, objects: Collection[str]) -> Code:
 
 
 class _Parser:
-    """Of one function. A local variable is a value, unless its address is taken."""
+    """The parser of one function. A local variable is a value, unless its address is taken."""
 
     def __init__(self, name: str, code: Code, functions: Collection[str]) -> None:
         self._name = name
@@ -62,7 +62,7 @@ class _Parser:
         self._code.per_thread |= on_stack
         lines = _IF.sub(r"  if (\1) <then: \2, else: \3>", first + body).splitlines()
         instructions = [each for line in lines if line.strip() for each in self._statement(line.strip())]
-        # An argument that lands on the stack is stored there.
+        # An argument that lives on the stack is stored there.
         received = tuple(f"{each} given" if each in on_stack else each for each in parameters)
         stores = [Instruction(Op.STORE, (), (f"{each} given",), (each,)) for each in parameters if each in on_stack]
         return Function(received, stores + instructions)
@@ -118,7 +118,7 @@ class _Parser:
             yield self._write(result, targets)
 
     def _read(self, expression: str, *, is_volatile: bool = False) -> Instruction:
-        """Into a new temporary."""
+        """The instruction that reads an expression into a new temporary."""
         targets, names = (next(self._temporaries),), self._names(expression)
         if self._is_memory(expression):
             return Instruction(Op.LOAD, targets, (), names, is_volatile=is_volatile)

@@ -14,7 +14,7 @@ from aiogpu.functions import check_returned
 
 
 class CpuGraph:
-    """It is its own builder. Nodes can only follow earlier ones, so it needs no edges."""
+    """A graph that is also its own `GraphBuilder`. Nodes can only follow earlier ones, so it needs no edges."""
 
     def __init__(self) -> None:
         self._nodes: list[Callable[[], object]] = []
@@ -32,7 +32,7 @@ class CpuGraph:
         return object()
 
     def call(self, function: Callable[..., object], values: Sequence[Any], after: Sequence[object]) -> object:
-        """A trial on copies finds the errors that a capture would."""
+        """Adds a call of `function`. A trial run on zeroed arrays first finds the errors that a CUDA capture would."""
         with np.errstate(all="ignore"):
             returned = function(*(_stand_in(value) if isinstance(value, np.ndarray) else value for value in values))
         check_returned(returned, "it")
@@ -59,7 +59,7 @@ class CpuGraph:
         return self
 
     def close(self) -> None:
-        """There is nothing to free."""
+        """Does nothing: there is nothing to free."""
 
     def run(self) -> None:
         for node in self._nodes:

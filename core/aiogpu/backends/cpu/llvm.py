@@ -46,7 +46,7 @@ def _plain(identifier: str) -> str:
 
 
 class _Parser:
-    """Of one function."""
+    """The parser of one function."""
 
     def __init__(self, name: str, code: Code, functions: Collection[str]) -> None:
         self._name = name

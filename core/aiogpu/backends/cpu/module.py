@@ -14,6 +14,8 @@ _RESIDENT_BLOCKS = 128  # Each block of a cooperative grid is a host thread.
 
 
 class CpuFunction:
+    """A kernel in a loaded shared library."""
+
     def __init__(self, library: ctypes.CDLL, symbol: str, static_shared_memory: int) -> None:
         # A function pointer of ctypes is a cycle, which would keep the library loaded until a collection.
         self._entry = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.in_dll(library, symbol)))
@@ -26,7 +28,7 @@ class CpuFunction:
         return _RESIDENT_BLOCKS if fits else 0
 
     def validate(self, geometry: Geometry) -> None:
-        """Refuses what CUDA's driver would."""
+        """Raises for a geometry that CUDA's driver would refuse."""
         limits = runtime.LIMITS
         extents = zip(geometry.grid + geometry.block, limits.grid + limits.block, strict=True)
         resident = self.resident_blocks(math.prod(geometry.block), geometry.shared_mem)
@@ -40,6 +42,8 @@ class CpuFunction:
 
 
 class CpuModule:
+    """A binary, loaded as a shared library."""
+
     def __init__(self, binary: Binary) -> None:
         self._library = runtime.load_library(binary.image)
         self._static_shared_memory = elf.thread_local_size(binary.image)
@@ -59,12 +63,16 @@ class CpuModule:
         return bool(mapped_words(contents))
 
     def _address(self, symbol: str) -> int:
-        """What the unit has named is exported as a pointer. The other variables are hidden from the loader."""
+        """The address of a variable.
+
+        Those that the unit names are exported as pointers. The others are hidden from the loader, so they are found in
+        the symbol table.
+        """
         if symbol.startswith("aiogpu_symbol_"):
             return ctypes.c_size_t.in_dll(self._library, symbol).value
         base = ctypes.c_size_t.from_address(self._library._handle).value  # A handle points to a `link_map`.
         return base + self._objects[symbol].address
 
     def unload(self) -> None:
-        """The library goes once its functions have gone too."""
+        """Drops the library, which is unloaded once its functions have been dropped too."""
         del self._library

@@ -17,6 +17,8 @@ _FAULT_CHECK_INTERVAL = 0.05
 
 
 class CpuMarker:
+    """A point in a `CpuQueue`: an event that the queue's thread sets when it gets there."""
+
     def __init__(self) -> None:
         self.reached = threading.Event()
 
@@ -32,6 +34,8 @@ class CpuMarker:
 
 
 class CpuQueue:
+    """The `Queue` of the CPU device: a thread that runs the queued calls in order, until a fault."""
+
     handle = None
 
     def __init__(self) -> None:
@@ -42,7 +46,7 @@ class CpuQueue:
     def launch(self, function: Function, geometry: Geometry, arguments: bytes) -> None:
         assert isinstance(function, CpuFunction)
         function.validate(geometry)
-        if self.block_index is None:  # The native half is there once a kernel has been loaded.
+        if self.block_index is None:  # The native runtime exists once a kernel has been loaded.
             self._add(lambda: setattr(self, "block_index", runtime.block_index()))
         self._add(partial(function.run, geometry, bytes(arguments)))
 
@@ -72,12 +76,12 @@ class CpuQueue:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """NumPy does its work at once, so all earlier work must end first."""
+        """Waits for all earlier work, since NumPy does its work at once and not in the queue."""
         self.synchronize()
         yield
 
     def close(self) -> None:
-        """Work that is already queued still runs, as it does in a destroyed CUDA stream."""
+        """Ends the thread. Work that is already queued still runs, as it does in a destroyed CUDA stream."""
         self._work.put(None)
 
     def _add(self, work: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""The native half of the device, compiled at first use. A process has one, as it has one set of signal handlers."""
+"""The CPU device's native runtime, compiled at first use. A process has one, as it has one set of signal handlers."""
 
 import ctypes
 import os
@@ -35,7 +35,7 @@ def start(toolchain: Toolchain) -> None:
 
 def check() -> None:
     if (cause := _fault.value) is not None:
-        with _access_lock:  # Whoever hears of a fault frees memory, so a copy that is under way must end first.
+        with _access_lock:  # Whoever sees a fault frees memory, so a copy that is under way must end first.
             raise DeviceFaultError.caused_by(cause.decode(errors="replace"))
 
 
@@ -44,7 +44,10 @@ def fail(cause: str) -> None:
 
 
 def access(operation: Callable[..., object], *arguments: object) -> None:
-    """Touches memory from outside a kernel, where a crash would end the process."""
+    """Runs an operation that touches memory outside a kernel, unless the device has faulted.
+
+    The memory may be freed after a fault, and a crash outside a kernel would end the process.
+    """
     with _access_lock:
         check()
         operation(*arguments)
@@ -70,7 +73,7 @@ def launch_bound(entry: object) -> int:
 
 
 def load_library(image: bytes, mode: int = os.RTLD_LOCAL) -> ctypes.CDLL:
-    """From a file of its own, so that it has its own variables."""
+    """Loads a shared library from a temporary file of its own, so that each load has its own variables."""
     try:
         with tempfile.NamedTemporaryFile(prefix="aiogpu-", suffix=".so") as file:
             file.write(image)

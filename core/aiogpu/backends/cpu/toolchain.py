@@ -1,4 +1,4 @@
-"""CUDA C++ to a shared library: preprocess, rewrite what is not C++, compile, link."""
+"""Compilation of CUDA C++ to a shared library: preprocess, rewrite what is not C++, compile, link."""
 
 import functools
 import hashlib
@@ -116,7 +116,7 @@ class HostToolchain:
 
 
 def _build(unit: Unit, included: Sequence[str], folder: Path) -> tuple[dialect.Source, Code, bytes, bytes]:
-    """The preprocessed source, the compiler's IR, the object file and the library."""
+    """Compiles a unit, and returns the preprocessed source, the compiler's IR, the object file and the library."""
     compiler = find_compiler()
     preamble = [f'#include "{_C_MACROS}"', "#include <aiogpu/prelude.h>", "#include <assert.h>"]
     # Sources written for NVRTC often define the integers, and differently.

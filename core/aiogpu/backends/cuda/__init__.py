@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through cuda-python and CuPy. To import this makes no CUDA call."""
+"""The backend for NVIDIA GPUs, through cuda-python and CuPy. Importing it makes no CUDA call."""
 
 from aiogpu.backends.cuda.backend import CudaBackend
 from aiogpu.backends.cuda.driver import context_of, count_gpus, current_ordinal, has_started, started_ordinals

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU.
+"""The CUDA backend.
 
 It uses the driver's bare handles. The objects of cuda.core free what they hold when they are dropped, which can block
 whichever thread drops them, and their launch is a fifth slower.
@@ -29,6 +29,8 @@ _NEEDS = {
 
 
 class CudaBackend:
+    """The `Backend` of one NVIDIA GPU, in its primary context."""
+
     def __init__(self, ordinal: int) -> None:
         if ordinal >= (count := count_gpus()):
             raise ArgumentError(f"there is no cuda:{ordinal}: this process sees {count} GPU{'s' * (count != 1)}")

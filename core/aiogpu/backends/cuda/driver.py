@@ -1,4 +1,4 @@
-"""The driver's errors as ours, and each GPU's context."""
+"""Calls to the CUDA driver, with its errors raised as aiogpu's, and each GPU's context."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ _ORDERED_WITH_A_CAPTURE = 906
 
 
 class _Thread(threading.local):
-    """What has been done to the current thread."""
+    """Per-thread state: whether the thread's stream capture mode has been relaxed."""
 
     is_relaxed = False
 
@@ -34,13 +34,16 @@ def failure(status: Any, doing: str) -> Error:
 
 
 def _relax_capture_mode() -> None:
-    """By default, a query, a wait or an allocation on any thread fails during a graph capture, and voids it."""
+    """Sets this thread's stream capture mode to relaxed.
+
+    By default, a query, a wait or an allocation on any thread fails during a graph capture, and invalidates it.
+    """
     status, _ = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
     _thread.is_relaxed = not status
 
 
 def call(function: Any, *arguments: object) -> Any:
-    """Returns the first result, if there is one."""
+    """Calls a driver function and returns its first result, if there is one. Raises if the call fails."""
     if not _thread.is_relaxed:
         _relax_capture_mode()
     results = function(*arguments)
@@ -59,7 +62,10 @@ def is_done(query: Any, subject: object) -> bool:
 
 
 def is_capturing(stream: Any) -> bool:
-    """Whether any other call on the stream would void a capture: its own, or that of a stream it is ordered with."""
+    """Whether the stream, or one that it is ordered with, is being captured.
+
+    Any other call on the stream would then invalidate the capture.
+    """
     status, state = cu.cuStreamIsCapturing(stream)
     if status and int(status) != _ORDERED_WITH_A_CAPTURE:
         raise failure(status, "cuStreamIsCapturing")
@@ -73,7 +79,7 @@ def has_started() -> bool:
 
 @functools.cache
 def count_gpus() -> int:
-    """Starts CUDA in this process."""
+    """Starts CUDA in this process, and returns the number of GPUs."""
     (status,) = cu.cuInit(0)
     if int(status) in _NO_GPU:
         return 0
@@ -91,7 +97,7 @@ class Context:
         self.spare_streams: dict[bool, list[Any]] = {False: [], True: []}  # by whether they are blocking
         self.function_queues: set[Any] = set()
         self.spent_graphs: list[tuple[Any, object]] = []  # each with the memory that it used
-        self.allocations = self.take_stream()  # Nothing else enters it, so to wait for it takes no time.
+        self.allocations = self.take_stream()  # No kernel runs in it, so waiting for it takes no time.
         self.samples = self.take_stream()  # for a few bytes of the caller's arrays
         # Its work is ordered with the default stream's, but unlike that, waits for no other blocking stream.
         self.blocking_stream = self.take_stream(blocking=True)
@@ -107,7 +113,10 @@ class Context:
             return call(function, *arguments)
 
     def adopt_thread(self) -> None:
-        """For a thread that runs libraries. With no context, the CUDA runtime would make one on GPU 0."""
+        """Makes this context current on a thread that has none, before the thread runs array libraries.
+
+        With no context, the CUDA runtime would create one on GPU 0.
+        """
         if not int(call(cu.cuCtxGetCurrent)):
             call(cu.cuCtxSetCurrent, self.handle)
 
@@ -132,7 +141,7 @@ def context_of(ordinal: int) -> Context:
 
 
 def has_context(ordinal: int) -> bool:
-    """Whether any library has started on that GPU. To start takes half a second, and memory."""
+    """Whether any library has created that GPU's primary context. Creating it takes half a second, and memory."""
     if ordinal in _contexts:
         return True
     status, _, is_active = cu.cuDevicePrimaryCtxGetState(call(cu.cuDeviceGet, ordinal))
@@ -140,7 +149,7 @@ def has_context(ordinal: int) -> bool:
 
 
 def started_ordinals() -> list[int]:
-    """The GPUs on which any library has started."""
+    """The GPUs whose primary context any library has created."""
     return [*filter(has_context, range(count_gpus()))]
 
 

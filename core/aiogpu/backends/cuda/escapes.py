@@ -21,7 +21,10 @@ _PIECE = 1 << 20  # bytes
 
 
 class EscapeCheck:
-    """In its block, capture the function on `stand_ins`, with temporaries from `pool`. Then see `has_escaped`."""
+    """A context manager that detects GPU work which escapes a capture.
+
+    In its block, capture the function on `stand_ins`, with temporaries from `pool`. Then read `has_escaped`.
+    """
 
     def __init__(self, stream: Any, function: Callable[..., object], values: Sequence[Any]) -> None:
         import cupy
@@ -40,7 +43,7 @@ class EscapeCheck:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # A free waits for every stream. To synchronise the device would too, but would void other threads' captures.
+        # A free waits for every stream. So would a device sync, but that invalidates other threads' captures.
         call(cu.cuMemFree, call(cu.cuMemAlloc, 1))
         self.has_escaped = any(self._checksum(at, nbytes) != before for at, nbytes, _, before in self._watched)
         del self.pool, self.stand_ins, self._watched  # Freed here, and not by the collector on the loop's thread.

@@ -11,7 +11,7 @@ libc = ctypes.CDLL(None)  # The driver prints through C's buffered stdout.
 
 
 class CudaMarker:
-    """Made with the stream's context current."""
+    """A CUDA event, recorded in a stream. Create it with the stream's context current."""
 
     event: Any = None
 

@@ -1,4 +1,4 @@
-"""Streams of the caller's: marking them and making them wait, without harm to a capture in them."""
+"""External streams (the caller's): recording events in them and making them wait, without harm to a capture."""
 
 import time
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ def enter(handle: int, ordinal: int) -> Any:
 
 
 def stream_behind(stream: Any, context: Context) -> Any:
-    """Where to put work that must follow a busy stream of the caller's.
+    """The stream for work that must follow a busy external stream.
 
     Work in the default stream would also wait for every function's stream, and make each of them wait in turn.
     """
@@ -37,7 +37,7 @@ def stream_behind(stream: Any, context: Context) -> Any:
 
 
 def mark_external(handle: int, ordinal: int) -> Marker | None:
-    """The end of what is now in a stream of the caller's, or None if it is idle."""
+    """Returns a marker after the work that is now in an external stream, or None if the stream is idle."""
     if handle in _DEFAULT_STREAMS and not has_context(ordinal):
         return None
     stream = enter(handle, ordinal)
@@ -55,7 +55,7 @@ def mark_entered(stream: Any, ordinal: int) -> Marker | None:
 
 
 def hold_external(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> None:
-    """Makes a stream of the caller's wait."""
+    """Makes an external stream wait for `markers`."""
     for marker in markers:
         stream = enter(handle, ordinal)
         try:

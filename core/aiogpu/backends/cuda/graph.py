@@ -1,4 +1,4 @@
-"""CUDA graphs, built node by node: a capture can be voided by any other thread, so only functions are captured."""
+"""CUDA graphs, built node by node. Any other thread can invalidate a capture, so only functions are captured."""
 
 import contextlib
 import ctypes
@@ -25,6 +25,8 @@ _CONDITIONAL = cu.CUgraphConditionalNodeType
 
 
 class CudaExecutable:
+    """An instantiated CUDA graph. The memory in `keeps` stays allocated until the graph is destroyed."""
+
     def __init__(self, context: Context, handle: Any, keeps: list[object]) -> None:
         self.handle = handle
         # Whichever thread drops it must not call the driver, so the next build destroys it.
@@ -32,6 +34,8 @@ class CudaExecutable:
 
 
 class CudaGraphBuilder:
+    """The `GraphBuilder` of a new CUDA graph or, given `graph`, of the body of a conditional node."""
+
     def __init__(self, context: Context, graph: Any = None, keeps: list[object] | None = None) -> None:
         self._context = context
         self._keeps = [] if keeps is None else keeps
@@ -73,7 +77,10 @@ class CudaGraphBuilder:
         return self._context.call(cu.cuGraphAddEmptyNode, self._graph, list(after) or None, len(after))
 
     def call(self, function: Callable[..., object], values: Sequence[Any], after: Sequence[Any]) -> Any:
-        """The function's temporaries come from a pool of their own, which lasts as long as the graph."""
+        """Captures a function as a child graph.
+
+        Its temporaries come from a pool of their own, which lasts as long as the graph.
+        """
         import cupy
 
         self._context.adopt_thread()

@@ -61,7 +61,10 @@ def in_memory(headers: Mapping[str, str], includes: Sequence[Include]) -> dict[s
 
 
 def prelude(texts: Iterable[str]) -> list[str]:
-    """What nvcc would include unasked. Sources written for NVRTC often define the integers, and differently."""
+    """The headers that stand for what nvcc includes implicitly.
+
+    The integer types are left out if a text defines any itself, as sources written for NVRTC often do, and differently.
+    """
     if any(map(_OWN_INTEGER.search, texts)):
         return ["aiogpu_macros.cuh"]
     return ["aiogpu_macros.cuh", "aiogpu_integers.cuh"]
@@ -69,7 +72,10 @@ def prelude(texts: Iterable[str]) -> list[str]:
 
 @functools.cache
 def cuda_directories() -> tuple[str, ...]:
-    """Those that exist, from wheels or a toolkit. A kernel that includes nothing needs none."""
+    """CUDA's include directories that exist here, from wheels or a toolkit.
+
+    A kernel that includes nothing needs none.
+    """
     found = [pathfinder.find_nvidia_header_directory(library) for library in ("cudart", "cccl", "curand")]
     if not any(directory and os.path.isdir(os.path.join(directory, "crt")) for directory in found):
         found.append(pathfinder.find_nvidia_header_directory("nvcc"))

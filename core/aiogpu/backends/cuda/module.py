@@ -17,7 +17,7 @@ _HIGH = 1 << 40  # Below it, the driver reserves wide ranges that a counter may 
 
 
 class CudaFunction:
-    """Made with its context current."""
+    """A kernel in a loaded CUDA module. Create it with its context current."""
 
     def __init__(self, context: Context, handle: Any, shared_memory: int, processors: int) -> None:
         self.handle = handle
@@ -36,17 +36,19 @@ class CudaFunction:
         return int(self._context.call(occupancy, self.handle, threads, shared_mem)) * self._processors
 
     def pointers_into(self, buffer: ctypes.Array[ctypes.c_char]) -> ctypes.Array[ctypes.c_size_t]:
-        """One to each parameter, for the calls that take no packed buffer."""
+        """Returns a pointer to each parameter in `buffer`, for the driver calls that take no packed buffer."""
         return (ctypes.c_size_t * len(self._offsets))(*(ctypes.addressof(buffer) + each for each in self._offsets))
 
     @functools.cached_property
     def _offsets(self) -> list[int]:
-        """The driver tells their number only by refusing the index after the last."""
+        """The offset of each parameter. The driver tells their number only by refusing the index after the last."""
         answers = (cu.cuFuncGetParamInfo(self.handle, index) for index in itertools.count())
         return [offset for _, offset, _ in itertools.takewhile(lambda answer: not answer[0], answers)]
 
 
 class CudaModule:
+    """A cubin, loaded in a GPU's context."""
+
     def __init__(self, context: Context, binary: Binary, shared_memory: int, processors: int) -> None:
         self._context = context
         self._shared_memory = shared_memory
@@ -78,7 +80,10 @@ class CudaModule:
             return any(word >= _HIGH or not cu.cuPointerGetAttribute(_MEMORY_TYPE, word)[0] for word in words)
 
     def _copy(self, function: Any, target: object, source: object, nbytes: int) -> None:
-        """With pageable memory, since to unpin would wait for every running kernel."""
+        """Copies to or from pageable memory, and waits.
+
+        Pinned memory would need an unpin, which waits for every running kernel.
+        """
         with self._context:
             call(function, target, source, nbytes, self._context.allocations)
             call(cu.cuStreamSynchronize, self._context.allocations)

@@ -1,4 +1,4 @@
-"""Reads from PTX what compiled code may do."""
+"""A PTX parser, which finds the traits and variables of compiled code."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -100,14 +100,14 @@ def analyze(ptx: str, entries: Collection[str], sizes: Mapping[str, int]) -> tup
 
 
 def _stable_name(symbol: str) -> str:
-    """Without the scopes that NVRTC makes up for internal linkage, which may hold the id of its process."""
+    """The symbol without the scopes that NVRTC makes up for internal linkage, which may hold the id of its process."""
     while scope := _UNIT_SCOPE.search(symbol):
         symbol = symbol[: scope.start()] + symbol[scope.end() + int(scope[1]) :]
     return symbol
 
 
 class _Parser:
-    """Of one function. Inline PTX and calls open scopes, which reuse the names of registers and labels."""
+    """The parser of one function. Inline PTX and calls open scopes, which reuse the names of registers and labels."""
 
     def __init__(self, head: re.Match[str], objects: set[str], functions: Collection[str]) -> None:
         self._head = head
@@ -137,7 +137,7 @@ class _Parser:
         return Function(parameters, instructions)
 
     def _statements(self) -> Iterator[tuple[tuple[int, ...], re.Match[str]]]:
-        """Its labels and instructions. It notes the declarations, which may come after a use."""
+        """Yields each label and instruction with its scopes, and notes the declarations, which may come after a use."""
         scopes: tuple[int, ...] = ()
         label = ""
         for statement in _STATEMENT.finditer(self._head.string, self._head.end()):

@@ -1,4 +1,4 @@
-"""A CUDA stream."""
+"""The queues of the CUDA backend, each of which is a CUDA stream."""
 
 import contextlib
 import ctypes
@@ -89,7 +89,7 @@ class CudaQueue:
         return 0, int(self.stream)
 
     def is_busy(self) -> bool:
-        """It also raises the error of a kernel that has faulted."""
+        """Whether the stream has unfinished work. It also raises the error of a kernel that has faulted."""
         return not is_done(cu.cuStreamQuery, self.stream)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
@@ -97,7 +97,11 @@ class CudaQueue:
 
     @contextlib.contextmanager
     def _made_current(self) -> Iterator[None]:
-        """The context selects the GPU. To leave `cupy.cuda.Device` would select GPU 0, and make a context there."""
+        """Makes this stream current in CuPy and PyTorch.
+
+        The context selects the GPU, because leaving a `cupy.cuda.Device` block would select GPU 0, and create a context
+        there.
+        """
         self._context.adopt_thread()
         torch = imported("torch")
         with self._context, self._in_cupy:
@@ -126,7 +130,7 @@ class CudaQueue:
         return torch.cuda.ExternalStream(self.handle, self._context.ordinal)
 
     def close(self) -> None:
-        """The stream is kept for the next queue: CuPy and PyTorch cache memory by stream, and would strand it."""
+        """Keeps the stream for the next queue: CuPy and PyTorch cache memory by stream, and would strand it."""
         self._siblings.discard(self)
         self._context.spare_streams[self.is_blocking].append(self.stream)
 
@@ -154,11 +158,17 @@ class FunctionQueue(CudaQueue):
             self._in_use.release()
 
     def current(self) -> Self:
-        """For the queue's own thread, where it stays current afterwards: to switch would add a fifth to a short job."""
+        """Returns the context manager for the queue's own thread.
+
+        The stream stays current afterwards, since switching would add a fifth to a short job.
+        """
         return self
 
     def __enter__(self) -> None:
-        """Earlier work ends first, since the function may reach its arrays from any stream or GPU."""
+        """Waits for earlier work and makes the stream current.
+
+        The wait is needed because the function may reach its arrays from any stream or GPU.
+        """
         ordinal = self._context.ordinal
         call(cu.cuCtxSetCurrent, self._context.handle)
         call(cu.cuStreamSynchronize, self.stream)
@@ -181,7 +191,10 @@ class FunctionQueue(CudaQueue):
             raise ArgumentError("the function began to capture a CUDA graph in its stream, and did not end the capture")
 
     def _end_capture(self) -> bool:
-        """A capture that is left open would swallow the write by which the job's end is seen."""
+        """Ends a capture that the function left open, and returns whether there was one.
+
+        An open capture would swallow the fence write that signals the job's end.
+        """
         if not is_capturing(self.stream):
             return False
         status, graph = cu.cuStreamEndCapture(self.stream)

@@ -46,7 +46,7 @@ def _take_slot() -> tuple[_Half, _Half]:
 
 @functools.lru_cache(maxsize=256)
 def _description(address: int, pitch: int, width: int, rows: int, target: int) -> Any:
-    """To fill one in takes longer than the call that uses it."""
+    """The cached descriptor of a 2D copy to the host. Filling one in takes longer than the call that uses it."""
     copy = cu.CUDA_MEMCPY2D()
     copy.srcMemoryType, copy.srcDevice, copy.srcPitch = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, address, pitch
     copy.dstMemoryType, copy.dstHost, copy.dstPitch = cu.CUmemorytype.CU_MEMORYTYPE_HOST, target, width
@@ -55,7 +55,7 @@ def _description(address: int, pitch: int, width: int, rows: int, target: int) -
 
 
 class Sample:
-    """Neither copy waits for anything, so that the loop can ask for them."""
+    """Two copies of the same few bytes of a GPU array. Neither copy blocks the host, so the loop can start them."""
 
     _slot: tuple[_Half, ...] = ()
     _is_taken_again = False
@@ -68,7 +68,7 @@ class Sample:
             (_slots.appendleft if self.is_complete else _slots.append)(self._slot)  # type: ignore[arg-type]
 
     def take(self, handle: int) -> bool:
-        """The first copy, in a stream of the caller's. False if a graph is being captured there."""
+        """Starts the first copy, in an external stream. Returns False if a graph is being captured there."""
         stream = enter(handle, self._context.ordinal)
         try:
             if not is_capturing(stream):
@@ -102,7 +102,7 @@ class Sample:
 def pattern(array: GpuArray) -> tuple[int, int, int, int]:
     """The address, pitch, width and count of evenly spaced pieces of an array that is not empty.
 
-    Those of a strided one lie along its diagonal, since the bytes between its elements are another array's.
+    The pieces of a strided array lie along its diagonal, since the bytes between its elements are another array's.
     """
     itemsize, width = array.dtype.itemsize, _SIZE // _ROWS
     if array.strides is None:

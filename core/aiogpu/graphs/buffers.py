@@ -1,4 +1,4 @@
-"""Reading and setting a resident's memory between two of its iterations."""
+"""Host access to a resident's buffers, between two of its iterations."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ Turn = Callable[[Callable[[PersistentLaunch], Awaitable[Any]]], Awaitable[Any]]
 
 
 class Buffer:
-    """A named buffer of a resident. Its calls take their turn among those of `step`."""
+    """A named buffer of a resident. `get` and `set` are serialized with calls of `step`."""
 
     def __init__(self, dispatcher: "Dispatcher", port: Port, address: Address, in_turn: Turn) -> None:
         self.name, self.shape, self.dtype = port.name, port.shape, port.dtype
@@ -37,7 +37,7 @@ class Buffer:
         return fetched[0]
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
-        """Takes the values as they are now."""
+        """Overwrites the buffer with `values` as they are at the call, even if it is awaited later."""
         return self._set(GuardedInputs(self._dispatcher, [self._port.check(values)]))
 
     async def _set(self, guarded_inputs: GuardedInputs) -> None:
@@ -53,7 +53,7 @@ class Buffer:
 
 
 async def fetch(persistent_launch: PersistentLaunch, addresses: Mapping[Port, int]) -> list[NDArray[Any]]:
-    """Their values at one moment."""
+    """Returns host copies of the ports at `addresses`, all read between the same two iterations."""
     staged = [await _stage(persistent_launch, port) for port in addresses]
     pairs = zip(staged, addresses.values(), strict=True)
     await persistent_launch.copy([(array.ctypes.data, address, array.nbytes) for array, address in pairs], staged)

@@ -1,4 +1,4 @@
-"""Puts the kernels of several steps into one unit, behind a template of `cuda/fused.cuh`."""
+"""Code generation that puts the kernels of several steps into one translation unit, under `cuda/fused.cuh`."""
 
 import hashlib
 import re
@@ -32,9 +32,10 @@ def own_headers(*names: str) -> dict[str, str]:
 
 
 class FusedUnit:
-    """Each operation has a row in the table: its arguments as for a launch, then the addresses of fed scalars.
+    """The generated source of one kernel that calls the kernels of several operations.
 
-    In a series, each is handed its own row in place of the table.
+    That kernel takes an argument table with a row for each operation: its arguments as for a launch, then the addresses
+    of the scalars that ports feed. In a series, each step gets its own row in place of the table.
     """
 
     def __init__(self, operations: Sequence[Operation], *, is_series: bool = False) -> None:
@@ -50,7 +51,7 @@ class FusedUnit:
             self.size += len(row(operation, lambda _: 0))
 
     def step(self, operation: Operation) -> str:
-        """As a C++ type."""
+        """Returns the C++ type that runs `operation`."""
         start = self._offsets[operation]
         if operation.loaded_kernel is None:
             return f"aiogpu::fused::Copy<{start}, {operation.values[0].nbytes}>"
@@ -67,7 +68,10 @@ class FusedUnit:
     async def compile(
         self, device: "Device", template: str, types: Iterable[str], *, shapes: Collection[str] = ()
     ) -> Program:
-        """`template` names the entry, less the types with which its arguments end. `shapes` are of repacked steps."""
+        """Compiles the unit. Its entry point is `template`, an unclosed template argument list, followed by `types`.
+
+        `shapes` are the launch shapes of repacked steps.
+        """
         aliases = {f"aiogpu_part_{n}": each for n, each in enumerate(types)}
         kernels = [operation.kernel for operation in self._kernels.values()]
         texts, options = zip(*map(spell_out, kernels), strict=True)
@@ -103,6 +107,7 @@ class FusedUnit:
 
 
 def row(operation: Operation, address: Addresses) -> bytes:
+    """Packs an operation's row of the argument table."""
     if operation.loaded_kernel is None:
         return struct.pack("QQ", *map(address, operation.values))
     values, fed = [], b""
@@ -115,12 +120,15 @@ def row(operation: Operation, address: Addresses) -> bytes:
 
 
 def blank(parameter: Parameter) -> int | bytes:
-    """A value that packs as zeros."""
+    """Returns a value that packs as zeros for `parameter`."""
     return 0 if parameter.is_pointer or parameter.low <= parameter.high else b""
 
 
 def check_namespace(kernel: Kernel, toolchain: Toolchain) -> None:
-    """In a namespace, a source's own overload of `min`, say, hides CUDA's. So its code there must be the same."""
+    """Raises `SourceError` if the kernel compiles to different code inside a namespace.
+
+    There, a source's own overload of `min`, say, hides CUDA's.
+    """
     plain, (text, _) = plain_unit(kernel, [kernel.entry()]), spell_out(kernel)
     scoped = replace(
         plain_unit(kernel, [kernel.entry().removeprefix("::")], "aiogpu_0::"),
@@ -132,7 +140,10 @@ def check_namespace(kernel: Kernel, toolchain: Toolchain) -> None:
 
 
 def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:
-    """Libraries are included first, so that they stay outside the namespaces. No source sees another's macros."""
+    """Returns source lines that put each text in its own namespace, and undefine its macros afterwards.
+
+    Library headers are included first, so that they stay outside the namespaces.
+    """
     owns, libraries, once = list[str](), list[str](), Counter[str]()
     for text, kernel in zip(texts, kernels, strict=True):
         headers = {name: _guarded(name, header) for name, header in kernel.headers.items()}
@@ -150,7 +161,7 @@ def _apart(texts: Sequence[str], kernels: Sequence[Kernel]) -> list[str]:
 
 
 def _guarded(name: str, header: str) -> str:
-    """Unlike `#pragma once`, a guard can be lifted for the next source."""
+    """Replaces `#pragma once` with an include guard, which can be undefined for the next source."""
     guard = f"AIOGPU_ONCE_{name.encode().hex()}"
     return (
         f"#ifndef {guard}\n#define {guard}\n#line 1\n{_ONCE.sub('', header)}\n#endif\n"

@@ -1,4 +1,4 @@
-"""A graph's steps, checked against their kernels on one device, and ready for addresses."""
+"""The compiled form of a graph: its steps, checked against their kernels on one device, with no addresses yet."""
 
 import asyncio
 import contextlib
@@ -52,13 +52,13 @@ class Slot:
 
     @property
     def address(self) -> int:
-        """Of one that has `pages`."""
+        """The address of a flag or a pinned array, that is, of a slot that has `pages`."""
         assert isinstance(self.source, np.ndarray)
         return int(self.source.ctypes.data)
 
     @property
     def subject(self) -> object:
-        """What steps conflict over. Views of one pinned array may overlap."""
+        """The key under which steps' accesses conflict. Views of one pinned array share it, as they may overlap."""
         return id(self.source.base) if self.pages is not None and isinstance(self.source, np.ndarray) else self
 
     @property
@@ -78,14 +78,14 @@ Addresses = Callable[[Slot], int]
 
 @dataclasses.dataclass(eq=False)
 class Operation:
-    """A kernel, a function, or with no `step`, a copy to its first value from its second."""
+    """A kernel launch, a function call or, with no `step`, a copy from `values[1]` to `values[0]`."""
 
     step: Step | None
-    values: list[Any]  # slots, and what is passed as it is
+    values: list[Any]  # slots, and arguments that are passed by value
     modes: list[int | None]  # None until it is known, where the author has not said
     loaded_kernel: LoadedKernel | None = None
-    wrapper: LoadedProgram | None = None  # that reads the scalars which ports feed
-    instance: "Instance | None" = None  # that has the state of its `Function`
+    wrapper: LoadedProgram | None = None  # a generated kernel that reads the scalars which ports feed
+    instance: "Instance | None" = None  # holds the state of the step's `Function`
     ended = False
     follows: set["Operation"] = dataclasses.field(default_factory=set)
 
@@ -125,7 +125,7 @@ def loaded_kernel_of(operation: Operation) -> LoadedKernel:
 
 
 def order(operations: Iterable[Operation]) -> None:
-    """Tells each what it follows."""
+    """Sets each operation's `follows` to its predecessors: the earlier operations that it conflicts with."""
     histories: dict[object, History] = {}
     for operation in operations:
         operation.follows.clear()
@@ -139,7 +139,7 @@ def order(operations: Iterable[Operation]) -> None:
 
 
 class CompiledGraph:
-    """Graphs that run together share the ports that have the same name."""
+    """The slots and operations of graphs that run together. Ports that have the same name share a slot."""
 
     def __init__(self, dispatcher: "Dispatcher", *graphs: Graph) -> None:
         self._dispatcher = dispatcher
@@ -151,7 +151,7 @@ class CompiledGraph:
                 raise ArgumentError(f"expected a Graph, got {show(graph)}")
             for port in graph.ports.values():
                 self._declare(port)
-        self._holds = [graph.copy() for graph in graphs]  # and with them, `Data` that the caller may free
+        self._holds = [graph.copy() for graph in graphs]  # These keep alive `Data` that the caller may free.
         self.programs = [[each for step in graph.steps for each in self._operations(step)] for graph in graphs]
 
     @property
@@ -194,7 +194,7 @@ class CompiledGraph:
         self._known.add(port)
 
     def _operations(self, step: Step) -> Iterator[Operation]:
-        """The step's own comes last."""
+        """Yields the copies of constants that a step needs, and then the step's own operation."""
         operation = Operation(step, [], [])
         for position, argument in enumerate(step.arguments):
             argument, mode = argument if type(argument) is Access else (argument, None)
@@ -246,7 +246,7 @@ class CompiledGraph:
             if type(value) is Slot:
                 is_port = isinstance(value.source, Port)
                 mode = operation.modes[position] = operation.modes[position] or (READ_WRITE if is_port else READ)
-                if value.flag is not None or value.is_port("signal"):  # As among jobs, these order nothing.
+                if value.flag is not None or value.is_port("signal"):  # Flags order no steps, as they order no jobs.
                     value.is_signalled |= mode != READ
                     operation.modes[position] = READ
                 elif mode != READ and value.is_constant and not isinstance(value.source, Data):
@@ -277,6 +277,7 @@ def written_constant(position: int) -> ArgumentError:
 
 @contextlib.contextmanager
 def blaming(operation: Operation) -> Iterator[None]:
+    """Prefixes an argument or compile error with the name of the step."""
     try:
         yield
     except (ArgumentError, CompileError) as error:
@@ -284,7 +285,7 @@ def blaming(operation: Operation) -> Iterator[None]:
 
 
 def lay_out(slots: Iterable[Slot]) -> tuple[dict[Slot, int], int]:
-    """Offsets in one allocation, and its size."""
+    """Returns the slots' offsets in one allocation, and the allocation's size."""
     offsets, size = {}, 0
     for slot in slots:
         offsets[slot] = size
@@ -293,7 +294,7 @@ def lay_out(slots: Iterable[Slot]) -> tuple[dict[Slot, int], int]:
 
 
 def initial_image(offsets: dict[Slot, int], size: int) -> NDArray[Any] | None:
-    """What such an allocation starts as, unless that is all zeros. It blocks for large ones."""
+    """Returns the initial bytes of an allocation from `lay_out`, or None for all zeros. Blocks if it is large."""
     image = None
     for slot, offset in offsets.items():
         if (initial := slot.initial) is not None:

@@ -1,4 +1,4 @@
-"""Gives a resident its memory on a device, and one of the two engines that can run it."""
+"""A resident's memory on a device, and its two engines: a CUDA graph with a while node, or one fused kernel."""
 
 import asyncio
 import enum
@@ -39,6 +39,8 @@ _ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1))
 
 
 class ResidentOptions(NamedTuple):
+    """A resident's validated options. `lifetime` and `lease` are in seconds, or None for no limit."""
+
     lifetime: float | None
     lease: float | None
     engine: str | None
@@ -55,13 +57,15 @@ def _duration(name: str, value: object) -> float | None:
 
 
 class Engine(NamedTuple):
+    """The engine chosen for a resident, the reason for the choice, and the function that launches it."""
+
     name: str
     reason: str
     start: Callable[[Queue], None]
 
 
 class DeviceRange(NamedTuple):
-    """Bytes of a device's memory, and what keeps them allocated."""
+    """A range of device memory, and the owner that keeps it allocated."""
 
     device: "Device"
     address: int
@@ -70,6 +74,8 @@ class DeviceRange(NamedTuple):
 
 
 class _LoopAction(enum.IntFlag):
+    """The flags that select what a node of the while engine's control kernel (`cuda/loop.cu`) does."""
+
     START = 1
     PUBLISH = 2
     WAIT = 4
@@ -79,8 +85,8 @@ class _LoopAction(enum.IntFlag):
 class ResidentMemory:
     """A resident's memory. The host sees inputs and outputs in pinned arrays.
 
-    The workload uses those directly if each is small and one plain kernel passes over it. Otherwise it has copies on
-    the device, which it brings up to date at the start and end of each iteration.
+    The workload uses such an array in place if it is small and only one kernel, without atomics, accesses it. Otherwise
+    the workload uses a device copy, which is uploaded at the start of each iteration or downloaded at its end.
     """
 
     words: NDArray[Any]
@@ -133,14 +139,14 @@ class ResidentMemory:
             await self._copy_constant(slot, block, task)
 
     def memory(self) -> list[NDArray[Any] | DeviceRange]:
-        """All its arrays. Two residents of one graph list theirs in the same order."""
+        """Returns all the host arrays and device ranges. Two residents of one graph list theirs in the same order."""
         hosts = {array.ctypes.data for array in self.arrays.values()}
         slots = (slot for slot in self._compiled_graph.slots if slot in self._inner and slot.nbytes)
         ranges = (DeviceRange(self.device, self._inner[slot], slot.nbytes, self) for slot in slots)
         return [*self.arrays.values(), *(each for each in ranges if each.address not in hosts)]
 
     async def overwrite(self, contents: Sequence[NDArray[np.uint8]], task: "Task") -> None:
-        """Takes the bytes of another resident's `memory`."""
+        """Overwrites this memory with `contents`, the bytes of another resident's `memory()`."""
         for target, source in zip(self.memory(), contents, strict=True):
             if isinstance(target, DeviceRange):
                 await transfers.upload(self.device, target.address, source, self, task)
@@ -148,7 +154,7 @@ class ResidentMemory:
                 await transfers.copy_on_host(self.device.dispatcher, target.reshape(-1).view(np.uint8), source)
 
     async def _copy_constant(self, slot: Slot, block: Block, task: "Task") -> None:
-        """The resident has its own, so that jobs on the original neither wait for it nor change it."""
+        """Copies a constant into `block`, so that jobs on the original neither wait for the resident nor affect it."""
         source, device = slot.source, self.device
         if isinstance(source, GpuArray):
             await transfers.repack(device, source, block, task, gather=True)
@@ -157,7 +163,10 @@ class ResidentMemory:
             await transfers.copy_between(device, device, await source._copies[device].arrived(), block, slot.nbytes)
 
     def _route_ports(self) -> dict[Slot, int]:
-        """Returns the slots that are pinned arrays. The handler always uses those, as the host does."""
+        """Adds copies to the workload for the inputs and outputs that it cannot use in place.
+
+        Returns the address of each slot that is a pinned array. The handler always uses those, as the host does.
+        """
         users = Counter(slot for operation in self.workload for slot in dict(operation.accesses()))
         heavy = {slot for operation in self.workload if _is_heavy(operation) for slot, _ in operation.accesses()}
         written = {slot for operation in self.workload for slot, mode in operation.accesses() if mode != READ}
@@ -223,7 +232,7 @@ def _run(executable: object, _driver: object, queue: Queue) -> None:
 
 
 def _is_heavy(operation: Operation) -> bool:
-    """Whether it may cross the bus many times for one element."""
+    """Whether the operation may access one element many times, which is slow across the bus."""
     return operation.loaded_kernel is None or operation.loaded_kernel.loaded.program.traits.uses_atomics
 
 

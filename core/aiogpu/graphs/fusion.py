@@ -1,4 +1,4 @@
-"""Whether the steps of a resident can become one persistent kernel with the same results, and that kernel."""
+"""Fusion of a resident's steps into one persistent kernel, and the checks that the results stay the same."""
 
 import math
 from collections.abc import Sequence
@@ -21,10 +21,12 @@ _MOST_REPACKED = 1 << 16
 
 
 class Unfusable(Exception):
-    """Says why."""
+    """The error for steps that cannot run as one kernel. Its message gives the reason."""
 
 
 class Fused(NamedTuple):
+    """A loaded persistent kernel, with its launch geometry and the operations that it runs."""
+
     loaded: LoadedProgram
     geometry: Geometry
     operations: list[Operation]  # in the order of their rows
@@ -66,7 +68,10 @@ async def load(
     geometry: Geometry,
     repacked: Sequence[Operation],
 ) -> LoadedProgram:
-    """The template's arguments go on with the numbers of threads and blocks, and then the parts."""
+    """Compiles and loads a fused kernel, or raises `Unfusable`.
+
+    The numbers of threads and blocks, and then `parts`, are appended to the arguments in `template`.
+    """
     threads, blocks = math.prod(geometry.block), math.prod(geometry.grid)
     try:
         shapes = set(map(_shape, repacked))
@@ -103,13 +108,16 @@ def check(operation: Operation) -> None:
 
 
 def _check_room(blocks: int, fitting: int) -> None:
-    """Half the device is left to other work."""
+    """Raises `Unfusable` if the blocks would take more than half the device. The rest is left to other work."""
     if blocks > max(fitting // 2, 1):
         raise Unfusable(f"its {blocks} blocks do not all fit on the device beside other work")
 
 
 def can_repack(kernels: Sequence[Operation], toolchain: Toolchain) -> bool:
-    """Whether the threads of each share nothing, and learn their place only from the built-in variables. It blocks."""
+    """Whether the kernels' threads can be remapped onto blocks of another shape. This call blocks.
+
+    The threads must share nothing, and learn their position only from the built-in variables.
+    """
     if not all(map(_has_independent_threads, kernels)):
         return False
     return all(obeys_position_macros(kernel, toolchain) for kernel in {each.kernel for each in kernels})
@@ -128,7 +136,7 @@ def _has_independent_threads(operation: Operation) -> bool:
 
 
 def _repacked_geometry(kernels: Sequence[Operation]) -> Geometry:
-    """One block if that will do, since its barrier is ten times faster than a grid's."""
+    """Returns the geometry to repack onto: one block if possible, as its barrier is ten times faster than a grid's."""
     threads = max(math.prod(each.grid + each.block) for each in (loaded_kernel_of(each).geometry for each in kernels))
     if threads <= _ONE_BLOCK:
         return Geometry((1, 1, 1), (max(threads + -threads % 32, _REPACKED_BLOCK), 1, 1))
@@ -152,7 +160,7 @@ def _shape(operation: Operation) -> str:
 
 
 def placed(fused_unit: FusedUnit, operation: Operation, repacks: bool) -> str:
-    """As a C++ type that runs it on its share of the threads."""
+    """Returns the C++ type that runs `operation` on its share of the fused kernel's threads."""
     step = fused_unit.step(operation)
     if operation.loaded_kernel is None:
         return step
@@ -161,7 +169,7 @@ def placed(fused_unit: FusedUnit, operation: Operation, repacks: bool) -> str:
 
 
 def _sequence(fused_unit: FusedUnit, operations: Sequence[Operation], repacks: bool) -> str:
-    """Each step joins the first stage after all those that it follows."""
+    """Returns the C++ type that runs the operations in stages, each in the first stage after its predecessors."""
     order(operations)
     depths: dict[Operation, int] = {}
     stages: dict[int, list[str]] = {}

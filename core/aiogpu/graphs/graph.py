@@ -36,7 +36,10 @@ class Port:
         return f"<{self.kind} {self.name!r}: {self.dtype} {self.shape}>"
 
     def check(self, values: Any) -> NDArray[Any]:
-        """An array must have its shape and dtype. Numbers and lists are converted as a kernel's arguments are."""
+        """Returns `values` as a host array for this port, or raises `ArgumentError`.
+
+        An array must have the port's shape and dtype. Numbers and lists are converted as a kernel's arguments are.
+        """
         if type(values) is not np.ndarray:
             refuse_mask(values, f"given to {self.kind} {self.name!r}")
         if not isinstance(values, np.ndarray):
@@ -67,9 +70,11 @@ def check_inputs(ports: Collection[str], given: Collection[str]) -> None:
 
 
 class Step(NamedTuple):
+    """One kernel or function of a graph, with its arguments."""
+
     work: Kernel | Callable[..., Any]
     arguments: tuple[Any, ...]
-    request: Request | None  # of a kernel
+    request: Request | None  # a kernel's launch shape; None for a function
     name: str
 
 
@@ -80,7 +85,7 @@ DATA_READY, RESULT_READY, TEAR_DOWN = SIGNALS = tuple(
 
 
 class Graph:
-    """Steps on named arrays. Their results are those of running them one at a time, in the order of `add`."""
+    """A list of steps on named arrays. The results are as if the steps ran one at a time, in the order of `add`."""
 
     data_ready, result_ready, tear_down = SIGNALS
 
@@ -93,15 +98,15 @@ class Graph:
         return f"<Graph of {len(self.steps)} steps on {', '.join(self.ports) or 'nothing'}>"
 
     def input(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Port:
-        """The host writes it before an iteration. One of shape `()` can also feed a scalar parameter."""
+        """Declares an array that the host writes before an iteration. One of shape `()` can also feed a scalar."""
         return self._declare("input", name, shape, dtype)
 
     def output(self, name: str, shape: ShapeLike, dtype: DTypeLike) -> Port:
-        """The host reads it after an iteration."""
+        """Declares an array that the host reads after an iteration."""
         return self._declare("output", name, shape, dtype)
 
     def buffer(self, shape: ShapeLike, dtype: DTypeLike, *, init: Any = None, name: str | None = None) -> Port:
-        """It stays on the device, and keeps its values between iterations. It starts as `init`, or as zeros."""
+        """Declares a device array that keeps its values between iterations. It starts as `init`, or as zeros."""
         return self._declare("buffer", f"#{len(self.ports)}" if name is None else name, shape, dtype, init)
 
     def add(
@@ -116,7 +121,7 @@ class Graph:
         cooperative: bool = False,
         name: str | None = None,
     ) -> None:
-        """Arguments are as for `submit`, with ports for whatever changes. Arrays and `Data` are constants."""
+        """Adds a step. Arguments are as for `submit`, with ports for what changes. Arrays and `Data` are constants."""
         shape = (threads, grid, block, shared_mem, cooperative)
         if isinstance(work, Kernel):
             request, label = Request.of(*shape), work.label
@@ -135,7 +140,7 @@ class Graph:
         self.steps.append(Step(work, tuple(map(_constant, args)), request, name or label))
 
     def copy(self) -> "Graph":
-        """It has the same ports and steps, and can be added to on its own."""
+        """Returns a graph with the same ports and steps. Adding to either leaves the other unchanged."""
         twin = Graph()
         twin.ports, twin.steps, twin._holds = dict(self.ports), list(self.steps), list(self._holds)
         return twin
@@ -157,7 +162,7 @@ class Graph:
 
 
 def _constant(argument: Any) -> Any:
-    """The value that it has now."""
+    """Returns a snapshot of a step's argument. Device arrays and pinned arrays are not copied."""
     if type(argument) is Access:
         return Access(_constant(argument.target), argument.mode)
     if isinstance(argument, Out | Each):

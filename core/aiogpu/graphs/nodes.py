@@ -1,4 +1,4 @@
-"""From operations to the nodes of a device's graph."""
+"""Translation of operations into the nodes of a CUDA graph, or of the CPU device's equivalent."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 async def wrap_fed_kernels(operations: Iterable[Operation], device: "Device") -> None:
-    """A node's arguments are fixed, so a kernel that takes a port as a scalar needs a wrapper to read it."""
+    """Compiles a wrapper that reads the port for each kernel that takes one as a scalar: node arguments are fixed."""
     await asyncio.gather(*(_wrap(operation, device) for operation in operations if operation.is_fed))
 
 
@@ -44,7 +44,7 @@ async def _wrap(operation: Operation, device: "Device") -> None:
 async def build(
     device: "Device", operations: Sequence[Operation], fill: Callable[[GraphBuilder], object], *, is_job: bool = False
 ) -> object:
-    """The executable of a graph that `fill` adds the nodes of. With `is_job`, it runs in order with other jobs."""
+    """Returns the executable of a graph whose nodes `fill` adds. With `is_job`, it runs in order with other jobs."""
 
     def build_now() -> object:
         with contextlib.closing(device.backend.create_graph()) as builder:
@@ -55,7 +55,7 @@ async def build(
     for operation in filter(is_function, operations):
         check_callable(work := operation.step and operation.step.work)
         if isinstance(work, Function):
-            # It may share the state of direct calls only if it never runs beside one.
+            # The graph may share a function's state with direct calls only if it never runs beside one.
             shared = device.functions.of(work).all[0] if is_job and work.instances == 1 else None
             operation.instance = instances.setdefault(work, operation.instance or shared or Instance())
             await set_up(work, device, operation.instance)
@@ -67,7 +67,7 @@ async def build(
 def add(
     builder: GraphBuilder, device: "Device", operations: Sequence[Operation], address: Addresses, after: list[object]
 ) -> list[object]:
-    """Returns the nodes that nothing follows."""
+    """Adds a node for each operation, downstream of the nodes `after`. Returns the nodes that have no successor."""
     order(operations)
     nodes: dict[Operation, object] = {}
     for operation in operations:
@@ -80,7 +80,10 @@ def add(
 
 
 def series_for(operations: Sequence[Operation], device: "Device") -> Series | None:
-    """If they are kernels of one block that could only run one at a time. Larger grids meet no faster than nodes do."""
+    """Returns a series for the operations if they are a chain of one-block kernels, or else None.
+
+    For larger grids, a grid-wide barrier is no faster than a dependency between nodes.
+    """
     if not operations or any(
         each.loaded_kernel is None or each.loaded_kernel.blocks != 1 or each.is_fed for each in operations
     ):

@@ -1,6 +1,6 @@
-"""A resident's stay on a device: its launches, its lease and its end. Any thread may call this.
+"""The lifecycle of a resident on a device: its launches, its lease and its end. Any thread may call this module.
 
-A module load or a free waits for every kernel in the process, so each launch leaves when its lease is over.
+A module load or a free waits for every kernel in the process, so each launch exits when its lease expires.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ _SHORTEST_SLEEP = 0.0005
 
 
 class PersistentLaunch:
+    """The successive launches of one resident on its own stream, controlled through the words of `signals`."""
+
     def __init__(
         self,
         device: "Device",
@@ -37,13 +39,13 @@ class PersistentLaunch:
         self.device = device
         self.words = words.data
         self.address: int = words.ctypes.data
-        self.launches = self.sent = 0  # asked for, and made
+        self.launches = self.sent = 0  # launches requested, and launches passed to the driver
         self.error: Exception = ClosedError("the resident has been torn down")
         self._queue = queue
         self._start = start
         self._keeps: list[object] = [keeps]
         self._lease = _FOR_EVER if lease is None else min(int(lease * 1e9), _FOR_EVER)
-        self._launches_ahead = int(lease is None)  # that are kept in the stream even when it is idle
+        self._launches_ahead = int(lease is None)  # launches kept in the stream even while the resident is idle
         self._copies = 0
         self.is_paused = self._is_broken = self._is_closed = False
         self._lock = threading.RLock()
@@ -54,7 +56,7 @@ class PersistentLaunch:
 
     @property
     def is_gone(self) -> bool:
-        """Whether nothing of it is on the device or on its way there."""
+        """Whether every requested launch and copy has finished, or a device error has stopped them."""
         return self._is_broken or (self.words[LEFT] >= self.launches and self.words[COPIED] >= self._copies)
 
     @property
@@ -63,20 +65,20 @@ class PersistentLaunch:
         return self.words[BEGUN] <= self.words[LEFT]
 
     def watch_iteration(self) -> Callable[[], bool]:
-        """A condition that holds once the iteration that is running now, if there is one, has ended."""
+        """Returns a predicate that is true once the iteration that is running now, if any, has ended."""
         words = self.words
         awaited = min(words[HOST_READY] + words[DEVICE_READY], words[DONE] + 1)
         return lambda: words[DONE] >= awaited or self.is_off_device or self._is_broken
 
     def pause(self, error: Exception) -> None:
-        """It leaves after the iteration that is under way, and is never launched again. Its memory stays."""
+        """Makes the kernel exit after the current iteration, and prevents further launches. The memory is kept."""
         with self._lock:
             self.words[LEAVE] = self.launches
             if not self.words[TEAR_DOWN]:
                 self.is_paused, self.error = True, error
 
     def start(self, *, stays: bool) -> None:
-        """The first launch can block."""
+        """Makes the first launch, which can block. With `stays`, also calls `keep_running`."""
         with self._lock:
             if self.words[TEAR_DOWN]:  # The loop may have closed its queue already.
                 return
@@ -88,13 +90,13 @@ class PersistentLaunch:
             self._start_lease_thread()
 
     def keep_running(self) -> None:
-        """From now on its lease is always renewed. The next launch waits in the stream, so that there is no gap."""
+        """Renews the lease from now on. The next launch always waits in the stream, so that there is no gap."""
         self._launches_ahead = 2
         self._start_lease_thread()
         self.launch(up_to=2)
 
     def launch(self, up_to: int = 1) -> None:
-        """Unless that many launches have yet to leave."""
+        """Requests launches until `up_to` are running or queued. Does nothing after a pause or a tear-down."""
         with self._lock:
             while self.launches - self.words[LEFT] < up_to and not self.words[TEAR_DOWN] and not self.is_paused:
                 self.launches += 1
@@ -107,7 +109,7 @@ class PersistentLaunch:
         self.sent = number
 
     async def copy(self, copies: Sequence[tuple[int, int, int]], keep: object) -> None:
-        """Between two iterations: the resident leaves, and its next launch stands behind the copies."""
+        """Runs copies between two iterations: the kernel exits, and its next launch is queued behind them."""
         with self._lock:
             if self._is_closed or self._ended.is_set():
                 raise self.fresh_error()
@@ -146,7 +148,7 @@ class PersistentLaunch:
                 self.device.dispatcher.wake_from_thread()
 
     def look_for_fault(self) -> None:
-        """For an iteration that is overdue. Its caller may be polling without the loop."""
+        """Checks for a device fault when an iteration is overdue, as the caller may be polling without the loop."""
         self.device.gpu.stalls += 1
         self.device.ask_for_fault()
         if self.device.fault is not None:
@@ -161,7 +163,10 @@ class PersistentLaunch:
                 self._lease_thread.start()
 
     def _watch_lease(self) -> None:
-        """Streams share a few hardware queues, so work that is overdue may be standing behind this resident."""
+        """Runs the lease thread, which renews launches and cuts the lease short when other work needs the GPU.
+
+        Streams share a few hardware queues, so overdue work may be queued behind this resident.
+        """
         short, gpu = min(self._lease, int(DEFAULT_LEASE * 1e9)), self.device.gpu
         stalls = gpu.stalls
         while not self._ended.wait(max(short / 3e9, _SHORTEST_SLEEP)) and not self.words[TEAR_DOWN]:
@@ -175,7 +180,7 @@ class PersistentLaunch:
         return type(self.error)(*self.error.args)
 
     def end(self, error: Exception | None = None) -> None:
-        """An iteration that has been raised still runs."""
+        """Signals tear-down without waiting. An iteration that has already been requested still runs."""
         if isinstance(error, DeviceFaultError):
             self.error, self._is_broken = error, True
         elif error is not None and not self.words[TEAR_DOWN] and not self.is_paused:
@@ -184,7 +189,7 @@ class PersistentLaunch:
         self._ended.set()
 
     def end_after(self, seconds: float, remaining: float | None = None) -> None:
-        """By a thread, since the caller may be keeping the loop busy."""
+        """Ends the resident when its lifetime is over. The timer is a thread, as the caller may keep the loop busy."""
 
         def expire() -> None:
             if not self._ended.wait(min(seconds if remaining is None else remaining, threading.TIMEOUT_MAX)):
@@ -194,7 +199,7 @@ class PersistentLaunch:
         threading.Thread(target=expire, name="aiogpu lifetime", daemon=True).start()
 
     def abandon(self) -> None:
-        """Ends it, and has the loop clean up."""
+        """Ends the resident, and schedules its cleanup on the loop."""
         self.end()
         notify(self.device.dispatcher.loop, self._stop_later)
 
@@ -212,7 +217,7 @@ class PersistentLaunch:
                 self._release()
 
     def close(self) -> None:
-        """Blocks."""
+        """Ends the resident, blocks until its stream is idle, and releases its resources."""
         self.end()
         with self._lock:
             if not self._is_closed:

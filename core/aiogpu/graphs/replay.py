@@ -1,4 +1,7 @@
-"""A graph as one job. Its ports and constants lie in one `Data`, so they are ordered and evicted like any other."""
+"""Replay of a graph as one job.
+
+The graph's ports and constants lie in one `Data`, the arena, so they are ordered and evicted like any other.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -39,7 +42,7 @@ _KEPT_EXECUTABLES = 8
 
 
 class Replayable:
-    """What a scheduler keeps of a graph between replays."""
+    """The state that a scheduler keeps for a graph between replays: its compiled form, arena and executables."""
 
     def __init__(self, dispatcher: "Dispatcher", graph: Graph) -> None:
         self.compiled_graph = compiled_graph = CompiledGraph(dispatcher, graph)
@@ -53,7 +56,7 @@ class Replayable:
         self.pinned: list[tuple[Any, Slot]] = [
             (slot.source, slot) for slot in compiled_graph.slots if slot.pages is not None and slot.flag is None
         ]
-        # Those that are not known to be stateless.
+        # The kernels that are not known to be stateless.
         self.kernels = list({step.work: None for step in graph.steps if isinstance(step.work, Kernel)})
         self.flags = [slot.flag for slot in compiled_graph.slots if slot.flag is not None]
         self.functions = [step.work for step in graph.steps if not isinstance(step.work, Kernel)]
@@ -68,7 +71,7 @@ class Replayable:
         self.unroll = 1
         self.prints = False
         self.series: Series | None = None
-        # By repeats, whether as a series, and the addresses of the arena and the arrays outside.
+        # Keyed by the repeats, whether it is a series, and the addresses of the arena and the arrays outside.
         self.executables: dict[tuple[int, ...], object] = {}
 
     @property
@@ -117,7 +120,7 @@ class Replayable:
 
 
 class ReplayTask(DeviceTask):
-    """Its arguments are the arrays outside the graph, the inputs, the outputs, and in the end the arena."""
+    """The task of one replay. Its arguments are the arrays outside the arena, the inputs, the outputs and the arena."""
 
     __slots__ = ("times",)
 
@@ -166,7 +169,7 @@ class ReplayTask(DeviceTask):
                 device.functions.of(work).order(self)
 
     def choose_device(self) -> "Device":
-        """The first replay of a graph chooses for all."""
+        """Returns the graph's device and starts the compile there. The first replay chooses it for all later ones."""
         replayable = self.plan
         self.device = replayable.device = device = replayable.device or self.device or placement.place(self)
         replayable.compiling = replayable.compiling or self.dispatcher.spawn(replayable.compile(device))
@@ -201,7 +204,7 @@ class ReplayTask(DeviceTask):
                 await self.plan.build(device, key)
 
     def _keys(self, device: "Device") -> dict[tuple[int, ...], int] | None:
-        """The executables that it needs, and how often. None until its data has a place on the device."""
+        """Returns the key and run count of each executable that the replay needs; None until its data is allocated."""
         replayable, addresses = self.plan, []
         for argument in (self.arguments[-1], *self.arguments[: len(replayable.outside)]):
             if type(argument) is Data and not argument._has_place(device):
@@ -312,5 +315,5 @@ def _checked(port: Any, values: Any) -> Any:
 
 
 def _version(graph: Graph) -> tuple[int, int]:
-    """A graph can only grow."""
+    """Returns a value that changes whenever the graph does, since a graph can only grow."""
     return len(graph.ports), len(graph.steps)

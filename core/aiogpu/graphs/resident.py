@@ -1,4 +1,4 @@
-"""A graph that stays on a device, and runs once for each data_ready."""
+"""Residents: graphs that stay on a device, and run once for each data_ready signal."""
 
 import asyncio
 import weakref
@@ -44,18 +44,21 @@ _STREAK = 0.0005  # the longest that steps run without a turn of the loop
 
 
 class ResidentState(NamedTuple):
-    """What lets a resident go on where one of the same graph, in another process, has left off."""
+    """A snapshot of a resident, from which one of the same graph in another process can resume."""
 
     memory: Sequence[NDArray[np.uint8]]
-    counts: tuple[int, int, int]  # iterations that the host has asked for, that the device has, and that have ended
-    lifetime: float | None  # that remains
+    counts: tuple[int, int, int]  # iterations requested by the host, requested by the device, and ended
+    lifetime: float | None  # seconds remaining
 
 
 class Resident:
-    """`data_ready` and `result_ready` work from any one thread, with no turn of the loop."""
+    """A graph that stays on a device and runs one iteration for each `data_ready`.
+
+    `data_ready` and `result_ready` work from any one thread, with no turn of the loop.
+    """
 
     _inputs: Mapping[str, NDArray[Any]]
-    _targets: dict[str, NDArray[Any]]  # views of the inputs, which stay writable while those are borrowed
+    _targets: dict[str, NDArray[Any]]  # views of the inputs, which stay writable under a read-only guard
     _outputs: Mapping[str, NDArray[Any]]
     _engine: tuple[str, str]  # its name, and the reason for it
 
@@ -74,9 +77,9 @@ class Resident:
         self._resident_memory: Callable[[], ResidentMemory | None] = lambda: None
         self._words = np.zeros(TIMES, np.uint64).data
         self._buffer_addresses: dict[str, Address] = {}
-        self._raised = 0  # by the host
-        self._awaited = _NEVER  # the iteration whose end makes the result ready, if the host alone raises them
-        self._is_driven = handler is not None  # whether the device may raise iterations too
+        self._raised = 0  # iterations that the host has requested
+        self._awaited = _NEVER  # the iteration whose end makes the result ready, if only the host requests them
+        self._is_driven = handler is not None  # whether the device may request iterations too
         self._is_stepping = self._is_discarded = False
         self._free_at = _NEVER  # Once this iteration has ended, `data_ready` has nothing else to check.
         self._next_check, self._checked = 0.0, -1
@@ -104,7 +107,7 @@ class Resident:
 
     @property
     def is_launched(self) -> bool:
-        """True from its start to its tear-down, also while it is off the device between leases."""
+        """True from the resident's start to its tear-down, also while it is off the device between leases."""
         return self._persistent_launch is not None and not self._words[TEAR_DOWN]
 
     @property
@@ -123,7 +126,7 @@ class Resident:
 
     @property
     def buffers(self) -> Mapping[str, Buffer]:
-        """Those that have a name."""
+        """The buffers that have a name, by name."""
         return {
             name: Buffer(self._dispatcher, self._ports[name], at, self._in_turn)
             for name, at in self._buffer_addresses.items()
@@ -161,7 +164,7 @@ class Resident:
         return raised
 
     def result_ready(self) -> bool:
-        """Whether the last iteration that was asked for has ended. It looks for a microsecond or two."""
+        """Whether the last iteration that was requested has ended. Polls for a microsecond or two."""
         words, awaited = self._words, self._awaited
         for _ in _LOOKS:
             if words[DONE] >= awaited:
@@ -187,7 +190,7 @@ class Resident:
             return await self._copy_outputs()
 
     def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
-        """One iteration, from inputs as they are now to copies of the outputs. Callers take turns."""
+        """Runs one iteration on the inputs as they are now, and returns copies of the outputs. Callers take turns."""
         self._launched()
         return self._step(inputs.keys(), GuardedInputs(self._dispatcher, self._check(inputs).values()))
 
@@ -210,13 +213,13 @@ class Resident:
                     self._set_stepping(False)
 
     async def tear_down(self) -> None:
-        """Returns once it has left the device. An iteration that is under way ends first."""
+        """Stops the resident, and returns once it has left the device. An iteration that is under way ends first."""
         self._discard()
         if self._persistent_launch is not None:
             await self._persistent_launch.stop()
 
     def stats(self) -> dict[str, Any]:
-        """`latency` is the device's, in seconds from seeing data_ready to raising result_ready."""
+        """Returns statistics. `latency` is the device's, in seconds from seeing data_ready to raising result_ready."""
         persistent_launch = self._started()
         times = np.array(self._words[TIMES : TIMES + TIMES_KEPT]) / 1e9
         times = times[times > 0]
@@ -315,7 +318,7 @@ class Resident:
         return None
 
     def _is_still(self) -> bool:
-        """Whether it is between two iterations, with no handler running."""
+        """Whether the resident is between two iterations, with no handler running."""
         persistent_launch = self._started()
         return persistent_launch.is_off_device or (not self._is_driven and self._words[DONE] >= self._raised)
 
@@ -357,7 +360,7 @@ class Resident:
         return {name: self._ports[name].check(values) for name, values in inputs.items()}
 
     def _set_stepping(self, is_stepping: bool) -> None:
-        """While a coroutine is using the inputs or outputs, `data_ready` is refused."""
+        """Records whether a coroutine is using the inputs or outputs. While one is, `data_ready` is refused."""
         self._is_stepping = is_stepping
         self._free_at = _NEVER if is_stepping or self._is_driven else self._raised
 
@@ -369,7 +372,7 @@ class Resident:
         arrays = self._check(inputs) if inputs else {}
         if self._is_stepping or (self._asked_for() and not self._has_ended(self._asked_for())):
             raise BusyError("the last iteration has not ended: wait for result_ready, or use step")
-        # From another thread, the jobs cannot be looked at.
+        # Pending jobs can be inspected only on the loop's thread.
         if self._dispatcher.regions.any_written and asyncio._get_running_loop() is self._dispatcher.loop:
             refuse_unwritten(self._dispatcher, arrays.values())
         for name, array in arrays.items():
@@ -387,7 +390,7 @@ class Resident:
         return number
 
     def _has_ended(self, number: int) -> bool:
-        """Launches the resident again if it has left with work to do, and raises if that work will never end."""
+        """Whether iteration `number` has ended. Relaunches a kernel that left work undone; raises if it never can."""
         words, persistent_launch = self._words, self._started()
         has_left = persistent_launch.is_gone  # Read first: once it has left, `DONE` is final.
         if (done := words[DONE]) >= number:
@@ -397,7 +400,7 @@ class Resident:
         if words[LEFT] >= persistent_launch.launches and self._asked_for() > done:
             persistent_launch.launch()
         if (now := clock()) > self._next_check:
-            if self._checked == done:  # After a fault, no word ever moves.
+            if self._checked == done:  # After a fault, no signal word changes again.
                 persistent_launch.look_for_fault()
             self._next_check, self._checked = now + _FAULT_CHECK_INTERVAL, done
             self._spin_until = 0 if self._dispatcher.shares_the_gil else self._next_check

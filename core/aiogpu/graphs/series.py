@@ -1,6 +1,7 @@
-"""Launches that follow each other as one launch, of a kernel that loops over their arguments.
+"""Series: consecutive launches merged into one launch of a kernel that loops over their arguments.
 
-It is only a short cut. The kernel is compiled in the background, and until then or without it they leave one by one.
+This is only an optimization. The kernel is compiled in the background; until then, or if that fails, the launches are
+made one by one.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
 
 SHORTEST = 4  # Fewer launches are about as fast alone.
-STATE_BYTES = 256  # that the blocks of a larger grid meet in
+STATE_BYTES = 256  # for the barrier between the blocks of a larger grid
 _WORTH_A_COMPILE = 1000  # launches
 _WORTH_A_WAIT, _SAVING = 250_000, 1e-6  # launches, and the seconds that each may gain
 _MOST_KERNELS, _KEPT = 16, 256
@@ -34,7 +35,7 @@ Launch = tuple[Function, Geometry, bytes]
 
 
 class Series:
-    """For one set of kernels, each at its shape. It runs them in any order, with any arguments."""
+    """The looping kernel for one set of kernels, each at its launch shape. Their order and arguments are free."""
 
     def __init__(self, kernels: Mapping[LoadedKernel, Kernel]) -> None:
         self.loaded: LoadedProgram | None = None
@@ -48,13 +49,13 @@ class Series:
         self._compiling: asyncio.Task[None] | None = None
 
     def note(self, device: "Device", launches: int) -> None:
-        """So many more could have used it."""
+        """Counts launches that could have used the series, and starts the compile once there have been enough."""
         self._launches += launches
         if self._compiling is None and self._launches >= _WORTH_A_COMPILE:
             self._compiling = device.dispatcher.spawn(self._compile(device))
 
     async def wait(self, launches: int) -> None:
-        """For its compile, if so many launches would make up for that."""
+        """Waits for the compile if there are enough `launches`, for at most the time that it would save them."""
         if launches >= _WORTH_A_WAIT and self._compiling is not None and not self._compiling.done():
             await asyncio.wait([self._compiling], timeout=launches * _SAVING)
 
@@ -62,13 +63,16 @@ class Series:
         return any(kernel.module_key == module_key for kernel in self._kernels.values())
 
     def is_usable(self, device: "Device") -> bool:
-        """A cooperative launch needs room for all its blocks at once, which residents may never leave it."""
+        """Whether the series is loaded and can run. Residents may never leave room for a cooperative launch."""
         return self.loaded is not None and not (self.geometry.cooperative and device.persistent_launches)
 
     def launches(
         self, loaded_kernels: Sequence[LoadedKernel], arguments: Sequence[bytes], state: int = 0
     ) -> Iterator[Launch]:
-        """What stands for those launches. With several blocks, `state` is the address of `STATE_BYTES` zeros."""
+        """Yields the launches that replace those of `loaded_kernels`.
+
+        With several blocks, `state` is the address of `STATE_BYTES` zeros.
+        """
         assert self.loaded is not None
         rows, numbers = self._rows, bytes(map(self._numbers.__getitem__, loaded_kernels))
         padded = [each.ljust(self._row_size, b"\0") for each in arguments]
@@ -90,12 +94,12 @@ class Series:
             self.geometry = geometry._replace(cooperative=math.prod(geometry.grid) > 1)
         except Unfusable:
             pass
-        except Error:  # It may pass, so as many launches again earn another try.
+        except Error:  # The error may be transient, so try again after as many launches.
             self._launches, self._compiling = 0, None
 
 
 def series_of(device: "Device", kernels: Mapping[LoadedKernel, Kernel]) -> Series | None:
-    """None if it is plain at once that they can have none."""
+    """Returns the device's cached series for the kernels, or None if a quick check rules one out."""
     known, key = device.series, frozenset(kernels)
     if (series := known.pop(key, None)) is None:
         if not device.dispatcher.batching or len(key) > _MOST_KERNELS or not all(_fits(device, each) for each in key):
@@ -122,7 +126,7 @@ def _operation(loaded_kernel: LoadedKernel, kernel: Kernel) -> Operation:
 
 
 def _arrange(operations: Sequence[Operation], toolchain: Toolchain) -> tuple[Geometry, bool]:
-    """The grid, and whether threads are dealt out afresh. It has as many blocks as any step, which may need them."""
+    """Returns the geometry, and whether threads are repacked. The grid has as many blocks as the largest step."""
     for operation in operations:
         fusion.check(operation)
     try:

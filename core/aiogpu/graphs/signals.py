@@ -1,9 +1,9 @@
-"""The mapped 64-bit words of a resident, as `cuda/turns.cuh` has them. Each is a count with one writer."""
+"""Indices of a resident's mapped 64-bit words, as in `cuda/turns.cuh`. Each is a count with one writer."""
 
 from typing import Final
 
 HOST_READY: Final = 0  # iterations that the host has asked for
-DEVICE_READY: Final = 1  # and that device code has
+DEVICE_READY: Final = 1  # iterations that device code has asked for
 DONE: Final = 16  # iterations that have ended; on a cache line of its own, since the host spins on it
 TEAR_DOWN: Final = 32  # not a count: either side may set it, and nobody clears it
 LEAVE: Final = 33  # launches that are to leave the device at once

@@ -1,4 +1,4 @@
-"""Await CUDA kernels and CuPy functions. To import this makes no CUDA call."""
+"""An asyncio scheduler for CUDA kernels and CuPy functions. Importing it makes no CUDA call."""
 
 from aiogpu.arguments import each, out, read, rw, write
 from aiogpu.backends.discovery import device_count

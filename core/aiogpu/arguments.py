@@ -21,12 +21,14 @@ _MOST_AXES = 64  # NumPy's
 
 
 class Access(NamedTuple):
+    """An argument wrapped in `read`, `write` or `rw`, with that access mode."""
+
     target: Any
     mode: int
 
 
 class Layout(NamedTuple):
-    """A C-ordered array, less its contents."""
+    """The shape, dtype and size in bytes of a C-ordered array."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -34,10 +36,14 @@ class Layout(NamedTuple):
 
 
 class Out(Layout):
+    """An `out()` argument: the layout of an array that the job allocates and returns."""
+
     __slots__ = ()
 
 
 class Each(NamedTuple):
+    """An `each()` argument: the items that `map` or `imap` passes, one to each job."""
+
     items: Iterable[Any] | AsyncIterable[Any]
 
 
@@ -99,7 +105,7 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
 
 
 def refuse_mask(array: object, fate: str) -> None:
-    """Without its mask, it would pass for numbers that were never meant. Lists and tuples are searched."""
+    """Raises for a masked array, also in a list or tuple: without the mask, its hidden values would count as data."""
     if type(array) is np.ndarray or (masked := sys.modules.get("numpy.ma.core")) is None:
         return
     if isinstance(array, getattr(masked, "MaskedArray", ())):  # Another thread may be importing it.
@@ -110,7 +116,7 @@ def refuse_mask(array: object, fate: str) -> None:
 
 
 def holds_only_numbers(values: Iterable[object]) -> bool:
-    """Python's own. It is far quicker than a look at each."""
+    """Whether all are exactly `int`, `float` or `bool`. This is far quicker than a Python loop over them."""
     return {int, float, bool}.issuperset(map(type, values))
 
 
@@ -133,5 +139,8 @@ def seconds(name: str, value: object) -> float:
 
 
 def with_padding(array: NDArray[Any]) -> NDArray[Any]:
-    """A view to copy. NumPy copies structs field by field, and stray bytes between them would pass for a write."""
+    """Returns a view whose copy includes the padding bytes of structs.
+
+    NumPy copies structs field by field, and stray bytes between the fields would be mistaken for a write.
+    """
     return array if array.dtype.names is None or array.dtype.hasobject else array.view(f"V{array.itemsize}")

@@ -1,4 +1,4 @@
-"""How a scheduler stops."""
+"""Scheduler shutdown, and the check that refuses to use a scheduler after a fork."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,7 @@ def register(dispatcher: Dispatcher) -> None:
 
 
 async def close(dispatcher: Dispatcher, *, drain: bool) -> None:
-    """Without `drain`, queued jobs fail at once and running ones get a moment."""
+    """Stops the scheduler and frees it. Without `drain`, queued jobs fail at once and running ones get `_GRACE`."""
     if dispatcher.is_closed:
         if drain:  # Another call may still be draining, and ends every wait when it is through.
             with contextlib.suppress(Error):
@@ -66,7 +66,7 @@ async def close(dispatcher: Dispatcher, *, drain: bool) -> None:
 
 
 def _is_drained(dispatcher: Dispatcher) -> bool:
-    """Nobody is waiting for a job that has timed out, and it may never end."""
+    """Whether all work has ended. Failed jobs do not count: one that has timed out may never end."""
     return not any(task.obeys_barriers and task.error is None for task in reversed(dispatcher.task_graph.live))
 
 

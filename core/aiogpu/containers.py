@@ -1,4 +1,4 @@
-"""The values inside lists, tuples, dictionaries and partials, at any depth."""
+"""Traversal of the values inside lists, tuples, dictionaries and partials, at any depth."""
 
 import copy
 import functools
@@ -18,7 +18,7 @@ def is_container(value: object) -> bool:
 
 
 def leaves(value: object) -> Iterator[Any]:
-    """All that is neither a container nor a Python scalar. A container may hold itself."""
+    """Yields each nested value that is neither a container nor a Python scalar. Containers may form cycles."""
     unvisited, seen = [value], set[int]()
     while unvisited:
         value = unvisited.pop()

@@ -1,4 +1,4 @@
-"""The running state of a scheduler, and the turn of the loop in which its tasks move on."""
+"""The dispatcher: a scheduler's running state, and the event loop callback that advances its tasks."""
 
 import asyncio
 import contextvars
@@ -34,13 +34,15 @@ from aiogpu.workers import CORES, Workers, deliverable, notify
 
 T = TypeVar("T")
 
-_SLICE = 0.0004  # the most that a turn spends on landing tasks, and again on sending them
+_SLICE = 0.0004  # the most that a turn spends on completing tasks, and again on sending them
 _SPIN_TIME = 25e-6
 _TIDY_INTERVAL = 1.0
 _IDLE_BEFORE_FREEING = 2.0
 
 
 class Settings(NamedTuple):
+    """The validated options of a `Scheduler`."""
+
     compute_streams: int
     transfer_streams: int
     memory_limit: int | None
@@ -51,6 +53,12 @@ class Settings(NamedTuple):
 
 
 class Dispatcher:
+    """The state of a scheduler from start to close: its devices, task graph, caches and threads.
+
+    Its `turn` is an event loop callback that completes finished submissions and launches ready tasks. Both steps have a
+    time limit, so that the loop stays responsive.
+    """
+
     loop: asyncio.AbstractEventLoop
 
     def __init__(self, backends: Sequence[Backend], settings: Settings) -> None:
@@ -63,19 +71,19 @@ class Dispatcher:
         self.only_device = self.devices[0] if len(self.devices) == 1 else None
         self.roomiest = max(self.devices, key=lambda device: device.memory.pool.limit)
         self.gpus = tuple({each.gpu: each for each in self.devices if each.backend.kind == "cuda"}.values())
-        self.turns = itertools.count()  # for the devices
+        self.turns = itertools.count()  # the round-robin counter for choosing a device
         self.plans = KernelPlanCache(self.devices)
         self.specs = LaunchSpecCache(self)
         self.replayables: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by graph
         self.batching = settings.batching
-        self.batchers: dict[object, Any] = {}  # of calls of batched functions, by what lets them go together
+        self.batchers: dict[object, Any] = {}  # dynamic batchers, by what their calls must have in common
         self.max_pending = settings.max_pending
         self.shares_the_gil = any(device.backend.kind == "cpu" for device in self.devices)
         self.new_job: type[Job] = Job
         self.traces: list[Trace] = []
         self.inline_launch = inline_launch_for(self)
         self.host_functions = HostFunctions()
-        self.opening = threading.Lock()  # of a device, which then meets its peers
+        self.opening = threading.Lock()  # held while a device opens and connects to its peers, or opens a stream
         self.helpers = Workers("helper", 16)
         self.compilers = Workers("compiler", CORES)
         self.copiers = Workers("copier", 2 * LANES)
@@ -102,7 +110,7 @@ class Dispatcher:
         self.refusal, self.has_started = None, True
 
     def admit(self) -> None:
-        """For a call of the caller's that brings new work."""
+        """Raises unless the scheduler accepts new work from the running loop. Public calls that add work use it."""
         if self.open_loop is None or asyncio._get_running_loop() is not self.open_loop:
             self.check_open()
             self.check()
@@ -123,14 +131,14 @@ class Dispatcher:
             )
 
     def check(self) -> None:
-        """For anything that is about to wait."""
+        """Raises if the scheduler has stopped for good, and binds it to the running loop. Call it before any wait."""
         if self.error is not None:
             raise type(self.error)(*self.error.args)
         if (loop := asyncio._get_running_loop()) is not self.loop:
             self.move_to(loop)
 
     def move_to(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        """As when `asyncio.run` is called again."""
+        """Rebinds the scheduler to another event loop, as when `asyncio.run` is called again."""
         if self._process != os.getpid():
             self.check_open()
         if loop is None or self.loop.is_running():
@@ -151,7 +159,7 @@ class Dispatcher:
         return self.devices[index]
 
     def device_on(self, ordinal: int | None) -> Device:
-        """One through which to ask the driver about that GPU."""
+        """Returns a device through which to call the driver about GPU `ordinal`, on that GPU if there is one."""
         return next((each for each in self.gpus if each.backend.ordinal == ordinal), (*self.gpus, *self.devices)[0])
 
     def wake(self) -> None:
@@ -203,7 +211,7 @@ class Dispatcher:
                 self.abort(device.fault)
 
     def _send(self, deadline: float) -> bool:
-        """Says whether the deadline cut it short."""
+        """Advances ready tasks and assigns streams to waiters. Returns whether the deadline cut that short."""
         task_graph, ready, pending_failures = self.task_graph, self.task_graph.ready, self.task_graph.pending_failures
         in_time = True
         while in_time:
@@ -235,7 +243,7 @@ class Dispatcher:
         return not in_time
 
     def _yield_gil(self) -> None:
-        """A loop that spins takes the GIL back before a waiting thread has woken."""
+        """Lets other threads run. A spinning loop would take the GIL back before a waiting thread has woken."""
         if Workers.under_way or self.shares_the_gil:
             time.sleep(0)
 
@@ -253,7 +261,7 @@ class Dispatcher:
             self.turn()
 
     def reject(self, task: Task, error: Exception) -> None:
-        """Fails a task that stands in no line."""
+        """Fails a task that is in no wait queue, and puts it in the ready queue so that it ends."""
         self.task_graph.resume(task)
         self._fail(task, error)
 

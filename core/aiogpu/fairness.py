@@ -1,4 +1,4 @@
-"""Keeps a loop of awaits that each finish at once from starving other tasks and timeouts."""
+"""A rate-limited yield, so that a loop of awaits that each finish at once cannot starve other tasks and timeouts."""
 
 import asyncio
 from time import perf_counter as clock
@@ -8,7 +8,7 @@ _due = 0.0
 
 
 async def give_turn() -> None:
-    """Lets the event loop turn, unless this has just done so."""
+    """Yields to the event loop, unless it did so within the last `_STREAK` seconds."""
     global _due
     if clock() > _due:
         await asyncio.sleep(0)

@@ -28,11 +28,15 @@ MOST_INSTANCES = 32
 
 
 class Tensor(NamedTuple):
+    """The declared shape and dtype of one input or output of a function."""
+
     shape: tuple[int, ...]  # with -1 for any length
     dtype: np.dtype[Any]
 
 
 class FunctionOptions(TypedDict, total=False):
+    """The keyword arguments of `aiogpu.function`."""
+
     name: str | None
     setup: Callable[[], Any] | None
     instances: int
@@ -43,7 +47,7 @@ class FunctionOptions(TypedDict, total=False):
 
 
 class Function:
-    """What `aiogpu.function` makes. Called directly, it is the plain function."""
+    """A Python function with the options given to `aiogpu.function`. A direct call runs the plain function."""
 
     def __init__(
         self,
@@ -95,7 +99,7 @@ class Function:
     def set_up(
         self,
     ) -> Any:
-        """The state of one instance. Instances take turns, since few loaders of models are thread-safe."""
+        """Runs `setup` and returns one instance's state. A lock is held, since few model loaders are thread-safe."""
         assert self.setup is not None
         with self._setting_up:
             try:

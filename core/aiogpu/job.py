@@ -33,7 +33,7 @@ class Job(asyncio.Future[Any]):
 
     @property
     def device(self) -> int | Literal["host"] | None:
-        """As `submit` takes it. None until it is chosen."""
+        """The index of the job's device, or "host". None until the device is chosen."""
         return self._task.place
 
     @property
@@ -44,7 +44,7 @@ class Job(asyncio.Future[Any]):
 
     @property
     def elapsed(self) -> float | None:
-        """Its run time in seconds, once it has run. Jobs that left in one batch report the batch's."""
+        """Its run time in seconds, once it has run. Jobs launched in one batch report the batch's."""
         return self._task.elapsed
 
     def set_exception(self, exception: type | BaseException, /) -> None:
@@ -52,7 +52,7 @@ class Job(asyncio.Future[Any]):
         self.__class__ = _FailedJob
 
     def cancel(self, msg: object = None) -> bool:
-        """A job that has not started never will. For one that has, only the await ends."""
+        """Cancels the job if it has not started. A job that has started runs on, and only its await is cancelled."""
         if not super().cancel(msg):
             return False
         self._task.dispatcher.task_graph.cancel(self._task)
@@ -71,7 +71,10 @@ class Job(asyncio.Future[Any]):
 
 
 class _FailedJob(Job):
-    """What a job becomes when it fails, to notice when its error is seen. Others keep asyncio's faster methods."""
+    """The class that a job takes on when it fails, which records when the caller sees the error.
+
+    Jobs that have not failed keep asyncio's faster methods.
+    """
 
     __slots__ = ()
 
@@ -94,5 +97,5 @@ _FailedJob.__name__ = Job.__name__  # for asyncio's report of an error that was 
 
 
 def peek(job: asyncio.Future[Any]) -> BaseException | None:
-    """The error of a future that is done, for our own use: the caller has not seen it by this."""
+    """Returns the error of a finished future, without marking it as seen by the caller."""
     return asyncio.Future.exception(job) if isinstance(job, Job) else job.exception()

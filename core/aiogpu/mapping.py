@@ -45,7 +45,7 @@ CONTAINERS = (list, tuple, range, deque, type(dict[Any, Any]().values()))
 
 
 class _Slot:
-    """The recipient of one task, which may stand for several jobs."""
+    """The recipient of one task's outcome, lighter than a future. A map batch has one slot for all its jobs."""
 
     __slots__ = ("_changed", "_on_error", "count", "error", "finished", "nbytes", "result", "task")
     holds_errors = True
@@ -73,6 +73,8 @@ class _Slot:
 
 
 class Run:
+    """One call of `map` or `imap`. A feeder task submits jobs while the window has room. Results keep their order."""
+
     _feeder: asyncio.Task[None]
 
     def __init__(
@@ -136,7 +138,7 @@ class Run:
         except Exception as error:
             others = [slot.task for slot in slots if slot.task is not None]
             await self._wait_for_running(self._stop(), error)
-            for task in others:  # The one error stands for theirs.
+            for task in others:  # The one error that is raised counts as theirs too.
                 see(task, with_dependents=True)
             raise
         finally:
@@ -152,13 +154,13 @@ class Run:
             self._dispatcher.loop.call_soon(self._halt)
 
     def _halt(self) -> None:
-        """Jobs before the first that has failed go on, since their results come before its error."""
+        """Stops submitting, and cancels the jobs after the first failed one. Earlier results precede its error."""
         self._is_halt_due = False
         self._feeder.cancel()
         self._cancel(itertools.dropwhile(lambda slot: slot.error is None, self._slots))
 
     def _stop(self) -> list[Task]:
-        """Returns the tasks that could not be stopped."""
+        """Cancels the feeder and all jobs. Returns the tasks that could not be stopped."""
         if not self._feeder.cancel() and not self._feeder.cancelled():
             self._feeder.exception()  # An earlier error has been raised in its place.
         self._cancel(self._slots)
@@ -173,7 +175,10 @@ class Run:
                 self._dispatcher.task_graph.cancel(slot.task)
 
     async def _wait_for_running(self, running: list[Task], error: Exception) -> None:
-        """The caller gets its arrays back before it hears of the error, unless a job may never end."""
+        """Waits for running jobs, so that the caller has its arrays back when the error is raised.
+
+        A timeout ends the wait, since that job may never end.
+        """
         while running := [task for task in running if not task.ended]:
             if any(isinstance(each, JobTimeoutError) for each in (error, *(task.error for task in running))):
                 return
@@ -220,7 +225,7 @@ class Run:
             await self._pause(self._dispatcher.progress())
 
     async def _pause(self, wait: Awaitable[T]) -> T:
-        """Fails if the caller meanwhile writes an array that later jobs are to take."""
+        """Awaits `wait`. Raises if the caller meanwhile writes an array that later jobs are to take."""
         self._watch.start(self._taken)
         outcome = await wait
         self._watch.check()
@@ -269,7 +274,7 @@ class Run:
 def gather(
     admit: Callable[[], "Dispatcher"], work: Any, args: tuple[Any, ...], options: dict[str, Any], keeps_errors: bool
 ) -> Coroutine[Any, Any, list[Any]]:
-    """`map`. Its arrays count as they are at this call, unless that is made outside the scheduler's loop."""
+    """Implements `map`. Arrays are taken as they are at this call, unless it is made outside the scheduler's loop."""
 
     async def in_the_loop() -> list[Any]:
         return await Run(admit(), work, args, options, keeps_errors).gather()
@@ -282,7 +287,7 @@ def gather(
 
 
 def _items(argument: Any) -> Any:
-    """Those of an `each`, or None. A container is copied, since the caller may be filling it for the next call."""
+    """Returns the items of an `each`, or None. A container is copied, since the caller may refill it for a new call."""
     argument = argument.target if type(argument) is Access else argument
     if type(argument) is not Each:
         return None
@@ -291,7 +296,7 @@ def _items(argument: Any) -> Any:
 
 
 def _can_read_ahead(items: object) -> bool:
-    """Any other source may make each item when it is asked for, in a buffer that it reuses."""
+    """Whether items can be taken early. Other sources may make each item on demand, in a buffer that they reuse."""
     return type(items) in CONTAINERS or (type(items) is ndarray and items.ndim == 1)
 
 

@@ -1,4 +1,4 @@
-"""Accesses in, predecessors out. Nothing here knows what a node does, or when it runs."""
+"""Dependency analysis: finds a node's predecessors from its reads and writes, without knowing what nodes do."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,14 +21,16 @@ _OVERLAP_EFFORT = 10_000  # The exact question is NP-complete. Past this much wo
 
 
 class Node(Protocol):
-    ended: bool  # One that has ended needs `failures` too: what has left its outputs wrong, if anything.
+    """A unit of work that can be ordered, such as a task or a step of a graph."""
+
+    ended: bool  # An ended node must also have `failures`: those that left its outputs wrong, if any.
 
     def follow(self, earlier: Any, needs_output: int) -> None:
-        """Told of each predecessor, possibly more than once. That includes a writer that has ended with `failures`."""
+        """Called for each predecessor, possibly more than once, and for a writer that has ended with `failures`."""
 
 
 class Ended:
-    """Stands for a writer that is gone, or that never was."""
+    """A placeholder for a writer that has ended, or for no writer at all."""
 
     __slots__ = ("ended", "failures", "number")
 
@@ -40,7 +42,7 @@ _NOBODY = Ended()
 
 
 class History:
-    """The accesses to one thing that a new access can conflict with."""
+    """The last writer of one piece of data and its readers since: all that a new access can conflict with."""
 
     __slots__ = ("_prune_at", "readers", "writer")
 
@@ -68,7 +70,7 @@ class History:
                     node.follow(reader, False)
 
     def record(self, node: Node, mode: int) -> None:
-        """As `precede`, and later accesses will follow `node` in their turn."""
+        """As `precede`, and records the access so that later ones follow `node`."""
         writer, readers = self.writer, self.readers
         if mode == READ:
             if not writer.ended or writer.failures:
@@ -113,11 +115,14 @@ class Extent(NamedTuple):
             return True
 
     def covers(self, other: "Extent") -> bool:
-        """It may miss that one with gaps covers another."""
+        """Whether this includes every byte of `other`. An extent with gaps is only found to cover an equal one."""
         return self == other or (self.layout is None and self.start <= other.start and other.stop <= self.stop)
 
     def stride_pattern(self) -> tuple[int, int]:
-        """A period, 0 if it has no gaps, and a run: each byte is within a run of `start` plus some periods."""
+        """Returns `(period, run)`: each byte lies within `run` bytes after `start` plus a multiple of `period`.
+
+        The period is 0 if the extent has no gaps.
+        """
         if self.layout is None:
             return 0, self.stop - self.start
         _, shape, strides, run = self.layout
@@ -128,13 +133,15 @@ class Extent(NamedTuple):
         return math.gcd(*(step for step, _ in axes)), run
 
     def _outline(self) -> NDArray[Any]:
-        """An array that is never read, since the memory may be a device's."""
+        """Returns an array with this layout, for overlap tests. It must not be read: the memory may be a device's."""
         address, shape, strides, itemsize = self.layout or (self.start, (self.stop - self.start,), (1,), 1)
         interface = {"data": (address, True), "shape": shape, "strides": strides, "typestr": f"V{itemsize}"}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class Region:
+    """An extent of memory that is in use, with its access history and a count of its users."""
+
     __slots__ = ("bucket", "extent", "history", "is_shared", "start", "stop", "users", "written")
 
     bucket: tuple[int, int, int]
@@ -162,7 +169,7 @@ class _Bucket:
         return (region.start >> self._bits) * self._period + region.start % self._period
 
     def near(self, extent: Extent) -> Iterator[Region]:
-        """All that may overlap it."""
+        """Returns every region that may overlap `extent`."""
         between: Callable[[int, int], Iterator[Region]] = self.regions.irange_key
         period = self._period
         first, last = extent.start - (1 << self._bits), extent.stop - 1
@@ -178,7 +185,7 @@ class _Bucket:
 
 
 class _Index:
-    """Regions by address. Most come and go within one job, so a few are kept loose: to try those beats sorting them."""
+    """An index of regions by address. Most last only one job, so a few stay unsorted: a scan beats sorting them."""
 
     def __init__(self) -> None:
         self._loose: list[Region] = []
@@ -190,7 +197,7 @@ class _Index:
             return
         bits, extent = (region.stop - region.start).bit_length(), region.extent
         key = bits, 0, 0
-        # Every search visits every shelf, so only a crowd gets one for its period.
+        # Every search visits every bucket, so a stride pattern gets its own only if many regions are near.
         if extent.layout and key in self._buckets and any(islice(self._buckets[key].near(extent), _FEW_REGIONS, None)):
             period, run = extent.stride_pattern()
             key = bits, period, 1 << (run - 1).bit_length()
@@ -230,10 +237,10 @@ class Regions:
         self._read = _Index()
         self._written = _Index()
         self.any_written = 0
-        self.kept: dict[Region, Callable[[], bool]] = {}  # with what says whether the memory is still the same array's
+        self.kept: dict[Region, Callable[[], bool]] = {}  # each with a test that its array still owns the memory
 
     def writers(self, extent: Extent) -> list[Any]:
-        """The last to write each part of it, as far as they are remembered."""
+        """Returns the last writer of each part of `extent`, as far as they are remembered."""
         if self.kept:
             self._drop_freed(extent)
         return [region.history.writer for region in self._written.overlapping(extent)]
@@ -287,14 +294,14 @@ class Regions:
             del self._exact[region.extent]
             self.any_written -= region.written
             (self._written if region.written else self._read).remove(region)
-        elif region.users == 1 and region in self.kept:  # A node may lead to the array, which must be free to go.
+        elif region.users == 1 and region in self.kept:  # A node could keep the array from being freed.
             failures, region.history = region.history.writer.failures, History()
             region.history.writer = Ended(failures)
             if not failures:
                 self.drop(region)
 
     def keep(self, region: Region, is_allocated: Callable[[], bool]) -> None:
-        """Has a region outlast its users, for the sake of its writer's `failures`, until it is overwritten or freed."""
+        """Keeps a region after its last user, to remember its writer's `failures`, until it is overwritten or freed."""
         region.users += region not in self.kept
         self.kept[region] = is_allocated
 

@@ -1,4 +1,4 @@
-"""PyTorch's state that belongs to a thread, and so must be carried from the caller's to a function's."""
+"""PyTorch's thread-local state, which must be carried from the caller's thread to a function's."""
 
 import contextlib
 import ctypes

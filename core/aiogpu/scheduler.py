@@ -1,4 +1,4 @@
-"""The front door."""
+"""The `Scheduler` class, which is the entry point of the public API."""
 
 import asyncio
 import os
@@ -42,7 +42,7 @@ _SMALLEST_LIMIT = 256
 
 
 class Scheduler:
-    """Runs jobs on `devices`, with the results of running them one at a time in the order of their submission.
+    """A scheduler of jobs on `devices`. The results are those of running the jobs one at a time, in submission order.
 
     `devices` defaults to `AIOGPU_DEVICES`, or else to every GPU, or else to the CPU device. `memory_limit` is in bytes
     for each device. `pinned_limit` defaults to a quarter of the host's memory.
@@ -135,11 +135,11 @@ class Scheduler:
     def map(
         self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any
     ) -> Coroutine[Any, Any, list[Any]]:
-        """One job for each item of the `each` arguments. It takes the options of `submit`, and keeps the order."""
+        """Runs a job for each item of the `each` arguments, with the options of `submit`. Results keep their order."""
         return mapping.gather(self._admitted, work, args, options, return_exceptions)
 
     def imap(self, work: Any, /, *args: Any, return_exceptions: bool = False, **options: Any) -> AsyncIterator[Any]:
-        """As `map`, but it yields the results as they come, and reads only so far ahead."""
+        """As `map`, but it yields the results as they come, and reads a bounded number of items ahead."""
         return mapping.Run(self._admitted(), work, args, options, return_exceptions).stream()
 
     async def compile(self, kernel: Kernel | Function) -> list[Parameter]:
@@ -177,7 +177,10 @@ class Scheduler:
         return Resident(self._admitted(), graph, handler, ResidentOptions.of(lifetime, lease, engine), device)
 
     def flow(self, *, deferred: bool = False, stream: Any = None) -> Flow:
-        """Sequential code as a task graph. It starts after what is in `stream`, which then waits for its end."""
+        """Returns a flow, which runs sequential code as a task graph.
+
+        The flow starts after the work in `stream`, and `stream` then waits for the flow's end.
+        """
         self._admitted()
         return Flow(self, deferred=deferred, stream=stream)
 
@@ -222,7 +225,10 @@ class Scheduler:
         return snapshot(self._found())
 
     def trace(self, path: str | os.PathLike[str] | None = None) -> Trace:
-        """For `with`: records the jobs and copies that end inside the block, and writes them as Chrome trace JSON."""
+        """Returns a context manager that records the jobs and copies that end inside its block.
+
+        If `path` is given, it writes them there as Chrome trace JSON.
+        """
         return Trace(self._found(), path)
 
     def _found(self) -> Dispatcher:

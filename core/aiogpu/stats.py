@@ -1,4 +1,4 @@
-"""What a scheduler has done and holds, as plain values."""
+"""A scheduler's statistics as plain values: job counts, launches, bytes moved and memory use."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What ran on each stream, and when: as spans, and as Chrome's trace JSON, which Perfetto opens."""
+"""Traces of what ran on each stream and when, as spans and as Chrome's trace JSON, which Perfetto opens."""
 
 import json
 import os
@@ -23,7 +23,7 @@ MOST_SPANS = 1_000_000
 
 
 class Span(NamedTuple):
-    """One flight, as the host saw it. Times are in seconds, from the start of the trace."""
+    """One submission, as the host saw it. Times are in seconds, from the start of the trace."""
 
     stream: str
     name: str
@@ -34,7 +34,7 @@ class Span(NamedTuple):
 
 
 class Trace:
-    """Records inside its `with` block, and then writes `path`, if it has one. It keeps the latest `most` spans."""
+    """A context manager that records the latest `most` spans of its block, and then writes them to `path`, if given."""
 
     def __init__(self, dispatcher: "Dispatcher", path: str | os.PathLike[str] | None, most: int = MOST_SPANS) -> None:
         self.spans: deque[Span] = deque(maxlen=most)
@@ -71,7 +71,7 @@ class Trace:
 
 
 def to_chrome(streams: list[list[str]], spans: Iterable[Span]) -> dict[str, Any]:
-    """`streams` has the names of each device's. A device is shown as a process, and a stream as a thread."""
+    """Returns Chrome trace JSON, with devices as processes and streams as threads. `streams` has names by device."""
     events: list[dict[str, Any]] = []
     lanes: dict[str, dict[str, int]] = {}
     for number, names in enumerate(streams):
@@ -89,7 +89,10 @@ def to_chrome(streams: list[list[str]], spans: Iterable[Span]) -> dict[str, Any]
 
 
 class _WatchedInlineLaunch(InlineLaunch):
-    """It stands in only while someone is looking, since the lane has no time to ask."""
+    """An inline launch that records spans and NVTX ranges.
+
+    It is used only under a trace or a profiler, so that the usual inline launch needs no check for them.
+    """
 
     __slots__ = ()
 

@@ -22,13 +22,15 @@ _log = logging.getLogger("aiogpu")
 
 
 class _WorkItem(asyncio.Future[T]):
+    """The future of one call on a worker thread."""
+
     def cancel(self, msg: object = None) -> bool:
-        """A thread cannot be interrupted, so a cancelled task stays until its call has returned."""
+        """Refuses, since a thread cannot be interrupted. A cancelled task thus waits until its call has returned."""
         return False
 
 
 class Workers:
-    """Up to `limit` threads, started as they are needed. With one, calls run in order."""
+    """A pool of up to `limit` threads, started as they are needed. With one thread, calls run in order."""
 
     under_way: ClassVar[deque[None]] = deque()  # one entry for each unfinished call in the process
 
@@ -41,7 +43,7 @@ class Workers:
         self._calls: SimpleQueue[list[Any] | None] = SimpleQueue()
 
     def post(self, function: Callable[..., object], *args: Any) -> None:
-        """For a function that raises nothing."""
+        """Queues a call with no future for its outcome. `function` must not raise."""
         self._put([function, args, None])
 
     def run(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
@@ -65,7 +67,7 @@ class Workers:
             self._add_thread()
 
     def _add_thread(self) -> None:
-        """Two callers may have found the same vacancy, and a thread too many would let calls overtake each other."""
+        """Starts a thread unless the pool is full. Two callers may race, and an extra thread would reorder calls."""
         thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
         with self._adding:
             if len(self._threads) < self._limit:
@@ -93,20 +95,20 @@ class Workers:
 
 
 async def all_of(tasks: Sequence[asyncio.Task[T]]) -> list[T]:
-    """For tasks that others may be waiting for too, and so must not be cancelled."""
+    """Returns the results of `tasks`. Unlike `gather` it never cancels them, since others may be waiting for them."""
     if tasks:
         await asyncio.wait(tasks)
     return [task.result() for task in tasks]
 
 
 def notify(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: object) -> None:
-    """From any thread. Nobody is left to tell if the loop has closed."""
+    """Schedules a callback on the loop from any thread. Does nothing if the loop has closed."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(callback, *args)
 
 
 def release_frames(error: BaseException | None) -> None:
-    """Their locals are a job's arrays, whose memory would stay taken for as long as the caller kept the error."""
+    """Clears the locals in an error's tracebacks, which would keep a job's arrays for as long as the error lives."""
     errors, seen = [error], set()
     while errors:
         if (error := errors.pop()) is not None and id(error) not in seen:
@@ -116,7 +118,10 @@ def release_frames(error: BaseException | None) -> None:
 
 
 def deliverable(error: BaseException) -> Exception:
-    """A future refuses `StopIteration`, and `SystemExit` and its kin would stop the loop."""
+    """Wraps an error that a future cannot carry: it refuses `StopIteration`, and `SystemExit` would stop the loop.
+
+    The same goes for every other error that is not an `Exception`.
+    """
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError(f"the function raised {error!r}")

@@ -1,4 +1,4 @@
-"""How a job takes its arguments at `submit`: what stands for each array, and whom it makes the job follow."""
+"""Argument binding at `submit`: each array gets an operand, and the job gets its predecessors."""
 
 import itertools
 from collections.abc import Iterable
@@ -26,6 +26,8 @@ from aiogpu.tasks.task import Task
 
 
 class Binder(Task):
+    """The base of tasks that have arguments, which binds them to operands and plans how those reach the device."""
+
     __slots__ = ()
 
     arguments: list[Any]
@@ -41,19 +43,22 @@ class Binder(Task):
         return has_flag or (isinstance(self.plan, KernelPlan) and self.plan.polls)
 
     def bind(self) -> None:
-        """Checks and orders its arguments."""
+        """Checks the task's arguments, and orders it after the earlier tasks that they conflict with."""
         raise NotImplementedError
 
     def bind_in_full(self) -> None:
-        """As `bind`, with no short cut."""
+        """As `bind`, without the fast path."""
         self.bind()
 
     def arrange(self) -> None:
-        """Called once it has them all."""
+        """Finishes the task's setup, once all its arguments are bound."""
         raise NotImplementedError
 
     def bind_argument(self, argument: Any, mode: int, *, hidden: bool = False) -> tuple[Any, int]:
-        """What stands for an argument from now on, and how it is used. Anything but an array stands for itself."""
+        """Returns what replaces an argument in the task, and its access mode. `hidden` means an array of `uses=`.
+
+        An array becomes an operand. `Data` and plain values are returned as they are.
+        """
         wrapped = type(argument) is Access
         if wrapped:
             argument, mode = argument
@@ -110,7 +115,7 @@ class Binder(Task):
         self.hold(operand)
 
     def bind_elements(self, argument: Any) -> Any:
-        """A kernel's list, with an `Element` for each host array in it."""
+        """Returns a kernel's list argument, with an `Element` in place of each host array in it."""
         if not isinstance(argument, list | tuple) or holds_only_numbers(argument):
             return argument
         return (list if isinstance(argument, list) else tuple)(map(self._bind_element, argument))
@@ -126,7 +131,10 @@ class Binder(Task):
         return element
 
     def try_bind_argument(self, argument: Any, mode: int) -> tuple[Any, int]:
-        """After a bad argument the rest are still taken, so that jobs which need them fail too."""
+        """As `bind_argument`, but a bad argument fails the task in the next turn.
+
+        The other arguments are thus still bound, so that jobs which need them fail too.
+        """
         try:
             return self.bind_argument(argument, mode)
         except Error as error:
@@ -156,7 +164,7 @@ class Binder(Task):
         return None
 
     def merge_use(self, used: Any) -> bool:
-        """Whether it is a host array that is also an argument. That is then taken anew, to be written as well.
+        """If a host array in `uses=` is also an argument, rebinds that argument with both modes and returns True.
 
         Otherwise the job would write a copy, and be said to use the original.
         """
@@ -198,7 +206,7 @@ class Binder(Task):
         operand.borrow(self)
 
     def alias(self, operands: Iterable[Operand]) -> None:
-        """Arrays that are about to be copied apart may not overlap, unless they are one and the same."""
+        """Makes operands of one array share one copy. Other overlaps raise, if one is copied and one may be written."""
         for first, second in itertools.combinations([each for each in operands if type(each) is not Element], 2):
             if first.mode == READ == second.mode or not (first.is_copied or second.is_copied):
                 continue
@@ -227,7 +235,7 @@ class Binder(Task):
         return room >= 0
 
     def lay_out(self, operands: list[Operand]) -> None:
-        """Small arrays go through scratch, and the others too if all fit there. The rest get blocks."""
+        """Stages the small arrays, and the others too if all fit the staging buffer. The rest get device blocks."""
         for operand in operands:
             if operand.mode != READ and type(operand) is not Result and len(operands) > 1:
                 self.alias(operands)

@@ -1,6 +1,6 @@
-"""Short kernels that each depend on an earlier one, as one task. They cost little more than their launches, or less.
+"""Chains: short kernels that each depend on an earlier one, run as one task to save the overhead of a job for each.
 
-It is only a short cut: whatever is not plain, short and on the device already is submitted as a job of its own.
+This is only a fast path: whatever is not plain, short and on the device already is submitted as a job of its own.
 """
 
 from collections import deque
@@ -26,10 +26,12 @@ if TYPE_CHECKING:
 # Kernels, with their arguments and options. Steps may share the dict of options only if just their numbers differ.
 Steps = Iterable[tuple[Any, list[Any], dict[str, Any]]]
 
-_MOST_ANCESTORS = 64  # that are searched
+_MOST_ANCESTORS = 64  # the limit of the search for a chain's ancestors
 
 
 class ChainTask(DeviceTask):
+    """A task that launches a chain of kernels in one stream, one by one or fused as a `Series`."""
+
     __slots__ = ("jobs", "loaded_kernels", "rows", "series")
 
     loaded_kernels: list[LoadedKernel]
@@ -93,7 +95,7 @@ def _launch_all(stream: Stream, launches: list[Launch]) -> None:
 
 
 def submit_chain(dispatcher: "Dispatcher", steps: Steps) -> tuple[Job, int] | None:
-    """One job for as many of the first steps as form a chain, and their number. None unless that is two or more."""
+    """Submits the leading steps that form a chain as one job. Returns it and their count, or None if under two."""
     if dispatcher.open_loop is None or dispatcher.max_pending is not None:
         return None
     draft = _Draft()
@@ -115,7 +117,7 @@ def submit_chain(dispatcher: "Dispatcher", steps: Steps) -> tuple[Job, int] | No
 
 
 class _Draft:
-    """A chain while it grows. A step joins if it is plain, depends on the chain, and makes it wait for nothing more."""
+    """A chain being built. A step joins if it is plain, depends on the chain, and adds nothing new to wait for."""
 
     ended = False
 

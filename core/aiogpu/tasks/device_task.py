@@ -1,4 +1,4 @@
-"""What kernels, functions and replays share: getting their arrays to a stream, and their results back."""
+"""The base of kernel, function and replay tasks: it gets their arrays to a stream, and their results back."""
 
 import asyncio
 from collections.abc import Callable
@@ -24,10 +24,12 @@ _ANY_LOAD = 1000 * UNKNOWN
 _LONG_WAIT, _FEW_SUBMISSIONS = (
     0.05,
     8,
-)  # A stream with both takes no more of a chain, which could not be cancelled there.
+)  # A stream at both limits takes no more successors, since they could not be cancelled there.
 
 
 class DeviceTask(Binder):
+    """A task that runs in a device's stream. It prepares its memory, waits for a stream, and collects its results."""
+
     __slots__ = ()
 
     def choose_device(self) -> "Device":
@@ -35,7 +37,7 @@ class DeviceTask(Binder):
         return device
 
     def prepare(self, device: "Device") -> None:
-        """Takes it out of the way until its memory is ready. That may overlap with the kernels of its producers."""
+        """Suspends the task until its device memory is ready. That work may overlap with its predecessors' kernels."""
         if all(data._is_on(device) for data in self.data()) or not self.wait_for_predecessors():
             self.prepared = self.batch_key = None
             self.dispatcher.spawn(self._prepare(device)).add_done_callback(self._prepared)
@@ -62,9 +64,11 @@ class DeviceTask(Binder):
         self.dispatcher.task_graph.resume(self)
 
     def chain(self, device: "Device", is_short: bool) -> bool:
-        """Deals with a task whose producers are far from their end. Otherwise any stream will do, with events.
+        """Handles a task with unfinished predecessors. Returns True if it has been submitted or made to wait.
 
-        Such a task may stand directly behind a producer. In any other stream it would hold up strangers.
+        If they are all about to end, it returns False: any stream will do, with event waits. Otherwise the task goes
+        directly behind a predecessor, or waits on the host. On another stream, its event wait would block unrelated
+        jobs.
         """
         anchor, ahead, longest = None, 0.0, 0.0
         for submission in self.predecessors_in_flight():
@@ -119,7 +123,7 @@ class DeviceTask(Binder):
         raise NotImplementedError
 
     def place_operands(self, stream: Stream, base: int) -> list[Any]:
-        """Its arguments, with an address for each operand."""
+        """Stages the small operands, and returns the task's arguments with an address in place of each operand."""
         for operand in self.operands or ():
             if operand.in_staging:
                 operand.offset = stream.staging.put(operand.contents())
@@ -131,7 +135,10 @@ class DeviceTask(Binder):
         return [each.root().address if isinstance(each, Operand) else each for each in self.arguments]
 
     def checks_written_arrays(self) -> bool:
-        """Raises if the caller has refilled a GPU array that it is about to write. If False, it will advance again."""
+        """Raises if the caller has changed a GPU array that the task is about to write.
+
+        Returns False if the check has to wait, in which case the task will advance again.
+        """
         if waiting := resample_inputs(self, has_run=False):
             Wait(self.dispatcher, "the check of an array", waiting).hold(self)
             return False
@@ -149,7 +156,7 @@ class DeviceTask(Binder):
             self.release_successors()
 
     def release_successors(self) -> None:
-        """It is in its stream, so they may join it there, unless it still has something to do or to fail at."""
+        """Lets successors be submitted behind this task, unless it has a timeout or an operand that blocks them."""
         if self.timeout is None and not any(operand.blocks_successors for operand in self.operands or ()):
             self.chainable = True
             if self.successors is not None:
@@ -186,14 +193,17 @@ class DeviceTask(Binder):
         return self.results()
 
     def waits_for_loads(self, device: "Device") -> bool:
-        """For one that may wait for the host: once it runs no kernel can be loaded, and the host may await one."""
+        """Holds back a kernel that may wait for the host until pending module loads end. Returns whether it did.
+
+        No module can be loaded while such a kernel runs, and the host may be awaiting a load.
+        """
         if not device.backend.stalls or device.gpu.may_wait_for_host():
             return False
         Wait(self.dispatcher, "a load", lambda: self.dispatcher.poller.until(device.gpu.may_wait_for_host)).hold(self)
         return True
 
     def run_on_worker(self, submission: Submission, work: Callable[[], object]) -> None:
-        """For work that may block."""
+        """Runs `work`, which may block, on the stream's thread, and then writes the submission's fence value."""
         submission.stream.device.gpu.hazards.add(submission)
         submission.stream.device.after_calls(submission.stream.worker.post, self._work, submission, [work])
 
@@ -209,7 +219,7 @@ class DeviceTask(Binder):
         self.dispatcher.wake()
 
     def wait_for_work(self, work: asyncio.Task[Any]) -> None:
-        """For work that it shares with other tasks, such as a compile."""
+        """Suspends the task until the end of work that it shares with other tasks, such as a compile."""
         self.wait_queue = work
         sharers = self.dispatcher.task_graph.sharers
         if work not in sharers:
@@ -232,7 +242,10 @@ class DeviceTask(Binder):
         return arrays[0] if len(arrays) == 1 else tuple(arrays) or None
 
     def fetch(self, device: "Device") -> bool:
-        """Whether all its `Data` is on the device, or on the way by errand. If not, it will advance again."""
+        """Starts moving the task's `Data` to the device. Returns whether all is there or on its way by small copy.
+
+        If not, the task will advance again.
+        """
         for data in self.arguments:
             if type(data) is not Data or data._home is device or data._is_on(device):
                 continue
@@ -254,7 +267,7 @@ class DeviceTask(Binder):
 
 
 class _Place:
-    """One task's place in a rotation. It is void once the task has been cancelled or promoted."""
+    """A task's entry in a stream pool's wait queue. It is void once the task has been cancelled or promoted."""
 
     def __init__(self, call: DeviceTask, stream_pool: StreamPool, submit_to: Callable[[Stream], None]) -> None:
         self._call = call

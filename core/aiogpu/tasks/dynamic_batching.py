@@ -31,7 +31,7 @@ _PLAIN = (int, float, str, bytes, np.generic, type(None))
 
 
 class BatchedCall(Binder):
-    """One caller's job. It is ordered like any other, and a `Batch` runs it."""
+    """The task of one call of a batched function. It is ordered like any other task, and a `Batch` runs it."""
 
     __slots__ = ("form", "rows", "torch_modes")
     is_function = True
@@ -89,9 +89,10 @@ class BatchedCall(Binder):
 
 
 class DynamicBatcher:
-    """Calls that can go together. They wait only while every device is busy with an earlier batch of theirs.
+    """A queue that gathers compatible calls into batches.
 
-    After `max_wait` they also take a device's other instances. With none free, they go on gathering.
+    Calls wait only while every device is busy with an earlier batch from this queue. After `max_wait` they also take a
+    device's other instances. With none free, the batch goes on growing.
     """
 
     def __init__(self, first: BatchedCall, key: Hashable) -> None:
@@ -145,7 +146,10 @@ class DynamicBatcher:
 
 
 class Batch(FunctionTask):
-    """Stacks, calls and splits on its stream's thread, so that the loop does little for each caller."""
+    """A task that stacks the arrays of several calls, calls the function once, and splits the result.
+
+    All three happen on its stream's thread, so that the loop does little for each caller.
+    """
 
     __slots__ = ("_batcher", "_calls", "_moved", "_outcomes")
     jobs = 0
@@ -174,7 +178,7 @@ class Batch(FunctionTask):
         self.dispatcher.wake()
 
     def take_turn(self) -> None:
-        """It only waits for an instance. A task that is older than it may be waiting for one of its calls."""
+        """Does nothing: a batch waits only for an instance, since an older task may be waiting for one of its calls."""
 
     def submit_to(self, stream: Stream) -> None:
         self._calls = [call for call in self._calls if call.wait_queue is self]  # Some may have been cancelled.
@@ -192,7 +196,7 @@ class Batch(FunctionTask):
                 self._outcomes = self._run(body, self._calls)
 
     def _run(self, body: Callable[..., Any], calls: list[BatchedCall]) -> list[Any]:
-        """A result or an error for each call. A batch that fails is halved, until those at fault stand alone."""
+        """Returns a result or an error for each call. A batch that fails is halved until the bad calls are isolated."""
         self.begin()  # One caller's fault must not use up the time of the others.
         try:
             returned = body(*map(self._stacked, zip(*(call.arguments for call in calls), strict=True)))
@@ -237,11 +241,11 @@ class Batch(FunctionTask):
         return pieces
 
     def done(self) -> bool:
-        """It is its own recipient, since its calls must hear of a timeout before it has ended."""
+        """Returns False. A batch is its own recipient, so that its calls learn of a timeout before it has ended."""
         return False
 
     def set_result(self, _: object) -> None:
-        """`forget` has dealt out the outcomes."""
+        """Does nothing: `forget` has given each call its outcome."""
 
     def set_exception(self, error: Exception) -> None:
         for call in self._calls:

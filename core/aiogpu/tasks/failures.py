@@ -1,4 +1,4 @@
-"""Failures as later jobs meet them. One fails the readers of its job's outputs until the caller has seen it."""
+"""Failure propagation: a failed job fails the later readers of its outputs, until the caller has seen its error."""
 
 import copy
 import math
@@ -23,9 +23,9 @@ class Cancelled(Exception):
 
 
 class Failure:
-    """That of one job, or the one that is shared by all the jobs which it made fail.
+    """The record of one job's failure, or the record that is shared by all the jobs which it made fail.
 
-    To see the shared one is to see both. Otherwise each retry of a pipeline could meet another stage's old failure.
+    Seeing the shared one marks both as seen. Otherwise each retry of a pipeline could meet another stage's old failure.
     """
 
     __slots__ = ("_task_graph", "kept", "origin", "seen_at")
@@ -41,7 +41,7 @@ class Failure:
         return self.seen_at != math.inf
 
     def see(self) -> None:
-        """Jobs that are submitted from now on may read what its jobs were to write."""
+        """Marks the failure as seen: jobs that are submitted from now on may read what its jobs were to write."""
         if not self.is_seen:
             self.seen_at = self._task_graph.entered
             for kept in list(self.kept):
@@ -77,7 +77,7 @@ def new_failure(task: "Task", error: Exception) -> Failure:
 
 
 def failure_for(task: "Task", error: Exception) -> Failure:
-    """That of a task which has just got this error, and has yet to report it."""
+    """Returns the `Failure` for a task that has just got this error: the shared one if inherited, else a new one."""
     source = source_of(error)
     if source is not None and task.number <= source.origin.dependents.seen_at:
         return source.origin.dependents
@@ -85,7 +85,7 @@ def failure_for(task: "Task", error: Exception) -> Failure:
 
 
 def see(task: "Task", *, with_dependents: bool = False) -> None:
-    """The caller has got its error. That of a `map` or a flow stands for the jobs that failed with it too."""
+    """Marks a task's failure as seen. `with_dependents` includes the jobs that it failed, as for a `map` or a flow."""
     if task.failures:
         own = task.failures[0]
         (own.origin.dependents if with_dependents else own).see()
@@ -100,7 +100,10 @@ def keep_region(task: "Task", region: Region, owner: Any, locate: Callable[[Any]
 
 
 class _KeptRegion:
-    """The bytes that a failed job was to write, while later readers must fail. To call it asks if they still exist."""
+    """A region that a failed job was to write, kept while later readers must fail.
+
+    Calling it returns whether its owner still has that memory.
+    """
 
     __slots__ = ("__weakref__", "_locate", "_owner", "_place", "_region", "_regions")
 
@@ -118,7 +121,7 @@ class _KeptRegion:
         return (owner := self._owner()) is not None and self._locate(owner) == self._place
 
     def review(self) -> None:
-        """Its failure has been seen, but the region's last writer may have others."""
+        """Drops the region now that its failure is seen, unless its last writer has another that is unseen."""
         if self._regions.kept.get(self._region) is self:
             failures = self._region.history.writer.failures or ()
             if (unseen := next((each for each in failures if not each.is_seen), None)) is None:

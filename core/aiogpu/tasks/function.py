@@ -25,14 +25,17 @@ if TYPE_CHECKING:
 
 
 class _View:
-    """The owner of an array that shows a block to a function, which may keep the array or return it."""
+    """The owner of the array through which a function sees a block. The function may keep that array or return it."""
 
     def __init__(self, block: Block) -> None:
         self.block = block
 
 
 class FunctionTask(PythonCall):
-    """It is placed at `submit`, since it must follow the earlier calls of its function on that device."""
+    """A task that calls a Python function on a device.
+
+    Its device is chosen at `submit`, since it must follow the earlier calls of its function on that device.
+    """
 
     __slots__ = ("_callers_streams",)
     _callers_streams: dict[int, object]
@@ -55,7 +58,7 @@ class FunctionTask(PythonCall):
         self.instances.order(self)
 
     def advance(self) -> None:
-        """It takes memory only once it has an instance, so that the calls behind a stuck one hold none."""
+        """Takes an instance and only then memory, so that the calls behind a stuck one hold no memory."""
         if not self.has_instance():
             return
         assert self.device is not None and self.instance is not None and self.instance.stream is not None
@@ -72,7 +75,7 @@ class FunctionTask(PythonCall):
         await super()._prepare(device)
 
     def _stage(self, stream: Stream) -> bool:
-        """Its arrays travel with it. Each still gets a block, which the function may keep. False if one is lacking."""
+        """Stages the task's arrays. Each also gets a block, which the function may keep. False if no block is free."""
         staged = [operand for operand in self.own_operands() if operand.needs_block]
         blocks = [stream.device.memory.take_at_once(operand.nbytes) for operand in staged]
         if None in blocks:
@@ -100,7 +103,7 @@ class FunctionTask(PythonCall):
         self.run_on_worker(submission, functools.partial(self._call_in, stream, list(self.arguments), blocks))
 
     def release_successors(self) -> None:
-        """They wait for its end. A kernel that joined its stream would hold up the function's next call."""
+        """Does nothing: successors wait for the end, since a kernel in this stream would delay the next call."""
 
     def _call_in(self, stream: Stream, arguments: list[Any], blocks: list[Block | None]) -> None:
         pairs = zip(arguments, blocks, strict=True)
@@ -130,7 +133,7 @@ class FunctionTask(PythonCall):
         self.call(values)
 
     def _guard_memory(self, device: "Device", views: list[weakref.ref[_View]]) -> None:
-        """The caller may drop an array while its own streams still read it."""
+        """Delays the reuse of result and argument memory: the caller may drop an array that its streams still read."""
         function_work.guard_results(self.returned, device, self._callers_streams)
         for view in filter(None, (reference() for reference in views)):
             function_work.guard(view, view.block, device, self._callers_streams, default_too=True)

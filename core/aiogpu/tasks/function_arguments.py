@@ -1,4 +1,4 @@
-"""How a Python function's job takes its arguments, and the arrays inside their containers."""
+"""Argument binding for a Python function's job, including the arrays inside containers."""
 
 import contextlib
 from typing import Any
@@ -17,20 +17,21 @@ from aiogpu.ordering import READ, READ_WRITE
 from aiogpu.tasks.device_task import DeviceTask
 from aiogpu.tasks.task import Task
 
-_REPLACED = (Access, Data, Out)  # These mean nothing to a function, so inside a container they make it a copy.
+_REPLACED = (Access, Data, Out)  # A function cannot use these, so a container that holds one is copied.
 
 
 class Placeholder:
-    """What stands in a container for the value of the argument at `position`."""
+    """A marker in a container, which is replaced by the value of the argument at `position` before the call."""
 
     def __init__(self, position: int) -> None:
         self.position = position
 
 
 class FunctionArguments(DeviceTask):
-    """Its arguments are those that it was given, then those that placeholders stand for, and then those of `uses=`.
+    """The base of function tasks, which binds their arguments and the arrays inside containers.
 
-    Any other array in a container stays where it is, so that the function gets the very container, and may add to it.
+    `arguments` lists those that were given, then those that placeholders stand for, and then those of `uses=`. Any
+    other array in a container stays where it is, so that the function gets the very container, and may add to it.
     """
 
     __slots__ = ("_containers", "_expected", "_is_binding_contents", "callable_id", "given", "passed")
@@ -60,7 +61,7 @@ class FunctionArguments(DeviceTask):
         self._is_binding_contents = False
 
     def _open(self, argument: Any, contents: dict[int, tuple[Any, int]]) -> Any:
-        """If it is a container, wrapped or not, adds its arrays to `contents`, and returns the function's container."""
+        """Returns the argument for the function. A container, wrapped or not, adds its arrays to `contents`."""
         container, mode = argument if type(argument) is Access else (argument, READ_WRITE)
         if not is_container(container):
             return argument
@@ -110,7 +111,10 @@ class FunctionArguments(DeviceTask):
             self._expected.append(array)
 
     def follow(self, earlier: Task, needs_output: int) -> None:
-        """What calls of one callable share in a container, such as weights, is its state, and passes on no failure."""
+        """As `Task.follow`, but calls of one callable pass on no failure through arrays in a container.
+
+        Such arrays, model weights for example, are the callable's state.
+        """
         is_state = self._is_binding_contents and getattr(earlier, "callable_id", None) == self.callable_id
         super().follow(earlier, False if is_state else needs_output)
 
@@ -127,7 +131,7 @@ class FunctionArguments(DeviceTask):
                 self.alias([*copied, operand])
 
     def check_unchanged(self) -> None:
-        """Just before it starts. From then on, a change counts as its own."""
+        """Raises if the arguments have changed since `submit`. Once the task starts, a change counts as its own."""
         for operand in self.operands or ():
             operand.check_unchanged(self.label)
         if self._expected and not {*map(id, leaves(self._containers))}.issuperset(map(id, self._expected)):

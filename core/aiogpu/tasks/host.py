@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class HostTask(PythonCall):
+    """A task that calls a Python function on a host thread, with NumPy arrays in place of its `Data`."""
+
     __slots__ = ("_begun", "_elapsed", "_timer")
 
     def __init__(self, dispatcher: "Dispatcher", recipient: Any, work: Any, arguments: list[Any]) -> None:
@@ -42,7 +44,7 @@ class HostTask(PythonCall):
         return self._elapsed
 
     def tie_to(self, argument: object) -> None:
-        """A GPU array is handed over as it is."""
+        """Does nothing: a host job has no device, and gets a GPU array as it is."""
 
     def arrange(self) -> None:
         arrays = self._host_arrays()

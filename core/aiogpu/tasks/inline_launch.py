@@ -1,7 +1,7 @@
-"""A short job that is awaited while nothing else is under way runs inside the `await`.
+"""Inline launch: a short job that is awaited while nothing else is under way runs inside the `await`.
 
 The two turns of the loop that it saves are much of such a job's time. The loop still gets a turn each millisecond,
-and when that shows other jobs, the lane closes so that they can be batched.
+and when that shows other jobs, inline launch is switched off so that they can be batched.
 """
 
 from collections.abc import Generator
@@ -29,6 +29,8 @@ _await = Job.__await__
 
 
 class InlineJob(Job):
+    """A job whose `await` first tries an inline launch."""
+
     __slots__ = ()
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -38,6 +40,8 @@ class InlineJob(Job):
 
 
 class InlineLaunch:
+    """The fast path that launches a lone short kernel and spins until it completes, with no turn of the loop."""
+
     __slots__ = ("_dispatcher", "_task_graph", "_until")
 
     def __init__(self, dispatcher: "Dispatcher") -> None:
@@ -46,7 +50,7 @@ class InlineLaunch:
         self._until = 0.0
 
     def review(self) -> None:
-        """At each turn."""
+        """Resets the time limit at each turn. If tasks are ready, enables inline launch only if just one is live."""
         self._until = 0.0
         if ready := len(self._task_graph.ready):
             is_open = ready == 1 == len(self._task_graph.live)
@@ -87,7 +91,7 @@ class InlineLaunch:
             values = task.pack_arguments(given, loaded_kernel.pointers, stream, staging.address)
             if values is not None:
                 queue.launch(loaded_kernel.entries.plain, loaded_kernel.geometry, loaded_kernel.signature.pack(*values))
-        except Exception:  # Nothing was sent. The usual way will meet the same error, and knows what to do.
+        except Exception:  # Nothing was sent. The usual path will meet the same error, and handle it.
             values = None
         if values is None:
             staging.reset()
@@ -123,13 +127,13 @@ class InlineLaunch:
 
 
 def _is_nearly_short(task: KernelTask, loaded_kernel: LoadedKernel, device: "Device") -> bool:
-    """One that takes small arrays is not, since it should read them from a copy on the device."""
+    """Whether a kernel is under `_LONGEST` times `short_time` and has no small arrays, which would need a mirror."""
     has_arrays = task.operands is not None or any(type(each) in (bytes, Out) for each in task.arguments)
     return not has_arrays and loaded_kernel.cost.seconds < _LONGEST * device.short_time
 
 
 def _is_at_hand(task: KernelTask) -> bool:
-    """Whether each of its operands is a small array, or one that is on the device already."""
+    """Whether each of the task's operands is a staged array, or one that is on the device already."""
     for operand in task.operands or ():
         if operand.in_staging:
             continue

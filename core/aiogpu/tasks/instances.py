@@ -40,7 +40,7 @@ class Instance:
         return self._state is not None
 
     def bind(self, work: Any) -> Callable[..., Any]:
-        """What to call. On the instance's thread, since it runs `setup` if that has yet to succeed."""
+        """Returns the callable with its state bound. Call it on the instance's thread, since it may run `setup`."""
         if not isinstance(work, Function):
             return work  # type: ignore[no-any-return]
         if work.setup is None:
@@ -62,7 +62,10 @@ class Caller(Protocol):
 
 
 class Instances:
-    """Those of one callable in one place. Tasks wait here and not on a thread, so priority and cancelling work."""
+    """The pool of one callable's instances on a device or the host.
+
+    Tasks wait here and not on a thread, so that priority and cancelling work.
+    """
 
     def __init__(self, count: int, streams: FunctionStreams | None) -> None:
         self.all = [Instance() for _ in range(count)]
@@ -88,7 +91,7 @@ class Instances:
         return self
 
     def withdraw(self, task: "Task") -> None:
-        """For a call that has failed before it started. The next one need not wait for what that was waiting for."""
+        """Unlinks a call that failed before it started. The next need not wait for what that call was waiting for."""
         before, after = (link() if (link := links.pop(task, None)) else None for links in (self._before, self._after))
         if before is not None:
             self._after.pop(before, None)
@@ -115,7 +118,7 @@ class Instances:
         return False
 
     def leave(self, instance: Instance | None) -> None:
-        """The call has ended. Its thread is still busy only if its event loop ended first."""
+        """Counts a call as ended, and frees its instance. The thread is still busy only if the loop ended first."""
         self.calls -= 1
         if instance is not None:
             self._idle.insert(0 if self._streams is None and instance.worker.backlog else len(self._idle), instance)
@@ -164,7 +167,7 @@ class Functions:
 
 
 class HostFunctions(Functions):
-    """A function with no `setup` has no instances of its own on the host: it takes any free thread."""
+    """The instances of host functions. A function with no `setup` has none of its own, and takes any free thread."""
 
     def __init__(self) -> None:
         super().__init__(None)

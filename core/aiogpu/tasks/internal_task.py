@@ -1,4 +1,4 @@
-"""Tasks of our own, which take a place in the order of jobs."""
+"""The scheduler's own tasks, such as waits and barriers, which are ordered along with jobs."""
 
 import asyncio
 import weakref
@@ -19,7 +19,7 @@ _endings: weakref.WeakKeyDictionary[asyncio.Future[Any], asyncio.Event] = weakre
 
 
 class InternalTask(Task):
-    """Runs a coroutine function, if it has one, once its predecessors have ended."""
+    """A task that runs a coroutine function, if it has one, once its predecessors have ended."""
 
     __slots__ = ("running",)
     jobs = 0
@@ -53,7 +53,7 @@ class InternalTask(Task):
 
 
 class Wait(InternalTask):
-    """It does no work, so it has no part in barriers, and hurries nothing."""
+    """An internal task that only waits. Barriers ignore it, and it raises the priority of no predecessor."""
 
     __slots__ = ()
     obeys_barriers = False
@@ -101,7 +101,10 @@ def failed(dispatcher: "Dispatcher", name: str, error: Exception) -> Job:
 
 
 def after_future(future: asyncio.Future[Any]) -> Callable[[], Awaitable[None]]:
-    """Its jobs share one callback, since a future takes as long to remove one as it has callbacks."""
+    """Returns a coroutine function that waits for `future`, for `after=`.
+
+    All jobs share one callback, since the time to remove one from a future grows with their number.
+    """
     if (ended := _endings.get(future)) is None:
         ended = _endings[future] = asyncio.Event()
         if not future.done():  # Its loop may have closed.
@@ -118,12 +121,12 @@ def after_future(future: asyncio.Future[Any]) -> Callable[[], Awaitable[None]]:
 
 
 def suppress_unretrieved(job: asyncio.Future[Any]) -> None:
-    """Keeps asyncio from logging its error if nobody awaits it."""
+    """Keeps asyncio from logging the job's error if nobody awaits it."""
     job.add_done_callback(lambda done: done.cancelled() or peek(done))
 
 
 def awaited(job: asyncio.Future[T]) -> Coroutine[Any, Any, T]:
-    """For a call that takes its place in the order at once, and can still be given to `create_task`."""
+    """Wraps a submitted job in a coroutine, so that a call is ordered at once and can still go to `create_task`."""
     suppress_unretrieved(job)  # A task that is cancelled before its first step never reaches it.
     return _await(job)
 

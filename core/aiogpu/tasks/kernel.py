@@ -1,4 +1,4 @@
-"""A kernel job, from its arguments to the line in which it waits for a stream."""
+"""The task of a kernel job, from binding its arguments to waiting in a batch queue for a stream."""
 
 import contextlib
 from collections import deque
@@ -32,14 +32,18 @@ _PLAIN_BYTES = SMALL
 
 
 class KernelTask(DeviceTask):
-    """With no `operands` it is plain: each pointer argument is `Data`, a small `Out`, or a small input's bytes."""
+    """A task that launches one kernel.
+
+    A task with no `operands` is called plain, and takes the fast paths: each of its pointer arguments is `Data`, a
+    small `Out`, or a small input's bytes.
+    """
 
     __slots__ = ("in_place", "outs", "unchecked")
 
     plan: KernelPlan
     in_place: dict[int, InPlace]  # by position: what stands for pinned arrays if the kernel turns out to poll
-    outs: tuple[tuple[Out, int], ...]  # of a plain job, with their offsets in scratch
-    unchecked: int | None  # how many arguments it was given, if they have yet to meet the kernel's signature
+    outs: tuple[tuple[Out, int], ...]  # of a plain job, with their offsets in the staging buffer
+    unchecked: int | None  # how many arguments it was given, if they have yet to be checked against the signature
 
     @property
     def label(self) -> str:
@@ -47,7 +51,7 @@ class KernelTask(DeviceTask):
 
     @property
     def is_open_ended(self) -> bool:
-        """Whether it may be waiting for the host, or the host for a signal from it."""
+        """Whether the kernel may wait for the host, or the host for a signal from the kernel."""
         return any(operand.pages is not None or type(operand) is Signal for operand in self.operands or ())
 
     def bind(self) -> None:
@@ -97,7 +101,7 @@ class KernelTask(DeviceTask):
         self.arguments[parameter.position] = value
 
     def _convert(self, parameter: Parameter, argument: Any) -> bool:
-        """Whether the job is still plain with this argument."""
+        """Converts a scalar argument, and returns whether the task is still plain."""
         if not parameter.is_pointer and not is_array(argument) and not _lists_arrays(argument):
             with contextlib.suppress(ArgumentError):
                 self._replace(parameter, parameter.convert(argument))
@@ -120,7 +124,7 @@ class KernelTask(DeviceTask):
         for parameter, argument in unsettled:
             try:
                 self._bind_other(parameter, argument)
-            except Error as error:  # The rest are still taken, so that jobs which need them fail too.
+            except Error as error:  # The rest are still bound, so that jobs which need them fail too.
                 self.dispatcher.task_graph.fail_later(self, error)
         return None
 
@@ -137,7 +141,7 @@ class KernelTask(DeviceTask):
             self._check(parameter)
 
     def _bind_unchecked(self) -> None:
-        """Its check comes later. Until the kernel is compiled, the text says which arrays it may write."""
+        """Binds the arguments now, to check them later. Until the compile, the source says which may be written."""
         kernel, self.arguments, self.modes = self.plan.kernel, [*self.arguments], []
         for position, argument in enumerate(self.arguments):
             writes = kernel.may_write(position, self.plan.parameters)
@@ -183,7 +187,7 @@ class KernelTask(DeviceTask):
                 self.operands = self.operands or []
 
     def _choose_copy_or_place(self) -> None:
-        """Before the compile, a pinned array was taken both ways."""
+        """Keeps one of the two operands that a pinned array got before the compile: in place if the kernel polls."""
         for position, unused in self.in_place.items():
             if self.plan.polls and type(self.arguments[position]) is HostArray:
                 self.arguments[position], unused = unused, self.arguments[position]
@@ -192,7 +196,7 @@ class KernelTask(DeviceTask):
         self.in_place = {}
 
     def _pollable_pages(self, array: NDArray[Any]) -> Pages | None:
-        """Those of a pinned array that the kernel or the host could look at while the other runs."""
+        """Returns the pages of a small pinned array, which the kernel or the host could poll. None for other arrays."""
         if array.base is not None and array.nbytes <= SMALL and array.flags.c_contiguous:
             return self.dispatcher.pinned.pages_of(array)
         return None
@@ -231,7 +235,7 @@ class KernelTask(DeviceTask):
                     return
                 is_alone = is_alone or self.is_open_ended
                 break
-        if not is_short and not self.fetch(device):  # A short one can afford to find that out when it leaves.
+        if not is_short and not self.fetch(device):  # A short kernel can afford to fetch its data at launch.
             return
         if self.predecessors is not None and self.chain(device, is_short and not is_alone):
             return
@@ -288,7 +292,7 @@ class KernelTask(DeviceTask):
     def pack_arguments(
         self, values: list[Any], pointers: tuple[int, ...], stream: Stream, base: int
     ) -> list[Any] | None:
-        """Puts addresses in the place of plain arguments. None if some `Data` is not simply there."""
+        """Replaces plain pointer arguments with addresses. None if this device is not the home of all its `Data`."""
         self.outs = ()
         for position in pointers:
             argument = values[position]

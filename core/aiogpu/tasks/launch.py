@@ -1,4 +1,4 @@
-"""Kernel jobs leave for a stream, alone or as the rows of a batch."""
+"""Kernel launches: each sends one job to a stream, or several as the rows of a batch."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _BLOCKS_ACROSS_THE_BUS = 512  # With more, a copy of the rows is faster than a r
 
 
 class BatchQueue:
-    """Jobs that wait for a compute stream and could share a launch. None of them depends on another."""
+    """A queue of jobs that wait for a compute stream and could share a launch. None of them depends on another."""
 
     __slots__ = ("_device", "_is_alone", "_key", "_loaded_kernel", "_priority", "_shares", "tasks")
 
@@ -46,7 +46,7 @@ class BatchQueue:
         return self.tasks[0].preferred_stream()
 
     def take_more(self, plan: KernelPlan, ready: deque[Any]) -> None:
-        """Plain jobs of one plan tend to come in runs, and would each find their way here."""
+        """Takes the plain tasks of `plan` from the front of `ready`. They come in runs, and would each end up here."""
         device, tasks = self._device, self.tasks
         before = len(tasks)
         for task in islice(ready, _LONGEST_RUN):
@@ -72,7 +72,7 @@ class BatchQueue:
             del device.batch_queues[self._key]
 
     def _launch_by_column(self, stream: Stream, most: int) -> bool:
-        """Twice as fast as `launch`, if they are all plain and take only `Data` that is here."""
+        """Launches a batch twice as fast as `launch`. False unless all are plain, with only `Data` on this device."""
         tasks, device = list(islice(self.tasks, most)), self._device
         rows = [task.arguments for task in tasks if task.batch_key is not None and task.wait_queue is self]
         if len(rows) < len(tasks) or self._loaded_kernel.prints:
@@ -99,9 +99,10 @@ def _pop(queue: deque[Any], count: int) -> None:
 def launch(
     loaded_kernel: LoadedKernel, stream: Stream, queue: deque["KernelTask"], wait_queue: BatchQueue | None, most: int
 ) -> None:
-    """Sends up to `most` tasks from the front of the queue.
+    """Launches up to `most` tasks from the front of the queue.
 
-    Small arrays travel in the stream's scratch. A kernel reads them across the bus, or else from a mirror.
+    Small arrays go in the stream's staging buffer. A kernel reads them across the bus, or else from the buffer's mirror
+    in device memory.
     """
     device, staging, cost, pointers = stream.device, stream.staging, loaded_kernel.cost, loaded_kernel.pointers
     is_mirrored = cost.seconds >= device.short_time or cost.mirrored_runs > 0
@@ -141,6 +142,7 @@ def commit(
     staged: range = range(0),
     is_mirrored: bool = False,
 ) -> None:
+    """Sends one launch of the argument `rows` to the stream, and marks `tasks` as started."""
     device, staging, cost, first = stream.device, stream.staging, loaded_kernel.cost, tasks[0]
     expected = cost.seconds
     short = expected < device.short_time and first.timeout is None

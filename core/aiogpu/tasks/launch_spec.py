@@ -1,4 +1,4 @@
-"""From the words of a call to a task in the ledger."""
+"""Launch specs, which turn the work and options of a `submit` call into a task in the task graph."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ _allocate, _initialize = object.__new__, Task.__init__
 
 
 class LaunchSpec:
-    """Everything about a job but its arguments."""
+    """The validated work and options of a job: everything but its arguments."""
 
     __slots__ = ("_device", "_dispatcher", "_key", "_kind", "_name", "_work", "is_plain", "options", "plan", "uses")
 
@@ -73,7 +73,7 @@ class LaunchSpec:
         task: Binder
         if plan is None:
             task = self._kind(dispatcher, recipient, self._work, [*arguments])
-        else:  # To call the class would leave the interpreter's loop and enter it again, at a tenth of a job's cost.
+        else:  # Calling the class would re-enter the interpreter's eval loop, at a tenth of a job's cost.
             task = _allocate(KernelTask)
             _initialize(task, dispatcher, recipient, plan, arguments, plan.modes, self._device, self._name, self._key)
         try:
@@ -94,7 +94,7 @@ class LaunchSpec:
 
 
 class LaunchSpecCache(dict[tuple[Any, ...], LaunchSpec]):
-    """Those of kernels and of batched functions, by the call as it was spelt."""
+    """A cache of the launch specs of kernels and batched functions, keyed by the work and the options as given."""
 
     def __init__(self, dispatcher: "Dispatcher") -> None:
         self._dispatcher = dispatcher

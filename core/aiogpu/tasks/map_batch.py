@@ -1,6 +1,6 @@
-"""Many jobs of a `map` as one task, checked by column and launched on the spot.
+"""Map batches: many jobs of a `map` as one task, checked by column and launched at once.
 
-It is only a short cut. Jobs that have anything to wait for, to copy or to convert are submitted one by one.
+This is only a fast path. Jobs that have anything to wait for, to copy or to convert are submitted one by one.
 """
 
 import itertools
@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 
 
 class MapBatch(KernelTask):
+    """One task for several jobs of a `map`, which share one batched launch."""
+
     __slots__ = ("jobs",)
 
     def advance(self) -> None:
-        """It has left already."""
+        """Does nothing: a map batch is launched when it is created."""
 
 
 def launch_map_batch(
@@ -88,7 +90,7 @@ def launch_map_batch(
 
 
 def _addresses(parameter: Parameter, column: Sequence[Any], device: "Device") -> list[int]:
-    """Of those that are on the device, and that no pending job conflicts with."""
+    """Returns the addresses of the `Data` in `column` that is on the device and conflicts with no pending job."""
     dtype, dispatcher, only_reads = parameter.array_dtype, device.dispatcher, not parameter.writes
     return [
         data._address
@@ -104,7 +106,7 @@ def _addresses(parameter: Parameter, column: Sequence[Any], device: "Device") ->
 
 
 def _numbers(parameter: Parameter, column: Sequence[Any]) -> list[Any]:
-    """An array of shape () is left out, since an earlier job may have yet to write it."""
+    """Converts a column of scalars. An array of shape () is left out, since an earlier job may have yet to write it."""
     try:
         return [parameter.convert(value) for value in column if not isinstance(value, ndarray)]
     except ArgumentError:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class JobOptions(TypedDict, total=False):
-    """As callers spell them, `threads` apart."""
+    """The keyword options of `submit` as callers write them, except for `threads`."""
 
     grid: Size | None
     block: Size | None
@@ -36,7 +36,7 @@ class JobOptions(TypedDict, total=False):
 
 
 class Options(NamedTuple):
-    """Checked before any task exists, so that a bad one changes nothing."""
+    """A job's validated options. They are checked before any task exists, so that a bad one changes nothing."""
 
     device: "Device | None"
     earlier: list[Task]

@@ -1,4 +1,4 @@
-"""Which device runs a task."""
+"""Placement: the choice of the device that runs a task."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -40,9 +40,10 @@ def only_choice(dispatcher: "Dispatcher", arguments: Iterable[Any], asked: "Devi
 
 
 def place(task: "Task", load: Load | None = None) -> "Device":
-    """Where most of its data is. Data pulls its writers, but only its first reader: the others get replicas.
+    """Returns the device that holds most of the task's data, else that of a predecessor, else the next in turn.
 
-    `load` is for a task that does not wait for the streams of kernels.
+    Data attracts its writers, but only its first reader: the other readers get replicas. `load` measures a device's
+    load for a task that does not wait for the streams of kernels.
     """
     weights: Counter[Device] = Counter()
     for argument, mode in zip(task.arguments, task.modes, strict=True):
@@ -61,7 +62,7 @@ def place(task: "Task", load: Load | None = None) -> "Device":
 
 
 def in_turn(task: "Task", choices: Sequence["Device"] = (), load: Load | None = None) -> "Device":
-    """Passes over devices that are backed up, or too small, while another is not."""
+    """Picks a device round-robin, skipping those that are backed up or too small while another is not."""
     if len(choices) == 1:
         return choices[0]
     choices = choices or task.dispatcher.devices

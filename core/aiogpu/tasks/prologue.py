@@ -1,4 +1,4 @@
-"""What must go into a stream around a launch or a function, when its arguments are not simply there."""
+"""The launch prologue: stream work that must precede a kernel or function whose arguments are not yet in place."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from aiogpu.tasks.device_task import DeviceTask
 
 
 class LaunchPrologue:
+    """The event waits and zero fills that one launch needs first, and the memory to hold until it completes."""
+
     __slots__ = ("blanks", "device", "keeps", "stream", "waits")
 
     def __init__(self, stream: Stream) -> None:
@@ -22,7 +24,7 @@ class LaunchPrologue:
         self.blanks: list[tuple[Block, int]] = []  # to be zeroed, with their sizes
 
     def accept(self, call: DeviceTask) -> bool:
-        """False if its data is not here after all, or has yet to be checked, in which case it will advance again."""
+        """Adds a task's waits and fills. False if its data is absent or unchecked; the task will then advance again."""
         if not call.fetch(self.device) or (call.operands and not call.checks_written_arrays()):
             return False
         if call.predecessors is not None:
@@ -38,7 +40,10 @@ class LaunchPrologue:
         return data._use(self.device, mode != READ, self.waits, self.keeps)
 
     def resolve(self, call: DeviceTask, base: int) -> list[Any]:
-        """Its arguments, with an address for each `Data` and operand. `base` is where the device sees scratch."""
+        """Returns the task's arguments, with an address for each `Data` and operand.
+
+        `base` is the address at which the device sees the staging buffer.
+        """
         values = call.place_operands(self.stream, base)
         for position, argument in enumerate(values):
             if type(argument) is Data:
@@ -46,7 +51,7 @@ class LaunchPrologue:
         return values
 
     def begin(self, cost: Cost | None, expected: float, short: bool) -> Submission:
-        """A flight that waits once for each other stream that it must."""
+        """Begins a submission, with one event wait for each other stream that it depends on, and the zero fills."""
         stream = self.stream
         latest: dict[Stream, Submission] = {}
         for submission in self.waits:

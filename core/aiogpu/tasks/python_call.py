@@ -1,4 +1,4 @@
-"""What a Python function's job does wherever it runs: waiting for an instance, and making the call."""
+"""The part of a Python function's job that devices and the host share: waiting for an instance, and the call."""
 
 import contextvars
 import sys
@@ -41,16 +41,16 @@ class PythonCall(FunctionArguments):
         self.instance: Instance | None = None
 
     def follow_the_caller(self, device: "Device") -> dict[int, object]:
-        """It may reach GPU arrays that it was not given. Returns the current streams.
+        """Orders the task after the caller's current streams, and returns them.
 
-        Its work follows the default stream by itself.
+        The function may reach GPU arrays that it was not given. Its work follows the default stream by itself.
         """
         streams = current_streams(device.backend.ordinal) if device.backend.kind == "cuda" else {}
         follow_streams(self, device, {handle: each for handle, each in streams.items() if handle})
         return streams
 
     def has_instance(self) -> bool:
-        """If not, it will advance again."""
+        """Tries to acquire an instance, once the predecessors have ended. If False, the task will advance again."""
         assert self.instances is not None
         return self.instance is not None or (not self.wait_for_predecessors() and self.instances.acquire(self))
 
@@ -59,7 +59,7 @@ class PythonCall(FunctionArguments):
             self.instances.withdraw(self)
 
     def call(self, values: list[Any]) -> None:
-        """On its instance's thread."""
+        """Calls the function with `values`, on its instance's thread."""
         assert self.context is not None and self.instance is not None
         body, given = self.instance.bind(self.plan), values[: self.given]
         if self.passed > self.given:
@@ -78,7 +78,7 @@ class PythonCall(FunctionArguments):
         self.returned = None if any(returned is value and type(each) is Result for value, each in pairs) else returned
 
     def _note_write(self, copy: Any, operand: HostArray) -> None:
-        """Only the values go back to the caller's tensor, and not how they were computed."""
+        """Records a write to a tensor's copy. Raises if it has a gradient, since only values go back to the caller."""
         self.written_copies.append(operand)
         if copy.grad_fn is not None:
             raise ArgumentError(
@@ -99,10 +99,10 @@ class PythonCall(FunctionArguments):
         return value
 
     def begin(self) -> None:
-        """Its timeout counts from now."""
+        """Starts the clock of the task's timeout."""
 
     def results(self) -> Any:
-        """What it returned, or its `out` arrays, or both in that order."""
+        """Returns the function's result, or its `out` arrays, or both in that order."""
         outs = [operand.array for operand in self.operands or () if type(operand) is Result]
         results = outs if outs and self.returned is None else [self.returned, *outs]
         return results[0] if len(results) == 1 else tuple(results)
@@ -119,7 +119,7 @@ class PythonCall(FunctionArguments):
 
 
 def presented(array: Any, argument: Any, mode: int) -> Any:
-    """A tensor stays a tensor. What is only read is read-only, where the library can say so."""
+    """Returns `array` as the function gets it: a tensor if it was given as one, else read-only if NumPy and `READ`."""
     if isinstance(argument, HostArray) and argument.tensor is not None:
         torch = sys.modules["torch"]
         raw = torch.from_dlpack(array.view(f"i{array.itemsize}") if array.dtype.isbuiltin == 2 else array)
@@ -131,7 +131,7 @@ def presented(array: Any, argument: Any, mode: int) -> Any:
 
 
 def as_given(argument: Any) -> Any:
-    """For an argument that the function gets no copy of."""
+    """Returns the caller's own object, for an argument that the function gets no copy of."""
     return argument.array.owner if type(argument) is DeviceArray else argument
 
 

@@ -1,4 +1,4 @@
-"""One piece of work, as a node in the graph of what must come first."""
+"""The base class of tasks, and the protocol through which they report their outcome."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Recipient(Protocol):
-    """Whoever is told the outcome: a `Job`, or something lighter.
+    """The receiver of a task's outcome: a `Job`, or something lighter.
 
     An error counts as seen once it is set, unless the recipient has a true `holds_errors`, and calls `failures.see`.
     """
@@ -25,8 +25,11 @@ class Recipient(Protocol):
 
 
 class Task:
-    """A task that fails before it starts stays in the graph, empty, so that what follows it still waits for its own
-    predecessors."""
+    """One piece of work, as a node in the task graph.
+
+    A task that fails before it starts stays in the graph, empty, so that its successors still wait for its
+    predecessors.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -57,7 +60,7 @@ class Task:
         "waiting",
     )
 
-    jobs = 1  # that it counts as, in limits and statistics
+    jobs = 1  # how many jobs it counts as, in limits and statistics
     obeys_barriers: ClassVar[bool] = True
     number: int  # in order of submission
 
@@ -88,11 +91,11 @@ class Task:
         self.successors: list[Task] | None = None  # the tasks that wait for it
         self.dependents: list[Task] | None = None  # the tasks that fail if it does
         self.device = device
-        self.wait_queue: object = None  # the queue that it stands in; any other that lists it is out of date
+        self.wait_queue: object = None  # the queue that it waits in; any other that lists it is out of date
         self.submission: Submission | None = None
         self.prepared: bool | None = False  # None while its memory is being made ready
         self.started = False
-        self.chainable = False  # whether a follower may be sent before it ends, to wait on the device
+        self.chainable = False  # whether a successor may be sent before it ends, to wait on the device
         self.ended = False
         self.error: Exception | None = None
         self.failures: list[Failure] | None = None  # its own, and then others that have made its outputs wrong
@@ -103,7 +106,7 @@ class Task:
 
     @property
     def callers(self) -> int:
-        """The jobs that a trace shows it as."""
+        """The number of jobs that a trace shows for this task."""
         return self.jobs
 
     @property
@@ -125,7 +128,10 @@ class Task:
         return self.started or self.prepared is None
 
     def follow(self, earlier: "Task", needs_output: int) -> None:
-        """`needs_output` is `READ` for data, and True for an order that was asked for."""
+        """Makes `earlier` a predecessor. If `needs_output`, this task fails when that one does.
+
+        `needs_output` is `READ` for a data dependency, and True for an order that was asked for.
+        """
         if earlier.failures:
             if needs_output:
                 self.inherit(earlier.failures)
@@ -148,7 +154,7 @@ class Task:
             self.dispatcher.task_graph.promote(earlier, self.priority)
 
     def inherit(self, failures: Sequence["Failure"]) -> None:
-        """Fails if the caller has yet to see one of them."""
+        """Fails this task in the next turn if the caller has yet to see one of `failures`."""
         for failure in failures:
             if not failure.is_seen:
                 self.dispatcher.task_graph.fail_later(self, failure.error())
@@ -181,7 +187,7 @@ class Task:
         raise NotImplementedError
 
     def complete(self) -> None:
-        """Called when its flight has ended."""
+        """Called when its submission has completed."""
         self.dispatcher.task_graph.end(self, None)
 
     def forget(self) -> None:
@@ -194,7 +200,7 @@ class Task:
         """Called when it has failed before it started."""
 
     def give_up(self) -> None:
-        """Called when it is cancelled, or a follower has failed. A task that exists only to wait can stop."""
+        """Called when it is cancelled, or a successor has failed. A task that exists only to wait can stop."""
 
     def forget_cost(self) -> None:
-        """Called when its flight took far longer than expected, and it may be the cause."""
+        """Called when its submission took far longer than expected, and it may be the cause."""

@@ -1,4 +1,4 @@
-"""Every task that has not ended, and what happens to the others when one is sent, ends or fails."""
+"""The task graph, and what happens to the other tasks when one is sent, ends or fails."""
 
 import weakref
 from collections import deque
@@ -14,6 +14,8 @@ _MOST_FAILURES = 4  # that one task passes on. With no limit, a chain of bad job
 
 
 class TaskGraph:
+    """The tasks that have not ended, with the queue of those that are ready and the counts of jobs."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
         self.live: dict[Task, None] = {}  # in order of submission
         self.ready: deque[Task] = deque()
@@ -21,7 +23,7 @@ class TaskGraph:
         self.barrier: Task | None = None  # the latest
         self.gates: list[Task] = []  # which every new task must follow
         self.sharers: dict[object, list[Task]] = {}  # by the work, such as a compile, that they wait for
-        self.ordered: weakref.WeakSet[Task] = weakref.WeakSet()  # with `after=`, which even a seen failure fails
+        self.ordered: weakref.WeakSet[Task] = weakref.WeakSet()  # tasks with `after=`: even a seen failure fails them
         self.entered = 0
         self.submitted = self.done = self.failed = self.cancelled = 0
         self._wake = wake
@@ -35,7 +37,7 @@ class TaskGraph:
         return self.entered - len(self.live)
 
     def enter(self, task: Task) -> None:
-        """Takes a task that knows its predecessors."""
+        """Adds a task whose predecessors are already set."""
         task.number = self.entered = self.entered + 1
         self.live[task] = None
         self.submitted += task.jobs
@@ -50,7 +52,7 @@ class TaskGraph:
             task.follow(gate, False)
 
     def resume(self, task: Task) -> None:
-        """Takes a task out of its line, to advance again."""
+        """Moves a task from its wait queue to the ready queue, to advance again."""
         task.wait_queue = None
         self.ready.append(task)
         self._wake()
@@ -73,7 +75,7 @@ class TaskGraph:
                 self.ready.append(successor)
 
     def end(self, task: Task, result: object) -> None:
-        """Nothing uses the task's memory any more. The caller must see that a turn follows."""
+        """Ends a task whose memory is no longer in use, and delivers its result. The caller must ensure a next turn."""
         for operand in task.operands or ():
             if operand.was_changed is not None and operand.was_changed():
                 self.fail(task, operand.changed_error(task.label))
@@ -94,7 +96,7 @@ class TaskGraph:
                 recipient.set_result(result)
 
     def complete(self, tasks: list[Any]) -> None:
-        """Their flight has ended. Most hold nothing but `Data` and have no result, which leaves little of `end`."""
+        """Completes the tasks of a submission. Most hold only `Data` and have no result, and skip most of `end`."""
         live, others = self.live, 0
         for task in tasks:
             if task.batch_key is None or task.successors is not None:
@@ -116,12 +118,12 @@ class TaskGraph:
             self.fail(task, Cancelled())
 
     def fail_later(self, task: Task, error: Exception) -> None:
-        """Fails it in the next turn, so that dependents which are submitted meanwhile fail too."""
+        """Fails a task in the next turn, so that dependents which are submitted meanwhile fail too."""
         self.pending_failures.append((task, error))
         self._wake()
 
     def fail(self, task: Task, error: Exception) -> None:
-        """Tells the caller now. The task ends later, when it is next met or when the device is through with it."""
+        """Reports a task's error now. The task ends later, when it is next dequeued or the device is done with it."""
         if task.ended:
             return
         if task.failures is None:
@@ -142,7 +144,7 @@ class TaskGraph:
 
     def _fail_first(self, task: Task, error: Exception) -> Failure:
         recipient = None if task.recipient is None or task.recipient.done() else task.recipient
-        # A job that has left can only have its await cancelled, and is then often skipped with its producer.
+        # A launched job can only have its await cancelled, and is then often skipped with its predecessor.
         is_cancelled = type(error) is Cancelled or (type(error) is DependencyError and recipient is not task.recipient)
         if is_cancelled or (recipient is not None and not getattr(recipient, "holds_errors", False)):
             (failure := new_failure(task, error)).see()
@@ -167,7 +169,7 @@ class TaskGraph:
         return failure
 
     def abort(self, error: Exception) -> None:
-        """Ends every task at once. Flights and threads hold the memory that they may still be using."""
+        """Ends every task at once. Submissions and threads hold the memory that they may still be using."""
         for task in list(self.live):
             task.dependents = task.successors = task.wait_queue = None
             self.fail(task, type(error)(*error.args))
@@ -189,6 +191,6 @@ def _is_new_failure(failure: Failure, known: list[Failure]) -> bool:
 
 
 def dependency_error(failed: Task) -> DependencyError:
-    """For a job that was to run after one that has failed."""
+    """Returns the error for a job that was to run after one that has failed."""
     assert failed.error is not None
     return failed.failures[0].error() if failed.failures else describe(failed.label, failed.error)

@@ -32,13 +32,13 @@ _COUNTER_SPACING = 256  # Each counter has cache lines of its own.
 
 
 class Gpu:
-    """What all devices of the process that name the same hardware share: the driver's one lock.
+    """The state of the driver's one lock, shared by all devices of the process that name the same GPU.
 
     A module load waits for every running kernel while it holds that lock, and any thread may start one.
     """
 
     def __init__(self) -> None:
-        self.hazards: set[object] = set()  # flights that may be long, and calls that may hold the lock for long
+        self.hazards: set[object] = set()  # submissions that may be long, and calls that may hold the lock for long
         self.stalls = 0  # how often work has been found overdue, perhaps behind a resident in a hardware queue
         self.loading: set[object] = set()  # kernels on their way to being loaded
 
@@ -50,7 +50,11 @@ class Gpu:
         return any(type(each) is not Submission or not each.signalled for each in list(self.hazards))
 
     def may_wait_for_host(self) -> bool:
-        """Whether to start a kernel that may do so. It would shut out pending loads, unless another already does."""
+        """Whether a kernel that may wait for the host can start now.
+
+        Such a kernel would block pending module loads, so it starts only if there are none, or another already blocks
+        them.
+        """
         return not self.loading or any(submission.open_ended for submission in self.long_submissions())
 
 
@@ -58,8 +62,11 @@ _gpus: dict[tuple[str, int], Gpu] = {}
 
 
 class Device:
-    """`index`, `name`, `memory_total`, `memory_used`, `peers`, `can_access`, `compute_streams`, `transfer_streams`,
-    `barrier_up` and `synchronize` are public."""
+    """One device of a scheduler, with its streams, its memory manager and the thread that calls its driver.
+
+    `index`, `name`, `memory_total`, `memory_used`, `peers`, `can_access`, `compute_streams`, `transfer_streams`,
+    `barrier_up` and `synchronize` are public.
+    """
 
     def __init__(
         self, dispatcher: "Dispatcher", index: int, backend: Backend, computes: int, transfers: int, limit: int | None
@@ -70,7 +77,7 @@ class Device:
         self.name = backend.name
         self.memory_total = backend.memory_total
         self.short_time = backend.short_time
-        self.horizon = 10 * backend.short_time  # the most that a job waits behind strangers in a stream
+        self.horizon = 10 * backend.short_time  # the most that a job waits behind unrelated jobs in a stream
         self.gpu = _gpus.setdefault((backend.kind, backend.ordinal), Gpu())
         kind = nvtx.NamedStream if nvtx.is_wanted() else Stream
         self.compute_streams = tuple(kind(self, f"device {index} compute {n}") for n in range(computes))
@@ -86,11 +93,11 @@ class Device:
         self.repacker = Repacker(backend)
         self.batch_queues: dict[
             object, Any
-        ] = {}  # of tasks that wait for a compute stream, by what lets them leave together
+        ] = {}  # of tasks that wait for a compute stream, by what they must have in common to share a launch
         self.function_streams = FunctionStreams(self)  # Each joins `compute_streams` when it is opened.
         self.functions = Functions(self.function_streams)
         self._unreachable: set[Device] = set()  # peers from which a direct copy has failed its test
-        self.series: dict[object, Series] = {}  # by their launchers, the most recently used last
+        self.series: dict[object, Series] = {}  # by their loaded kernels, the most recently used last
         self.persistent_launches: set[PersistentLaunch] = set()  # of residents
         self.is_open = False
         self.fault: DeviceFaultError | None = None
@@ -131,7 +138,7 @@ class Device:
     async def synchronize_streams(self, streams: Sequence[Stream], tasks: Sequence["Task"] = ()) -> None:
         self.dispatcher.check()
         self.dispatcher.flush()
-        # A function may be capturing a graph in its stream, which a marker would spoil.
+        # A function may be capturing a graph in its stream, which a marker would invalidate.
         marked = [each for each in streams if self.is_open and not (isinstance(each, FunctionStream) and each.users)]
         waits = [stream_interop.after_marker(self, stream.queue.mark) for stream in marked]
         in_flight = [task for stream in streams for submission in stream.submissions for task in submission.tasks]
@@ -140,7 +147,7 @@ class Device:
             await wait()
 
     def marker_after(self, submission: Submission) -> Marker:
-        """Blocks while the device's thread catches up."""
+        """Returns a marker that follows `submission`. Blocks until the device's thread has recorded it."""
         lazy_marker, caught_up = submission.stream.lazy_marker(submission), threading.Event()
         submission.stream.device.call(caught_up.set)
         caught_up.wait()
@@ -159,7 +166,7 @@ class Device:
             function(*args)
 
     def after_calls(self, function: Callable[..., object], *args: Any) -> None:
-        """For a function that does not call the driver, but must follow the calls made so far."""
+        """Runs a function that does not call the driver, after the driver calls made so far."""
         (self._driver.post if self._driver.backlog else operator.call)(function, *args)
 
     def _call_and_wake(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
@@ -168,7 +175,7 @@ class Device:
             self.dispatcher.wake_from_thread()
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
-        """For a driver call that is slow in itself."""
+        """Runs a slow driver call on a helper thread. Meanwhile the loop does not call the driver itself."""
         return await self.offload_to(self.dispatcher.helpers, function, *args)
 
     async def offload_to(self, workers: Workers, function: Callable[..., T], *args: Any) -> T:
@@ -204,14 +211,14 @@ class Device:
         self.attempt(self.backend.check)
 
     def attempt(self, function: Callable[..., object], *args: Any) -> None:
-        """For a driver call whose error would reach nobody who waits for it."""
+        """Makes a driver call whose error would reach no waiter, and records any error as a device fault."""
         try:
             function(*args)
         except Exception as error:
             self.note_fault(error)
 
     def note_fault(self, error: Exception) -> None:
-        """For an error after which the counters of its streams may never move. The loop then ends every await."""
+        """Records an error after which the streams' counters may never move. The loop then ends every await."""
         self.fault = error if isinstance(error, DeviceFaultError) else DeviceFaultError.caused_by(str(error))
 
     async def open(self) -> None:
@@ -254,7 +261,7 @@ class Device:
     def _init_stream(
         self, stream: Stream, queue: Queue, pages: Pages, staging: range, counter: int, mirror: int
     ) -> None:
-        """`staging` and `counter` are offsets in `pages`."""
+        """Gives a stream its queue, staging buffer and counter. `staging` and `counter` are offsets in `pages`."""
         self._undo.append(queue.close)
         view, stream.queue = memoryview(pages), queue
         stream.staging = StagingBuffer(
@@ -291,7 +298,7 @@ class Device:
                 stream.queue.synchronize()
 
     def close(self) -> None:
-        """Blocks, and must follow `drain`."""
+        """Frees the device's resources. It blocks, and must follow `drain`."""
         self.functions.close()
         self.module_cache.close()
         self.memory.close()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Mapped:
-    """Jobs that share one of these are not ordered by it, and each is launched alone."""
+    """The base of `Flag` and `Checkbits`. Jobs that share one are not ordered by it, and each is launched alone."""
 
     def __init__(self, dispatcher: "Dispatcher", length: int, dtype: str) -> None:
         self._dispatcher = dispatcher
@@ -35,7 +35,7 @@ class Mapped:
     async def _until(self, condition: Callable[[], object]) -> None:
         def has_ended() -> bool:
             is_abandoned = self._residents and not self._jobs and all(map(_has_ended, self._residents))
-            if condition():  # Read second: once they have left, the value is final.
+            if condition():  # Read second: once the residents have ended, the value is final.
                 return True
             if self._failure is not None:
                 self._failure.origin.dependents.see()
@@ -54,7 +54,7 @@ def _has_ended(resident: "PersistentLaunch") -> bool:
 
 
 class FlagUse(Operand):
-    """A job's hold on a flag or on checkbits, through which their waits hear that the job will never set them."""
+    """A job's operand for a flag or checkbits, which tells their waiters if the job will never set them."""
 
     is_copied = False
     nbytes = 0

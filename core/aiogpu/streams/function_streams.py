@@ -14,7 +14,7 @@ MOST_STREAMS = 128  # for each device; each has a thread, and pinned memory for 
 
 
 class FunctionStream(Stream):
-    """It belongs to one instance of a callable, until that is gone or another needs it more."""
+    """A stream that belongs to one instance of a callable, until that is gone or another takes it while idle."""
 
     is_open = False
     users = 0
@@ -22,7 +22,7 @@ class FunctionStream(Stream):
 
 
 class _NamedFunctionStream(nvtx.NamedStream, FunctionStream):
-    """Under a profiler."""
+    """A function stream with NVTX ranges, for use under a profiler."""
 
 
 class Owner(Protocol):
@@ -32,7 +32,7 @@ class Owner(Protocol):
 
 
 class FunctionStreams:
-    """Those of one device, which are made as they are needed."""
+    """The pool of one device's function streams, which are made as they are needed."""
 
     def __init__(self, device: "Device") -> None:
         self._device = device
@@ -63,7 +63,7 @@ class FunctionStreams:
                 retry()
 
     def _find(self) -> FunctionStream | None:
-        """One whose owner is gone, or else a new one, or else the one that has been idle the longest."""
+        """Returns a stream whose owner is gone, or else a new one, or else the one that has been idle the longest."""
         stream = next((each for each in self._idle if each.owner() is None), None)
         if stream is None and self._count < MOST_STREAMS:
             kind = _NamedFunctionStream if nvtx.is_wanted() else FunctionStream

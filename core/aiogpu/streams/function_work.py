@@ -1,4 +1,4 @@
-"""A function's GPU work outside its job's stream, and the caller's work on its results."""
+"""Synchronization with a function's GPU work outside its job's stream, and with the caller's work on its results."""
 
 import contextlib
 import itertools
@@ -42,9 +42,10 @@ def run_to_its_end(work: Callable[[], object], own: "Stream | None", *, uses_gpu
 
 
 def wait_for_jax(returned: object, *, may_read_ours: bool) -> None:
-    """JAX works on streams and threads of its own, and can wait only for arrays.
+    """Waits for a function's JAX work, which runs on JAX's own streams and threads.
 
-    If it may be reading memory of the job's, for a result that the function has kept, that is all the arrays there are.
+    JAX can wait only for arrays. If it may be reading the job's memory, for a result that the function has kept, this
+    waits for every live array.
     """
     if (jax := imported("jax")) is None:
         return
@@ -57,9 +58,10 @@ def wait_for_jax(returned: object, *, may_read_ours: bool) -> None:
 
 
 def guard_results(returned: object, device: "Device", streams: dict[int, object]) -> None:
-    """CuPy and PyTorch give a dropped array's memory straight back to the stream that made it, for the next call.
+    """Keeps the memory of returned GPU arrays from reuse until the caller's streams are done with it.
 
-    That stream waits for the default stream by itself. This keeps the memory until other streams are through with it.
+    CuPy and PyTorch give a dropped array's memory straight back to the stream that made it, for the next call. That
+    stream waits for the default stream by itself, but for no other.
     """
     cupy = imported("cupy")
     for array in leaves(returned):
@@ -80,7 +82,7 @@ def guard(owner: object, memory: object, device: "Device", streams: dict[int, ob
 
 
 def _dropped(key: int, memory: object, device: "Device", default_too: bool) -> None:
-    """On whichever thread drops it."""
+    """The finalizer of a guarded array, which runs on whichever thread drops it."""
     streams = _guarded.pop(key) | current_streams(device.backend.ordinal)
     if not default_too:
         streams.pop(0, None)

@@ -1,4 +1,4 @@
-"""Under Nsight, each driver call is made inside an NVTX range that has its job's name."""
+"""NVTX ranges for profilers. Under Nsight, each driver call is made inside a range that has its job's name."""
 
 import contextlib
 import dataclasses
@@ -49,6 +49,8 @@ def caption(tasks: Sequence["Task"]) -> str:
 
 @dataclasses.dataclass
 class _Named:
+    """A callable that runs `function` inside an NVTX range."""
+
     name: str
     function: Callable[..., object]
 
@@ -58,8 +60,10 @@ class _Named:
 
 
 class NamedStream(Stream):
+    """A stream that wraps its driver calls in NVTX ranges, for use under a profiler."""
+
     def send(self, submission: Submission, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
-        """The name is taken now: other jobs may have joined the flight by the time that a thread makes the call."""
+        """Names the call now, since other jobs may have joined the submission by the time that a thread makes it."""
         super().send(
             submission, _Named(caption(self.committing or submission.tasks[-1:]), function), *args, depth=depth
         )

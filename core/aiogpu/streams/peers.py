@@ -1,4 +1,4 @@
-"""Direct copies between two devices. Some systems accept one and write nothing, so each pair must prove that it can."""
+"""Direct copies between two devices. Some systems accept one and write nothing, so each pair is tested first."""
 
 import contextlib
 import logging

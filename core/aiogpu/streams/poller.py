@@ -1,4 +1,4 @@
-"""Reads the counters of busy streams and whatever else is awaited, and says when to look again."""
+"""Completion by polling, which reads counters in mapped memory and so needs no driver call."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,14 +22,18 @@ _CHECK_INTERVAL = 0.02
 
 
 class _Watch(NamedTuple):
+    """A condition that the poller tests at each turn, and the future to resolve when it holds."""
+
     condition: Callable[[], object]
     future: asyncio.Future[None]
     since: float
 
 
 class Poller:
+    """The reader of busy streams' counters and other awaited conditions, which also decides when to poll again."""
+
     def __init__(self, dispatcher: "Dispatcher") -> None:
-        self.streams: list[Stream] = []  # those with flights
+        self.streams: list[Stream] = []  # those with submissions in flight
         self.watches: list[_Watch] = []
         self._dispatcher = dispatcher
         self._next_check = 0.0
@@ -46,7 +50,7 @@ class Poller:
     def poll(self, deadline: float) -> None:
         for stream in self.streams.copy():
             submissions = stream.submissions
-            # A flight that is found unfinished was so before the read; one that is found ended was so after it.
+            # A submission found unfinished was so before the read; one found ended was so after it.
             before = clock()
             reached = stream.counter[0]
             while submissions and submissions[0].fence_value <= reached:
@@ -62,15 +66,16 @@ class Poller:
             self.watches = [watch for watch in self.watches if not _settle(watch)]
 
     def signal(self) -> None:
-        """Closes the flights that short launches have been joining."""
+        """Signals the open submissions, so that no more short launches join them."""
         for stream in self.streams:
             if stream.open_submission is not None:
                 stream.signal(stream.open_submission)
 
     def spin_wait(self, task_graph: "TaskGraph", seconds: float) -> bool:
-        """Spins for a moment on the last flight sent, if its end matters more than a turn of the loop.
+        """Spins briefly on the last submission, and returns whether it has ended.
 
-        It does if that is short and all there is. And a kernel is known to be short only if it is seen to end promptly.
+        It spins if that is short and the only work, which saves a turn of the loop. It also spins on a kernel that may
+        prove short, since that is known only if the kernel is seen to end promptly.
         """
         if not self.streams:
             return False

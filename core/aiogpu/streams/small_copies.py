@@ -1,4 +1,4 @@
-"""Fills and small copies. They have a stream of their own, so that they never stand behind a kernel or a large copy."""
+"""Fills and small copies. They have a stream of their own, so that they never wait behind a kernel or a large copy."""
 
 import asyncio
 import functools
@@ -50,7 +50,7 @@ def _begin(stream: Stream, keep: object) -> Submission:
 
 
 async def run(device: "Device", small_copy: SmallCopy, address: int, what: Any, keep: object) -> None:
-    """Waits for room in the stream, and then for the errand's end."""
+    """Waits for room in the stream, and then for the copy to complete."""
     device.dispatcher.check()
     device.dispatcher.wake()
     if has_room(device):
@@ -66,6 +66,8 @@ def has_room(device: "Device") -> bool:
 
 
 class _Waiter(asyncio.Future[Submission]):
+    """A small copy that waits for room in the stream, as a future for its submission."""
+
     start: Callable[[Stream], Submission]
 
     def preferred_stream(self) -> None:

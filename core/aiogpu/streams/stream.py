@@ -1,4 +1,4 @@
-"""One stream of a device: the flights in it, and the counter that says which of them have ended."""
+"""One stream of a device: its submissions in flight, and the counter that says which of them have completed."""
 
 import enum
 from collections import deque
@@ -23,13 +23,18 @@ _COPY_TIME = 5e-6  # what a device copy of small arrays adds to a launch
 
 
 class StreamState(enum.StrEnum):
+    """The state of a stream: idle, or the kind of its oldest unfinished submission."""
+
     READY = "READY"
     WAIT_KERNEL = "WAIT_KERNEL"
     WAIT_COPY = "WAIT_COPY"
 
 
 class Stream:
-    """`state`, `elapsed`, `done` and `synchronize` are public."""
+    """A device's stream. Each submission in it ends by writing its fence value to a counter in mapped memory.
+
+    `state`, `elapsed`, `done` and `synchronize` are public.
+    """
 
     READY, WAIT_KERNEL, WAIT_COPY = StreamState
 
@@ -42,16 +47,16 @@ class Stream:
         self.name = name
         self.counter: Sequence[int] = (0,)
         self.submissions: deque[Submission] = deque()
-        self.open_submission: Submission | None = None  # the last flight, while short launches may still join it
-        self.load = 0.0  # the seconds that its flights are expected to take
+        self.open_submission: Submission | None = None  # the last one, while short launches may still join it
+        self.load = 0.0  # the seconds that its submissions are expected to take
         self.depth = 0
-        self.seen_busy = 0.0  # when the poller last found the first flight unfinished
+        self.seen_busy = 0.0  # when the poller last found the first submission unfinished
         self.last_completion = 0.0
-        self.stalls_at = _STALL_TIME  # the age at which the first flight may be stuck
+        self.stalls_at = _STALL_TIME  # the age at which the first submission may be stuck
         self.worker = Workers(name)  # for calls that may block, such as a function's
         self.committing: Sequence[Task] = ()  # whose launch is being sent
-        self.launches_per_submission = _LAUNCHES_PER_SUBMISSION  # short launches that may share one ticket
-        self.on_new_submission: Callable[[Submission], None] | None = None  # may send work ahead of the flight's own
+        self.launches_per_submission = _LAUNCHES_PER_SUBMISSION  # short launches that may share a fence value
+        self.on_new_submission: Callable[[Submission], None] | None = None  # may send work at a submission's start
         self.last_fence_value = 0
         self.bytes_in = self.bytes_out = 0  # of the small arrays of jobs
         self.busy_time = 0.0
@@ -88,14 +93,14 @@ class Stream:
         await self.device.synchronize_streams([self])
 
     def age(self, now: float) -> float:
-        """How long the first flight has run, at least."""
+        """How long the first submission has run, at least."""
         return now - max(self.submissions[0].begun, self.last_completion)
 
     def has_room(self, load: float) -> bool:
         return self.load < load and self.depth < _MAX_DEPTH and self.staging.has_room
 
     def time_until(self, submission: Submission) -> float:
-        """The seconds that are expected to pass before it ends."""
+        """The seconds that are expected to pass before `submission` completes."""
         seconds = self.load
         for later in reversed(self.submissions):
             if later is submission:
@@ -104,11 +109,14 @@ class Stream:
         return seconds
 
     def has_lazy_marker(self, submission: Submission) -> bool:
-        """Asks for one, and says whether it is made, so that the thread of another device can use it."""
+        """Requests a marker after `submission`. Returns whether it is recorded, so that another device can use it."""
         return self.lazy_marker(submission).is_made
 
     def begin(self, cost: Cost | None, expected: float, short: bool) -> Submission:
-        """The flight for one more launch. The poller signals a short one; any other is for the caller to `signal`."""
+        """Returns the submission for one more launch: the open one if a short launch can join it, or else a new one.
+
+        The poller signals a short submission. The caller must `signal` any other.
+        """
         submission = self.open_submission
         if submission is not None and short and submission.launches < self.launches_per_submission:
             if submission.cost is not cost:
@@ -117,7 +125,7 @@ class Stream:
             if not self.submissions:
                 self.device.dispatcher.poller.streams.append(self)
             elif not short:
-                self.lazy_marker(self.submissions[-1])  # Whatever joins those later must not wait for this too.
+                self.lazy_marker(self.submissions[-1])  # Later waits for those must not include this launch.
             elif submission is not None:
                 self.signal(submission)
             self.last_fence_value += 1
@@ -133,7 +141,7 @@ class Stream:
         return submission
 
     def adopt(self, submission: Submission) -> None:
-        """Takes a flight that was sent to it, idle, without boarding."""
+        """Starts tracking a submission that was sent to this stream while it was idle, without `begin`."""
         self.device.dispatcher.poller.streams.append(self)
         self.submissions.append(submission)
         self.load = submission.expected
@@ -143,7 +151,7 @@ class Stream:
         submission.expected = expected
 
     def send(self, submission: Submission, function: Callable[..., object], *args: Any, depth: int = 1) -> None:
-        """Has the driver called for a flight, which takes the blame if that fails."""
+        """Makes a driver call for a submission, now or on the device's thread. An error becomes the submission's."""
         submission.depth += depth
         self.depth += depth
         self.device.call(self.attempt, submission, function, args)
@@ -158,7 +166,7 @@ class Stream:
             return None
 
     def signal(self, submission: Submission) -> None:
-        """Ends a flight with the write of its ticket."""
+        """Ends a submission by queueing the write of its fence value."""
         self.open_submission = None
         self.device.call(self.write_fence, submission)
 
@@ -178,7 +186,7 @@ class Stream:
         submission.signalled = True
 
     def lazy_marker(self, submission: Submission) -> LazyMarker:
-        """A point that is past `submission`, and past nothing long that came later."""
+        """Returns a marker that follows `submission`, and follows no long work that came later."""
         if submission.lazy_marker is None:
             if self.open_submission is not None:
                 self.signal(self.open_submission)
@@ -192,7 +200,7 @@ class Stream:
         return submission.lazy_marker
 
     def discard_estimates(self) -> None:
-        """The first flight has outrun its estimate, so nothing in the stream counts as short any more."""
+        """Stops counting anything in the stream as short, once the first submission has outrun its estimate."""
         if self.open_submission is not None:
             self.signal(self.open_submission)
         self.expect(self.submissions[0], UNKNOWN)
@@ -200,7 +208,7 @@ class Stream:
             submission.short = False
 
     def complete(self, now: float) -> None:
-        """Takes off the first flight, which has ended."""
+        """Removes the first submission, which has ended, records its time and completes its tasks."""
         submission = self.submissions.popleft()
         seen_busy, last_completion = self.seen_busy, self.last_completion
         at_least = seen_busy - max(submission.begun, last_completion)

@@ -1,4 +1,4 @@
-"""Waiting for the caller's own streams and events."""
+"""Synchronization with external streams and events, such as CuPy's and PyTorch's."""
 
 import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -23,7 +23,7 @@ PER_THREAD_STREAM = 2
 
 
 class Probe:
-    """Asks the driver a question until the answer is yes, from whichever thread may call it."""
+    """A driver query that is repeated, with backoff, until it is true, on whichever thread may call the driver."""
 
     def __init__(self, device: "Device", question: Callable[[], object]) -> None:
         self.answered = False
@@ -81,7 +81,7 @@ def after_stream(device: "Device", handle: int, ordinal: int, owner: object) -> 
 
 
 def follow_streams(task: "Task", device: "Device", streams: Mapping[int, object]) -> None:
-    """It waits on the host, since in a stream of ours it would hold up other jobs for who knows how long."""
+    """Makes `task` wait for external streams. It waits on the host, since in our stream it could block other jobs."""
     for handle, owner in streams.items():
         if waiting := after_stream(device, handle, device.backend.ordinal, owner):
             Wait(task.dispatcher, "the caller's stream", waiting).hold(task)
@@ -131,7 +131,7 @@ def _ordinal_of(thing: object) -> int | None:
 
 
 def _locate(dispatcher: "Dispatcher", stream: Any) -> tuple["Device", int, int] | None:
-    """A device through which to call the driver, the stream's handle, and its GPU. None if it is no stream."""
+    """Returns a device through which to call the driver, the stream's handle, and its GPU. None for a non-stream."""
     if not hasattr(stream, "cuda_stream") and not hasattr(stream, "__cuda_stream__"):
         return None
     handle = stream.cuda_stream if hasattr(stream, "cuda_stream") else stream.__cuda_stream__()[1]
@@ -143,7 +143,7 @@ def _locate(dispatcher: "Dispatcher", stream: Any) -> tuple["Device", int, int] 
 
 
 def after(dispatcher: "Dispatcher", thing: Any) -> Waiting | None:
-    """For a stream or an event of CuPy, PyTorch, cuda.core or aiogpu."""
+    """Returns a wait for a stream or event of CuPy, PyTorch, cuda.core or aiogpu, or None if none is needed."""
     if isinstance(thing, Stream):
         return functools.partial(thing.device.synchronize_streams, [thing])
     if (place := _locate(dispatcher, thing)) is not None:

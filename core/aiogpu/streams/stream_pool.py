@@ -1,4 +1,4 @@
-"""Deals streams out in turn, to whoever is first by priority and then by age."""
+"""Stream pools, which assign streams round-robin to waiters, by priority and then by age."""
 
 import asyncio
 import heapq
@@ -11,6 +11,8 @@ from aiogpu.streams.submission import UNKNOWN, Submission
 
 
 class Waiter(Protocol):
+    """An entry in a stream pool's wait queue."""
+
     def preferred_stream(self) -> Stream | None: ...
 
     def submit_to(self, stream: Stream) -> None:
@@ -18,6 +20,8 @@ class Waiter(Protocol):
 
 
 class StreamPool:
+    """A set of interchangeable streams, and the queue of work that waits for room in one."""
+
     def __init__(self, streams: Sequence[Stream], horizon: float) -> None:
         self.streams = tuple(streams)
         self.waiters: list[tuple[float, int, int, Waiter]] = []
@@ -33,7 +37,10 @@ class StreamPool:
         return min(map(_load, self.streams)) >= self._horizon
 
     def choose(self, preferred: Stream | None) -> Stream | None:
-        """Never a stream with much ahead in it: there a job could be neither cancelled nor overtaken."""
+        """Returns `preferred` if it has room, else an idle stream, else the least loaded that has room, else None.
+
+        A job behind much work in a stream could be neither cancelled nor overtaken.
+        """
         if preferred is not None and preferred.has_room(self._horizon):
             return preferred
         for _ in self.streams:
@@ -57,7 +64,7 @@ class StreamPool:
         return None if stream is None else stream.begin(None, UNKNOWN, False)
 
     async def claim(self, priority: float, number: int) -> Submission:
-        """A flight that has its stream to itself until the caller signals it."""
+        """Waits for a stream, and begins a submission that has it to itself until the caller signals it."""
         dispatcher = self.streams[0].device.dispatcher
         dispatcher.check()
         dispatcher.wake()
@@ -80,6 +87,8 @@ class StreamPool:
 
 
 class _Claim(asyncio.Future[Submission]):
+    """A waiting `claim`, as a future for its submission."""
+
     def preferred_stream(self) -> None:
         return None
 

@@ -1,4 +1,4 @@
-"""Work on a stream that one write of the stream's counter reports, and what such work is known to cost."""
+"""Submissions, their markers, and the estimates of kernel run times."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ _STEADY_SPREAD = 0.15
 
 
 class Cost:
-    """The run time of one kernel at one size. The host sees a run only now and then, so each gives two bounds."""
+    """The estimated run time of one kernel at one size. The host only polls, so each run gives two bounds."""
 
     __slots__ = ("floor", "mirrored_runs", "seconds", "streak")
 
@@ -76,6 +76,11 @@ class LazyMarker:
 
 
 class Submission:
+    """One or more launches or copies in a stream, whose end is reported by one write of the stream's counter.
+
+    It has ended once the counter reaches its `fence_value`. Short launches share a submission to save such writes.
+    """
+
     __slots__ = (
         "begun",
         "callbacks",
@@ -110,9 +115,9 @@ class Submission:
         self.launches = self.rows = self.depth = 0
         self.is_copy = self.open_ended = self.prints = self.reads_mapped = False
         self.lazy_marker: LazyMarker | None = None
-        self.keeps: object = None  # memory that must not be used again before it lands
+        self.keeps: object = None  # memory that must not be used again before it completes
         self.callbacks: list[Callable[[], object]] | None = None
-        self.elapsed: float | None = None  # set when it lands
+        self.elapsed: float | None = None  # set when it completes
         # The thread that calls the driver sets these.
         self.sent = NOT_YET  # It began no earlier than this,
         self.begun = NOT_YET  # and no later than this, unless other work was ahead of it.

@@ -31,6 +31,8 @@ _MOST_ENDED_GRAPHS = 16  # residents that were lost or have expired, and still s
 
 
 class Admission:
+    """The entry point of clients' requests, and the registry of kernel, data and graph ids."""
+
     def __init__(self, settings: Settings, supervisor: Supervisor, arena: Arena) -> None:
         self.settings = settings
         self.supervisor = supervisor
@@ -69,7 +71,7 @@ class Admission:
         return any(not each.is_lost and each.expiry > monotonic() for each in residents)
 
     def accept(self, caller: Caller, request: Any, attachments: Sequence[Attachment], size: int) -> Call:
-        """The caller may hear the reply before this returns."""
+        """Checks a request and submits it as a call. The caller may get the reply before this returns."""
         if self.is_closing and not _starts_no_work(request):
             self.check_open()
         call = Call(caller, request, attachments, size)
@@ -85,7 +87,7 @@ class Admission:
         return call
 
     def accept_jobs(self, callers: Sequence[Caller], jobs: Sequence[Job], size: int) -> list[Call]:
-        """All of them, or none."""
+        """Checks and submits a batch of jobs: all of them, or none."""
         self.check_open()
         calls = [Call(who, wire.Submit(0, job), (), size // len(jobs)) for who, job in zip(callers, jobs, strict=True)]
         for call, job in zip(calls, jobs, strict=True):
@@ -103,7 +105,10 @@ class Admission:
             raise ClosedError(NO_WORKER)
 
     def _check_room(self, caller: Caller, calls: int, nbytes: int) -> None:
-        """The calls of the busiest other WebSocket do not count, so that one client cannot fill the queue for all."""
+        """Raises unless the queue has room for that many more calls and bytes.
+
+        The calls of the busiest other WebSocket do not count, so that one client cannot fill the queue for all.
+        """
         supervisor, limit = self.supervisor, self.settings.max_pending
         if not supervisor.slots:
             raise ClosedError(NO_WORKER)
@@ -116,7 +121,7 @@ class Admission:
         self.make_room(nbytes)
 
     def make_room(self, nbytes: int) -> None:
-        """Raises unless the budget has that many more bytes, if need be at the cost of clients that have stalled."""
+        """Raises unless that many more bytes fit in `max_pending_bytes`. Stops stalled transfers if that makes room."""
         limit = self.settings.max_pending_bytes
         if (excess := self.supervisor.pending_bytes + self.transfers.nbytes + nbytes - limit) > 0:
             _at_most(nbytes, limit, "a request with its results")
@@ -233,7 +238,7 @@ class Admission:
                 self.delete(record.id)
             elif reply.may_have_run and record.since < request.call:  # Its worker refuses it until the next store.
                 record.reminder, record.since = None, request.call
-            elif not reply.may_have_run:  # Those behind it would take the old value for the new.
+            elif not reply.may_have_run:  # Calls queued behind it would read the old value.
                 record.stored = 0 if record.stored == request.call else record.stored
                 record.taint(range(request.call + 1, self.supervisor.latest + 1))
             return reply
@@ -326,7 +331,7 @@ class Admission:
             self._unfetched.discard(record.id)
 
     def _check_delete(self, call: Call, request: wire.Delete) -> None:
-        """A resident is torn down before the reply. The rest go when the last call that needs them has ended."""
+        """Deletes the id. A resident is torn down before the reply; anything else is freed once no call needs it."""
         is_resident = request.id in self.graphs and self.graphs[request.id].expiry
         if not self.delete(request.id):
             raise NotFoundError(f"there is nothing with the id {show(request.id)}")
@@ -346,7 +351,7 @@ class Admission:
 
 
 def _starts_no_work(request: Any) -> bool:
-    """Whether it only fetches or deletes, which a server that is draining still allows."""
+    """Whether the request only fetches or deletes, which a draining server still allows."""
     if type(request) is wire.Drive:
         return request.action in ("result_ready", "result", "status", "get")
     return type(request) in (wire.Fetch, wire.Delete)

@@ -31,13 +31,15 @@ _log = logging.getLogger("aiogpu")
 
 
 class Listener(Protocol):
+    """The receiver of a worker's replies, which is also told when the worker is lost."""
+
     def receive(self, replies: list[Any], attachments: Sequence[Attachment]) -> None: ...
 
     def lose(self, worker: "Worker") -> None: ...
 
 
 class Worker(Protocol):
-    """What a post needs of any kind of worker."""
+    """The interface that a worker slot needs of a worker, whether local or on Ray."""
 
     hello: Hello
     listener: Listener | None
@@ -49,6 +51,8 @@ class Worker(Protocol):
 
 
 class Child(WorkerChannel):
+    """A worker that is a child process, and the channel to it."""
+
     hello: Hello
     process: subprocess.Popen[bytes]
 
@@ -77,7 +81,7 @@ class Child(WorkerChannel):
 
 
 class Children:
-    """Starts workers, and sees that none is left behind."""
+    """The owner of worker processes, which starts them and kills any that are left when it closes."""
 
     def __init__(self, config: Config, flusher: Flusher, arena: Arena, folder: str) -> None:
         self._config = config
@@ -91,7 +95,11 @@ class Children:
         self._reapers: dict[subprocess.Popen[bytes], threading.Thread] = {}
 
     async def list_devices(self) -> Sequence[str | None]:
-        """A process of its own counts the GPUs. With none, one worker takes the default, or says what is wrong."""
+        """Returns a device name for each worker.
+
+        A child process counts the GPUs, since this one never touches CUDA. With no GPU it returns `[None]`: one worker
+        then takes the default device, or reports what is wrong.
+        """
         if (names := device_names(self._config.devices)) is not None:
             return names
         counting = [sys.executable, "-P", "-c", "import aiogpu; print(aiogpu.device_count())"]

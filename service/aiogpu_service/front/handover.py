@@ -11,19 +11,17 @@ from aiogpu_service.front.records import WorkerGeneration
 
 
 class Handover:
-    """One handover, from `Drain` to `Restored`. Until its end, the old worker's term stays open."""
+    """One handover, from `Drain` to `Restored`. The old worker's generation lasts until it completes."""
 
     def __init__(self, generation: WorkerGeneration) -> None:
         self.snapshot = new_id()
         self.must_repeat = False  # whether the next worker already has work that must be stopped
         self._generation = generation
-        self._records = list(
-            generation.records.values()
-        )  # One that is deleted meanwhile is dropped by the next worker.
+        self._records = list(generation.records.values())  # The next worker drops any that are deleted meanwhile.
         self._restoring_since: float | None = None
 
     def save(self) -> control.Save:
-        """Asks for what the front could not send again by itself."""
+        """Returns the request to save the records that the front has no copy of."""
         wanted = [each.id for each in self._records if each.reminder is None and self._generation in each.holders]
         return control.Save(0, self.snapshot, wanted)
 
@@ -36,7 +34,7 @@ class Handover:
         return 0 if self._restoring_since is None else monotonic() - self._restoring_since
 
     def complete(self, restored: control.Restored, successor: WorkerGeneration) -> None:
-        """Ends the old term. What has not been restored is lost with it, unless the front has a copy."""
+        """Ends the old generation. What has not been restored is lost with it, unless the front has a copy."""
         ids, generation = set(restored.ids), self._generation
         for record in self._records:
             if record.id in ids and generation in record.holders:

@@ -66,12 +66,12 @@ class Http(HttpToolsProtocol):
             self._idle_since = monotonic()
 
     async def _serve_when_writable(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A request waits until the last reply has been read. Its own reply would wait too, outside the budget."""
+        """Serves a request once the last reply has been read. Otherwise its reply would wait in memory, uncounted."""
         await self.flow.drain()
         await self._rest(scope, receive, send)
 
     def data_received(self, data: bytes) -> None:
-        """A client in a loop sends the same head again and again, and that is parsed once."""
+        """Parses incoming bytes. A head that repeats the last one, as a looping client's does, is not parsed again."""
         last, size = self._last, len(self._last_bytes)
         if last and size and len(data) == size + last.body_size and data.startswith(self._last_bytes) and self._is_free:
             self.cycle = shortcut = Shortcut(last)
@@ -90,7 +90,11 @@ class Http(HttpToolsProtocol):
         return None
 
     def _parse(self, data: bytes) -> None:
-        """Uvicorn would drop the body of a request that offers an upgrade, as Java's client does to h2c."""
+        """Feeds the parser.
+
+        A request that offers an upgrade other than WebSocket is parsed again without that offer. Uvicorn would drop its
+        body, and Java's client offers h2c.
+        """
         while data:
             try:
                 return self.parser.feed_data(data)
@@ -136,13 +140,13 @@ class Http(HttpToolsProtocol):
                 self.cycle.transport = SimpleNamespace(write=write, is_closing=is_closing, close=self._close_after_body)
 
     def _close_after_body(self) -> None:
-        """A client that is still sending would get a reset in the place of its refusal."""
+        """Closes the connection once the body has arrived. A client still sending would see a reset, not the error."""
         self._is_close_due = True
         if self._is_between_requests:
             self.transport.close()
 
     def _short_head(self) -> Head | None:
-        """Whatever is unusual is left to uvicorn."""
+        """Returns the request's head if it can take the shortcut, or None to leave anything unusual to uvicorn."""
         parser, headers, (path, _, query) = self.parser, dict(self.headers), self.url.partition(b"?")
         if parser.get_http_version() != "1.1" or not parser.should_keep_alive():
             return None
@@ -181,7 +185,10 @@ class Http(HttpToolsProtocol):
             task.add_done_callback(self.tasks.discard)
 
     def on_response_complete(self) -> None:
-        """Uvicorn would make a timer for each request, and has none for a head or a body that never ends."""
+        """Starts the idle time, or the next pipelined request.
+
+        Uvicorn would make a timer for each request, and has none for a head or a body that never ends.
+        """
         if self.pipeline:
             super().on_response_complete()
         else:

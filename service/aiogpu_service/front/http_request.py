@@ -42,7 +42,7 @@ T = TypeVar("T")
 LONGEST_WAIT = 3600
 LONGEST_TRACE = 60
 
-# What may be cancelled if its client leaves. The rest change what the server holds, and are seen through.
+# Requests that are cancelled if their client leaves. The rest change what the server holds, and run to their end.
 _CANCELLABLE = frozenset({Submit, Drive, Fetch, Barrier, Stats})
 _PATH_CHARACTERS = "%!$&'()*+:;=@"  # apart from those that are never quoted
 _to_json, _to_msgpack = msgspec.json.Encoder().encode, msgspec.msgpack.Encoder().encode
@@ -90,7 +90,7 @@ class HttpRequest:
         self.body: bytes = b""
         self.has_left = False  # whether the client left during a wait
         self._is_compiling = False  # If so, its body counts against the budget by itself, and not with a call.
-        self._is_keyed = False  # whether its calls are for a retry too
+        self._is_keyed = False  # whether a retry with the same Idempotency-Key shares its calls
         self._listed = 0  # bytes of arrays that have been made into lists
         self._scope = scope
         self._receive = receive
@@ -117,7 +117,7 @@ class HttpRequest:
 
     @property
     def has_key(self) -> bool:
-        """Only with one can the client come back for a reply that it has missed."""
+        """Whether the request has an `Idempotency-Key`, without which a client cannot come back for a missed reply."""
         return b"idempotency-key" in self.headers
 
     @property
@@ -178,7 +178,7 @@ class HttpRequest:
             raise TooLargeError(f"JSON is limited to {settings.max_json:,} bytes; send large arrays as msgpack or .npy")
 
     def parse(self, kind: type[T]) -> T:
-        """Whatever is not called msgpack is JSON, since curl calls it a form."""
+        """Decodes the body. Any content type but msgpack counts as JSON, since curl labels JSON as a form."""
         body = self.body or (b"\x80" if self.is_msgpack else b"{}")
         (check_msgpack if self.is_msgpack else check_json)(body, self.admission.settings.max_json)
         try:
@@ -209,7 +209,10 @@ class HttpRequest:
         return action() if key is None else self.rest.keys.once(key, self._scope["path"], self.body, action, rest_calls)
 
     async def compile(self, jobs: Iterable[Job]) -> None:
-        """Puts ids in the place of the jobs' sources. Meanwhile the body counts against the budget."""
+        """Compiles the jobs' inline sources, and replaces them with kernel ids.
+
+        Meanwhile the body counts as pending bytes.
+        """
         if not (jobs := [job for job in jobs if type(job.kernel) is Source]):
             return
         transfers, nbytes = self.admission.transfers, len(self.body)
@@ -221,7 +224,10 @@ class HttpRequest:
             transfers.nbytes, self._is_compiling = transfers.nbytes - nbytes, False
 
     async def ask(self, request: Any, attachments: Sequence[Attachment] = ()) -> RestCall:
-        """Returns once the call has succeeded. If the client leaves, a call that has not started is cancelled."""
+        """Submits a request, and returns once it has succeeded or raises its error.
+
+        If the client leaves, a call that has not started is cancelled.
+        """
         rest_call, connection = RestCall(self.address), self._connection
         rest_call.follow(
             call := self.admission.accept(rest_call, request, attachments, 0 if self._is_compiling else len(self.body))
@@ -240,7 +246,10 @@ class HttpRequest:
         return rest_call
 
     async def wait(self, rest_call: RestCall, seconds: float) -> None:
-        """At first it does not look out for a disconnect, or set a timer, which cost more than a small job."""
+        """Waits up to `seconds` for the call's reply, or until the client leaves.
+
+        At first it neither watches for a disconnect nor sets its own timer, since both cost more than a small job.
+        """
         if rest_call.call is not None and seconds > 0:
             self._spin_wait(rest_call.call)
         if rest_call.outcome is None and seconds > 0 and not self.has_left:
@@ -253,7 +262,7 @@ class HttpRequest:
                 await self._wait_longer(rest_call, deadline - monotonic())
 
     def _spin_wait(self, call: Call) -> None:
-        """A connection that has the server to itself gets a prompt reply with no turn of the loop."""
+        """Spins briefly for the reply if this connection has the server to itself, which saves a turn of the loop."""
         rest, client, slot = self.rest, self._scope.get("client"), call.slot
         if client == rest.last_client and slot is not None and len(slot.in_flight) == 1:
             slot.busy_poller.spin_wait()
@@ -287,7 +296,7 @@ class HttpRequest:
         return self.reply(201, info, f"/v1/{things}/{info.id}")
 
     def reply(self, status: int, body: object, location: str | None = None) -> Response:
-        """`location` is a path from the server's root."""
+        """Encodes a response in the format that the client wants. `location` is a path from the server's root."""
         encode, headers = (_to_msgpack, [MSGPACK]) if self.wants_msgpack else (_to_json, [JSON])
         if location is not None:
             headers.append((b"location", (self._prefix + location).encode()))

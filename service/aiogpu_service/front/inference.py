@@ -76,13 +76,13 @@ async def server_ready(http_request: HttpRequest) -> Response:
 
 @route("GET /v2/models/{id}", {200: ModelMetadata})
 async def model_metadata(http_request: HttpRequest) -> Response:
-    """Its tensors."""
+    """The model's input and output tensors."""
     return http_request.reply(200, http_request.rest.models[http_request.id].metadata)
 
 
 @route("GET /v2/models/{id}/ready", {200: ModelHealth, _NOT_READY: ModelHealth})
 async def model_ready(http_request: HttpRequest) -> Response:
-    """Whether it can be run now."""
+    """Whether the model can be run now."""
     is_ready = http_request.rest.models[http_request.id].is_ready(http_request.admission)
     return http_request.reply(200 if is_ready else _NOT_READY, ModelHealth(http_request.id, is_ready))
 

@@ -16,13 +16,15 @@ from aiogpu_service.front.http_request import HttpRequest
 
 
 class InlineKernels:
+    """An LRU cache of the kernels compiled from jobs' inline sources, by the hash of the source."""
+
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._kernels: dict[bytes, asyncio.Task[str]] = {}  # least recently used first
         self._held: Counter[bytes] = Counter()  # those that a request needs, while it compiles its others
 
     async def compile(self, http_request: HttpRequest, jobs: Iterable[Job]) -> None:
-        """Puts ids in the place of sources."""
+        """Replaces each job's inline source with the id of its compiled kernel."""
         keys: Counter[bytes] = Counter()
         try:
             for job in jobs:

@@ -20,14 +20,16 @@ _DEVICE_NUMBER = re.compile(r"(?:^|(?<=->)|(?<=^device ))[0-9]+")  # in "0->1" a
 
 
 class InternalRequest:
+    """The base of the callers that stand for the front itself, not for a client."""
+
     identity = None
 
     def own(self, identifier: str) -> None:
-        """It makes nothing."""
+        """Does nothing: an internal request creates no id."""
 
 
 class FetchRequest(InternalRequest):
-    """Gives the front the value of data that a job wrote. From there it reaches any worker."""
+    """A fetch of data that a job wrote, from its worker to the front, which can then send it to any worker."""
 
     def __init__(self, record: DataRecord, arena: Arena, on_end: Callable[[Exception | None], None]) -> None:
         self._record = record
@@ -42,7 +44,7 @@ class FetchRequest(InternalRequest):
 
     def reply(self, call: Call, reply: Any, attachments: Sequence[Attachment]) -> None:
         record = self._record
-        if type(reply) is wire.Failed:  # If a job's failure is the cause, each call is judged by its own place.
+        if type(reply) is wire.Failed:  # After a failed job, each waiting call checks its own dependencies.
             return self._on_end(None if reply.type == "DependencyError" else rebuild(reply.type, reply.error))
         try:
             if record.since == self._since and not record.is_lost:  # A later write may have been answered first.
@@ -54,7 +56,7 @@ class FetchRequest(InternalRequest):
 
 
 class StatsRequest(InternalRequest):
-    """Answers `Stats` with the sum of all workers. Cancelled, it makes do with those that have answered."""
+    """A `Stats` request that goes to all workers and sums their replies. If cancelled, it sums those that it has."""
 
     def __init__(self, supervisor: "Supervisor", asked: Call) -> None:
         self._supervisor = supervisor
@@ -89,7 +91,7 @@ class StatsRequest(InternalRequest):
 
 
 def _renumber(part: dict[str, Any], first: int) -> dict[str, Any]:
-    """Each worker counts its devices from 0."""
+    """Shifts the device numbers in one worker's stats by `first`, since each worker counts its devices from 0."""
 
     def shifted(name: str) -> str:
         return _DEVICE_NUMBER.sub(lambda number: str(int(number[0]) + first), name)
@@ -107,7 +109,7 @@ def _renumber(part: dict[str, Any], first: int) -> dict[str, Any]:
 
 
 def _add(one: Any, other: Any) -> Any:
-    """Numbers are summed, and lists are joined."""
+    """Merges two workers' stats: numbers are summed, and lists are joined."""
     if not isinstance(one, dict):
         return one + other if type(one) in (int, float, list) else one
     return one | {key: _add(one[key], value) if key in one else value for key, value in other.items()}

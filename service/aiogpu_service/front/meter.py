@@ -32,6 +32,8 @@ class TickSummary(Body):
 
 
 class FailureRecord(Body):
+    """A job or step that failed recently."""
+
     time: float  # since the Unix epoch
     id: str
     name: str
@@ -40,6 +42,8 @@ class FailureRecord(Body):
 
 
 class Histogram:
+    """A histogram of durations, with the buckets of `BOUNDS`."""
+
     def __init__(self) -> None:
         self.counts = np.zeros(len(BOUNDS) + 1, np.int64)
         self.sum = 0.0
@@ -54,6 +58,8 @@ class Histogram:
 
 
 class Meter:
+    """The server's job counts, latency histograms and recent failures."""
+
     def __init__(self) -> None:
         self.queue_time, self.run_time, self.step_time = Histogram(), Histogram(), Histogram()
         self.failed = self.cancelled = self._replays = 0
@@ -65,7 +71,7 @@ class Meter:
         self._logs_all = _log.isEnabledFor(logging.DEBUG)
 
     def job_ended(self, call: Call, reply: Any) -> Any:
-        """This and `step_ended` are the `finish` of a call."""
+        """Records a job's outcome and returns the reply unchanged. Like `step_ended`, it is used as `Call.finish`."""
         if type(reply) is Done:
             self._totals.append(clock() - call.accepted)
             self._runs.append(reply.elapsed or 0.0)
@@ -88,7 +94,10 @@ class Meter:
         return reply
 
     def _note(self, call: Call, reply: Failed) -> None:
-        """The message may quote the job's data, so it is for token holders and not for the log."""
+        """Logs and records a failure.
+
+        Its message may quote the job's data, so only token holders see it, not the log.
+        """
         identifier, name = _identify(call)
         _log.info("job %s %r failed with %r", identifier, name, reply.type)
         self.errors.append(FailureRecord(time.time(), identifier, name, reply.type, reply.error[:_LONGEST_TEXT]))
@@ -115,7 +124,7 @@ class Meter:
 
 
 def _identify(call: Call) -> tuple[str, str]:
-    """Its id, or over a WebSocket its client's number for it; and its name."""
+    """Returns the call's id and name. Over a WebSocket, the id is the client's number for the call."""
     identifier, request = getattr(call.caller, "id", f"#{call.caller_number}"), call.request
     if type(request) is not Submit:
         return identifier, (getattr(request, "name", None) or "a graph")[:_LONGEST_TEXT]

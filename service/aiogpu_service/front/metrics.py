@@ -36,6 +36,8 @@ def expose(status: "Status", meter: Meter, accept: bytes) -> Response:
 
 
 class _Snapshot(Collector):
+    """A Prometheus collector for one reading of the server's status."""
+
     def __init__(self, status: "Status", meter: Meter) -> None:
         self._status, self._meter = status, meter
 

@@ -26,6 +26,8 @@ _SHORT_HEADER = 2048
 
 
 class Model:
+    """The base of what `/v2` serves: a name, declared tensors, and a way to run a request."""
+
     def __init__(self, name: str, platform: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         self.name, self.inputs, self.outputs = name, inputs, outputs
         self.metadata = ModelMetadata(name, platform, describe(inputs), describe(outputs))
@@ -71,7 +73,7 @@ class FunctionModel(Model):
 
 
 class GraphModel(Model):
-    """It is resident. After a fault it is launched again, if it would then give the same answers."""
+    """A model that is a resident graph. After a fault it is launched again, if it would give the same answers."""
 
     def __init__(self, name: str, graph: Graph) -> None:
         if graph.lifetime is not None:
@@ -118,7 +120,7 @@ class GraphModel(Model):
             admission.delete(replacing)
 
     async def stop(self, http_request: HttpRequest) -> None:
-        """Lets the requests that it has already taken end."""
+        """Waits for the steps that are under way, and then deletes the resident."""
         while self._steps:
             await asyncio.sleep(0.005)
         with contextlib.suppress(NotFoundError):
@@ -142,6 +144,8 @@ def _tensors(ports: Mapping[str, Port]) -> dict[str, Tensor]:
 
 
 class Models(dict[str, Model]):
+    """The server's models by name, which include the operator's functions that declare their inputs."""
+
     def __init__(self, admission: Admission) -> None:
         self._supervisor = admission.supervisor
         self._supervisor.watchers.append(self._add_functions)  # A cluster may have no worker yet.

@@ -1,4 +1,4 @@
-"""Which of several workers a call should go to."""
+"""The choice of a worker for each call, when there are several."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable, Mapping
@@ -17,6 +17,8 @@ _MOST_GROUPS = 4096
 
 
 class Placement:
+    """The policy that picks a worker slot by a call's device, group and data, and by the slots' load."""
+
     def __init__(self, slots: list[WorkerSlot], most_copied: int) -> None:
         self._slots = slots
         self._most_copied = most_copied
@@ -24,7 +26,7 @@ class Placement:
         self._turn = 0
 
     def pin(self, request: Any) -> WorkerSlot | None:
-        """The post of the device that a request names. From then on it names the device as that worker does."""
+        """Returns the slot of the device that a request names, if any, and renumbers that device for its worker."""
         if type(device := getattr(part := _placed(request), "device", None)) is not int:
             return None
         for slot in self._slots:
@@ -38,7 +40,11 @@ class Placement:
         _placed(request).device = None
 
     def choose(self, request: Any, uses: Mapping[Hashable, bool], conflicting: WorkerSlot | None) -> WorkerSlot:
-        """`uses` says whether it writes each thing, and `conflicting` has unanswered calls that it must follow."""
+        """Returns the slot for a request.
+
+        `uses` says whether the request writes each thing, and `conflicting` is a slot with unanswered calls that it
+        must follow.
+        """
         if not (group := getattr(request, "group", 0)):
             return self._required(uses) or conflicting or self._nearest(request, uses)
         home = self._homes.pop(group, None)
@@ -53,7 +59,7 @@ class Placement:
         return [slot for slot in self._slots if slot.generation in record.holders]
 
     def least_busy(self, among: Container[WorkerSlot] = ()) -> WorkerSlot:
-        """By default, of all. Equals take turns."""
+        """Returns the least busy slot of `among`, or by default of all. Ties take turns."""
         slots = self._slots[self._turn :] + self._slots[: self._turn]
         slots = [slot for slot in slots if slot in among] if among else slots
         if len(slots) == 1:
@@ -63,7 +69,7 @@ class Placement:
         return slot
 
     def _required(self, uses: Mapping[Hashable, bool]) -> WorkerSlot | None:
-        """By what cannot move."""
+        """Returns the slot that holds something that cannot move: a graph, large data or `__device__` variables."""
         for key in uses:
             if type(key) is GraphRecord and (holders := self.holders(key)):
                 return holders[0]
@@ -73,7 +79,10 @@ class Placement:
         return self._slots[0] if VARIABLES in uses else None  # as in a scheduler
 
     def _nearest(self, request: Any, uses: Mapping[Hashable, bool]) -> WorkerSlot:
-        """To the most bytes. Data that a job only reads is copied to spare a worker that is backed up."""
+        """Returns the slot that holds the most bytes of the request's data.
+
+        Data that a job only reads does not count on a worker that is backed up, and so may be copied to another.
+        """
         data = [(key, writes) for key, writes in uses.items() if type(key) is DataRecord]
         if not data:
             return self.least_busy()

@@ -1,4 +1,4 @@
-"""Whoever causes one fault after another sits out for a while, so that the others get the worker."""
+"""Delays the calls of a client that causes one fault after another, so that the others get the worker."""
 
 import asyncio
 from collections.abc import Callable, Hashable, Iterable
@@ -13,6 +13,8 @@ _MEMORY = 30  # Faults that are further apart are not held against anyone.
 
 
 class Quarantine:
+    """One worker slot's record of who caused recent faults, and the calls that are held back for that."""
+
     def __init__(self, readmit: Callable[[list[Call]], None], room: int) -> None:
         self._readmit = readmit
         self._room = room  # Calls that wait here must not fill the server's queue.
@@ -27,7 +29,10 @@ class Quarantine:
         return not self._resting
 
     def note_timeout(self, call: Call) -> None:
-        """It counts only if its work has to be stopped, and by then the call is gone."""
+        """Remembers who made a call that timed out.
+
+        It counts as a fault only if its work has to be stopped, and by then the call is gone.
+        """
         self._timeouts[call.request.call] = _fault_source(call)
         if len(self._timeouts) > _MOST_TIMEOUTS:
             del self._timeouts[next(iter(self._timeouts))]
@@ -50,7 +55,7 @@ class Quarantine:
             asyncio.get_running_loop().call_later(rest, self._release, fault_source)
 
     def wants(self, call: Call) -> bool:
-        """It also wants what must not overtake a call that it has."""
+        """Whether the call must be held back: its source is in quarantine, or it must not overtake a held call."""
         if not self._resting:
             return False
         follows = not self._data.isdisjoint(_data_of(call)) or (bool(self._calls) and type(call.request) is Barrier)
@@ -78,7 +83,10 @@ def _data_of(call: Call) -> set[str]:
 
 
 def _fault_source(call: Call) -> Hashable:
-    """A WebSocket is one client. An address may be many, so there only the work that faulted is held back."""
+    """Returns the key under which a call's faults are counted.
+
+    A WebSocket is one client. A REST address may be many, so there the key includes the work that faulted.
+    """
     identity = call.caller.identity
     if not isinstance(identity, str):
         return identity

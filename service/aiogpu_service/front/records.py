@@ -22,7 +22,7 @@ Reminder = tuple[Message, Sequence[Attachment]]
 
 
 class WorkerGeneration:
-    """The life of one worker."""
+    """The lifetime of one worker process, and the records and variables that it holds."""
 
     def __init__(self, forget: Callable[["WorkerGeneration", str], None]) -> None:
         self.is_over = False
@@ -36,7 +36,10 @@ class WorkerGeneration:
 
 
 class Record:
-    """A thing that lives in workers. They drop it when its id has been deleted and no call needs it."""
+    """The front's record of a kernel, data or graph that workers hold.
+
+    They drop it when its id has been deleted and no call needs it.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -54,14 +57,14 @@ class Record:
 
     def __init__(self, identifier: str) -> None:
         self.id = identifier
-        self.holders: tuple[WorkerGeneration, ...] = ()  # that have it as it now is
+        self.holders: tuple[WorkerGeneration, ...] = ()  # that have its current value
         self.all_holders: tuple[WorkerGeneration, ...] = ()  # those, and those whose copy is stale
-        self.reminder: Reminder | None = None  # what would bring it to another worker, as it now is
+        self.reminder: Reminder | None = None  # the message that recreates its current value in a worker
         self.since = 0  # the last call that changed it
         self.revisions = 0  # calls that were accepted, and might change it
         self.makers = 0  # calls under way that will bring it to a worker
         self.stored = 0  # the last call that is to replace its whole value
-        self.tainted: tuple[range, ...] = ()  # those that were queued behind one that failed to write it
+        self.tainted: tuple[range, ...] = ()  # the calls queued behind one that failed to write it
 
     def __del__(self) -> None:
         for generation in self.all_holders:
@@ -77,7 +80,10 @@ class Record:
         return DataLostError(f"this {self.noun} was lost with its worker, {_CAUSES}")
 
     def taint(self, calls: range) -> None:
-        """Those of an earlier failure may still be waiting."""
+        """Marks these calls as having to fail if they need this record.
+
+        Earlier marks stay, as their calls may still wait.
+        """
         if calls and self.last_tainted(calls.start) < calls[-1]:
             spans = sorted((*self.tainted, calls), key=lambda each: each.stop)
             if len(spans) > _MOST_TAINTED:  # Better that a call fails for nothing than runs on an old value.
@@ -85,7 +91,7 @@ class Record:
             self.tainted = tuple(spans)
 
     def last_tainted(self, number: int) -> int:
-        """Of the calls that must fail together with that one. 0 if it need not."""
+        """Returns the last of the calls that must fail together with call `number`, or 0 if that one need not fail."""
         for span in reversed(self.tainted):
             if span.stop <= number:
                 break
@@ -108,7 +114,7 @@ def _ending_with(
 
 
 class Variables:
-    """The `__device__` variables of a source. This outlives its kernels, so that a loss is never overlooked."""
+    """The record of a source's `__device__` variables. It outlives their kernels, so that no loss is overlooked."""
 
     __slots__ = ("_generations", "_is_dropped", "_renewed", "kernels", "module", "name")
 
@@ -117,7 +123,7 @@ class Variables:
         self.module = module
         self.kernels: weakref.WeakSet[KernelRecord] = weakref.WeakSet()
         self._is_dropped = False
-        self._generations: set[WorkerGeneration] = set()  # in which they may have left their first values
+        self._generations: set[WorkerGeneration] = set()  # in which they may have been written
         self._renewed = 0  # the last call that counted on values that were lost
 
     @property
@@ -134,7 +140,10 @@ class Variables:
             )
 
     def on_reply(self, call: "Call", reply: Message, generation: WorkerGeneration) -> None:
-        """Only an answered call counts. One that a fault cuts short leaves no trace in the next worker."""
+        """Notes that the variables may have changed in this generation.
+
+        Only an answered call counts: one that a fault cuts short leaves no trace in the next worker.
+        """
         has_not_run = type(call.request) is Launch and call.request.graph.handler is None
         if not has_not_run and (type(reply) is not Failed or reply.may_have_run):
             self._generations.add(generation)
@@ -145,7 +154,7 @@ class Variables:
         successor.variables[self.module] = self
 
     def drop(self, generation: WorkerGeneration) -> None:
-        """That worker is about to unload them."""
+        """Marks the variables as lost, since that generation's worker is about to unload them."""
         self._generations.discard(generation)
         self._is_dropped = True
         del generation.variables[self.module]
@@ -160,6 +169,8 @@ class Variables:
 
 
 class KernelRecord(Record):
+    """The record of a compiled kernel. It keeps the source, so any worker can compile it again."""
+
     __slots__ = ("info", "parameters", "source_hash", "variables")
     noun = "kernel"
 
@@ -175,6 +186,8 @@ class KernelRecord(Record):
 
 
 class DataRecord(Record):
+    """The record of a stored array."""
+
     __slots__ = ("layout",)
     noun = "data"
 
@@ -184,6 +197,8 @@ class DataRecord(Record):
 
 
 class GraphRecord(Record):
+    """The record of a graph, which is either resident or kept for replays."""
+
     __slots__ = ("expiry", "has_buffers", "needs", "output_bytes", "stored_bytes", "variables", "writes")
     noun = "graph"
 
@@ -199,12 +214,14 @@ class GraphRecord(Record):
 
 
 class Caller(Protocol):
+    """The origin of a call, which gets its reply: a WebSocket, a REST call or the front itself."""
+
     @property
     def identity(self) -> Hashable:
-        """Who is held to account for a fault."""
+        """The client, as the quarantine knows it when it counts faults."""
 
     def own(self, identifier: str) -> None:
-        """One of its calls has made something."""
+        """Takes note of an id that one of this caller's calls has created."""
 
     def reply(self, call: "Call", reply: Message, attachments: Sequence[Attachment]) -> None: ...
 
@@ -245,7 +262,7 @@ class Call:
         self.finish: Callable[[Call, Any], Message] | None = None  # may put another reply in the place of the worker's
         self.slot: WorkerSlot | None = None  # once it has been routed
         self.interruptions = 0  # by faults
-        self.losses: tuple[Sequence[WorkerSlot], ...] = ()  # for each node that was lost under it, the posts there
+        self.losses: tuple[Sequence[WorkerSlot], ...] = ()  # for each node that was lost under it, the slots there
         self.is_suspect = self.is_cancelled = False
 
     @property
@@ -253,12 +270,15 @@ class Call:
         return self.slot is not None and self.request.call in self.slot.in_flight
 
     def taint(self, latest: int) -> None:
-        """It has failed, and so must the calls up to `latest` that need what it would have written."""
+        """Marks what this failed call would have written, so that the calls up to `latest` that need it fail too."""
         for record in self.writes:
             record.taint(range(self.request.call + 1, latest + 1))
 
     def broken_dependency(self) -> DependencyError | None:
-        """For a call that has waited in the front. A worker sees to those that it has."""
+        """Returns an error if this call needs what an earlier, failed call was to write.
+
+        This covers calls that waited in the front. A worker checks those that it has been sent.
+        """
         for record in self.needs:
             if record.tainted and (last := record.last_tainted(self.request.call)) and not record.is_lost:
                 self.taint(last)  # and no later ones, or a steady stream would fail for ever

@@ -1,4 +1,4 @@
-"""The bodies of REST that no message has, and how arrays and errors look in them."""
+"""The REST bodies that are not wire messages, and the encoding of arrays and errors in them."""
 
 import itertools
 import json
@@ -52,6 +52,8 @@ EXTRA_HEADERS = {
 
 
 class Problem(Body):
+    """An error. That of an accepted job also has the job's `id` and `state`."""
+
     error: str
     type: str
     id: str | None = None
@@ -59,6 +61,8 @@ class Problem(Body):
 
 
 class JobStatus(Body):
+    """A job's state, with its outputs or its error once it has ended."""
+
     id: str
     state: Literal["queued", "running", "done", "failed", "cancelled"]
     outputs: list[Any] | None = None
@@ -73,6 +77,8 @@ Jobs = Annotated[tuple[Job, ...], Meta(min_length=1, max_length=1024)]
 
 
 class Batch(Body):
+    """Jobs that are accepted together, in order."""
+
     jobs: Jobs
 
 
@@ -80,10 +86,14 @@ BATCH_OR_JOBS: Any = Batch | Jobs
 
 
 class BatchStatus(Body):
+    """The status of each job of a batch, in order."""
+
     jobs: list[JobStatus]
 
 
 class DataValue(Body):
+    """The contents of stored data, as `values` or as raw `bytes`."""
+
     id: str
     shape: tuple[int, ...]
     dtype: DType
@@ -92,35 +102,47 @@ class DataValue(Body):
 
 
 class Devices(Body):
+    """The server's devices, functions and limits."""
+
     devices: list[DeviceInfo]
     functions: list[str]
     limits: dict[str, float]
 
 
 class Inputs(Body):
+    """The inputs of one iteration of a resident graph, by name."""
+
     inputs: dict[Name, Value] = field(default_factory=dict)
 
 
 class Started(Body):
+    """The number of the iteration that has been started."""
+
     iteration: int
 
 
 class Readiness(Body):
+    """An iteration's number, and whether it has ended."""
+
     ready: bool
     iteration: int
 
 
 class Outputs(Body):
+    """The outputs of one iteration of a resident graph, by name."""
+
     iteration: int
     outputs: dict[str, Any]
 
 
 class Health(Body):
+    """The answer to a liveness or readiness probe."""
+
     ok: bool
 
 
 class RelayedError(Error):
-    """Its arguments are the type and the message of what one of the operator's functions raised."""
+    """An exception that one of the operator's functions raised. Its arguments are the original's type and message."""
 
 
 def refusal(error: Exception) -> Response:
@@ -130,7 +152,7 @@ def refusal(error: Exception) -> Response:
 
 
 def decode_json(decoder: msgspec.json.Decoder[T], body: bytes) -> T:
-    """Also takes a bare NaN or Infinity, which JSON does not allow, but Python's encoders write."""
+    """Decodes JSON, and accepts a bare NaN or Infinity, which JSON does not allow but Python's encoders write."""
     body = body.removeprefix(BOM_UTF8)
     try:
         return decoder.decode(body)
@@ -152,7 +174,10 @@ def with_bytes(array: Array, attachments: Sequence[Attachment]) -> Array:
 
 
 def size_in_json(array: NDArray[Any]) -> int:
-    """Lists take many times the memory of arrays, and an empty array can still have many rows."""
+    """Returns the bytes that an array counts for against the limit on JSON.
+
+    Lists take many times the memory of arrays, and an empty array can still have many rows.
+    """
     lists = sum(itertools.accumulate(array.shape[:-1], operator.mul))
     return max(array.nbytes, 4 * array.size, BYTES_PER_LIST * lists)
 

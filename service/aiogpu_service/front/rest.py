@@ -21,6 +21,8 @@ _OPEN = frozenset({*PROBES, "/docs", "/openapi.json", *page.FILES})
 
 
 class Rest:
+    """The ASGI application, with the state that REST keeps between requests."""
+
     def __init__(self, admission: Admission, token: Token) -> None:
         self.admission = admission
         self.results = Results(
@@ -54,7 +56,7 @@ class Rest:
         return self._token.admits(headers.get(b"authorization", b""))
 
     def hot_route(self, method: str, path: str) -> tuple[Route | None, str]:
-        """Also the id in its path."""
+        """Returns the matching route that bypasses FastAPI, or None, and the id in the path."""
         route, identifier = self._hot.get((method, path)), ""
         if route is None and len(parts := path.split("/")) > 3:
             identifier, parts[3] = parts[3], "{id}"

@@ -23,7 +23,7 @@ _MOST_KEYS = 1 << 20
 
 
 class RestCall:
-    """The caller of one REST call."""
+    """One call made over REST, which receives the reply and keeps it for those who wait."""
 
     __slots__ = ("attachments", "call", "id", "identity", "is_promised", "outcome", "results", "waiters")
 
@@ -38,19 +38,19 @@ class RestCall:
         self.waiters: list[asyncio.Future[None]] = []
 
     def follow(self, call: Call) -> None:
-        """Once it has been accepted, by when it may have been answered too."""
+        """Attaches the accepted call and makes it findable by id, unless it has been answered already."""
         if self.outcome is None:
             self.call = call
             if self.results is not None:
                 self.results.rest_calls[self.id] = self
 
     def waiter(self) -> asyncio.Future[None]:
-        """It ends with the reply, which has yet to come."""
+        """Returns a future that completes with the reply. The reply must not have come yet."""
         self.waiters.append(waiter := asyncio.get_running_loop().create_future())
         return waiter
 
     def own(self, identifier: str) -> None:
-        """What REST makes stays until it is deleted."""
+        """Does nothing: what REST creates stays until it is deleted."""
 
     def reply(self, call: Call, reply: Any, attachments: Sequence[Attachment]) -> None:
         self.outcome, self.attachments, self.call = reply, attachments, None
@@ -66,7 +66,10 @@ def wake(waiter: asyncio.Future[None]) -> None:
 
 
 class CoarseTimer:
-    """Wakes waiters after one or two periods. A reply wakes most of them sooner, so a timer each is a waste."""
+    """A shared timer that wakes waiters after one or two periods.
+
+    A reply wakes most of them sooner, so a timer for each would be wasted.
+    """
 
     PERIOD = 0.025
 
@@ -110,7 +113,7 @@ class Results:
         return len(self._ended) > len(self._delivered)
 
     def promise(self, rest_call: RestCall, is_promised: bool) -> None:
-        """Records whether a client is expected to come back for it."""
+        """Records whether a client is expected to come back for this call's outcome."""
         rest_call.is_promised = is_promised
         if is_promised:
             self._delivered.pop(rest_call.id, None)
@@ -163,14 +166,16 @@ class Results:
 
 
 class _Attempt(NamedTuple):
+    """The first request that carried a key: a hash of its body and path, and its outcome."""
+
     digest: bytes
     outcome: asyncio.Future[Any]
 
 
 class Keys:
-    """An `Idempotency-Key` stands for the first request that carried it and was accepted.
+    """The table of `Idempotency-Key`s. Each stands for the first request that carried it and was accepted.
 
-    Its time counts from the end of that request's work, since a client retries above all when the work is slow.
+    A key's lifetime counts from the end of that request's work, since a client retries above all when the work is slow.
     """
 
     def __init__(self, seconds: float) -> None:
@@ -181,7 +186,11 @@ class Keys:
     async def once(
         self, key: bytes, path: str, body: bytes, action: Callable[[], Awaitable[T]], rest_calls: Sequence[RestCall]
     ) -> T:
-        """What `action` returns must be small. By then, `rest_calls` has those of the calls that it left under way."""
+        """Runs `action` for the first request with this key, and returns the same result to its retries.
+
+        That result is kept, so it must be small. When `action` returns, `rest_calls` must hold the calls that it left
+        under way.
+        """
         key, digest = hashlib.sha256(key).digest(), hashlib.sha256(body)
         digest.update(path.encode(errors="replace"))
         if (attempt := self._attempts.get(key)) is None:

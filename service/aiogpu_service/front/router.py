@@ -42,17 +42,21 @@ class _Traffic:
 
 
 class _Entry:
+    """A call's routing state: what it uses, and its order among the held calls."""
+
     __slots__ = ("ahead", "behind", "call", "pin", "uses")
 
     def __init__(self, call: Call, uses: dict[Hashable, bool], pin: WorkerSlot | None) -> None:
         self.call = call
-        self.pin = pin  # the post of the device that it names
+        self.pin = pin  # the slot of the device that it names
         self.uses = uses  # whether it writes each
         self.ahead = 0  # held calls that it must not overtake
         self.behind: list[_Entry] = []
 
 
 class Router:
+    """The dispatcher of calls to worker slots, which holds a call back while it conflicts with calls elsewhere."""
+
     def __init__(self, supervisor: "Supervisor", arena: Arena, most_copied: int) -> None:
         self._supervisor = supervisor
         self._slots = supervisor.slots
@@ -99,7 +103,7 @@ class Router:
         return traffic is not None and bool(traffic.held_writer or traffic.writers)
 
     def take_back(self, calls: list[Call], same_node: list[WorkerSlot]) -> None:
-        """Their post has gone. They and the calls that are held here line up again, in the order of their arrival."""
+        """Routes the calls of a removed slot again, together with the held calls, in their order of arrival."""
         entries, self._held = self._held, {}
         for entry in entries.values():
             for key in entry.uses:
@@ -109,7 +113,7 @@ class Router:
         for call in calls:
             if (released := self._release(call)) is not None:
                 entries[call] = released
-            if not any(call.slot in slots for slots in call.losses):  # A node's posts are dismissed one by one.
+            if not any(call.slot in slots for slots in call.losses):  # A node's slots are removed one by one.
                 call.losses += (same_node,)
             call.slot = None
         self._due.clear()
@@ -138,7 +142,10 @@ class Router:
         return None if entry.ahead else self._try(entry)
 
     def on_reply(self, call: Call, reply: Any) -> None:
-        """A call is being settled. If it is held, it is skipped when its turn comes."""
+        """Releases what a settled call used, and renumbers the device in its reply.
+
+        A call that is still held is skipped when its turn comes.
+        """
         if (slot := call.slot) is None:
             if call in self._held and not self._held[call].ahead:
                 self._plan([self._held[call]])
@@ -180,7 +187,7 @@ class Router:
         self._plan(waiting)
 
     def _plan(self, entries: list[_Entry]) -> None:
-        """Not at once, since a post may be half way through its replies."""
+        """Tries these entries in the next turn of the loop, since a slot may be half way through its replies now."""
         if entries and not self._due:
             self._loop.call_soon(self._try_due)
         self._due.extend(entries)
@@ -246,7 +253,10 @@ class Router:
         return self._placement.choose(entry.call.request, entry.uses, conflicting)
 
     def _obstacle(self, call: Call, slot: WorkerSlot, conflicts: list[tuple[Hashable, WorkerSlot]]) -> _Traffic | None:
-        """What it must wait for before it goes there."""
+        """Returns the traffic that the call must wait for before it goes to `slot`, if any.
+
+        Starts the copies it needs.
+        """
         for key, other in conflicts:
             if other is not slot or key is _ORDER:
                 return self._traffic[key]

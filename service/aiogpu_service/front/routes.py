@@ -26,6 +26,8 @@ _NO_CONTENT: Response = 204, b"", []
 
 
 class Route(NamedTuple):
+    """One REST route: its handler, and what the OpenAPI document says of it."""
+
     method: str
     path: str
     handler: Handler
@@ -89,7 +91,7 @@ async def create_kernel(http_request: HttpRequest) -> Response:
 
 @route("GET /v1/kernels/{id}", {200: KernelInfo})
 async def get_kernel(http_request: HttpRequest) -> Response:
-    """Its name and parameters."""
+    """The kernel's name and parameters."""
     return http_request.reply(
         200, http_request.admission.find(http_request.admission.kernels, http_request.id, "kernel").info
     )
@@ -97,7 +99,7 @@ async def get_kernel(http_request: HttpRequest) -> Response:
 
 @route("DELETE /v1/kernels/{id}", {204: None})
 async def delete_kernel(http_request: HttpRequest) -> Response:
-    """Jobs that were accepted before still run."""
+    """Deletes the kernel. Jobs that were accepted before still run."""
     return await _delete(http_request, http_request.admission.kernels, "kernel")
 
 
@@ -163,7 +165,7 @@ async def _start_once(http_request: HttpRequest, jobs: tuple[Job, ...]) -> list[
 
 
 def _final_status(http_request: HttpRequest, rest_call: RestCall) -> JobStatus:
-    """Its status, as its submit ends."""
+    """Returns the job's status for the reply to its submit. Cancels the job if a client with no key has left."""
     if http_request.has_left and not http_request.has_key:
         if rest_call.call is not None:
             http_request.admission.supervisor.cancel(rest_call.call)
@@ -175,7 +177,7 @@ def _final_status(http_request: HttpRequest, rest_call: RestCall) -> JobStatus:
 
 
 def _deliver(http_request: HttpRequest, rest_call: RestCall) -> JobStatus:
-    """Its status. Unless that has the outcome and reaches the client, the client is expected back."""
+    """Returns the job's status. Unless that has the outcome and reaches the client, the client is expected back."""
     status = _status(http_request, rest_call)
     is_owed = (
         rest_call.outcome is None or http_request.has_left or (status.state == "done" and status.error is not None)
@@ -233,7 +235,7 @@ async def get_job(http_request: HttpRequest) -> Response:
 
 @route("DELETE /v1/jobs/{id}", {200: JobStatus})
 async def cancel_job(http_request: HttpRequest) -> Response:
-    """A job that has not started never will. One that has runs on, and its effects stand."""
+    """Cancels the job if it has not started. One that has started runs on, and its effects stand."""
     rest_call = http_request.rest.results.find(http_request.id)
     http_request.rest.results.promise(rest_call, False)
     if rest_call.call is not None:
@@ -252,7 +254,7 @@ async def create_data(http_request: HttpRequest) -> Response:
 
 @route("PUT /v1/data/{id}", {200: DataInfo}, Array, "npy", hot=True)
 async def set_data(http_request: HttpRequest) -> Response:
-    """Replaces its values, in order with the jobs. That also mends data that was lost."""
+    """Replaces the data's values, in order with the jobs. That also restores data that was lost."""
     return http_request.reply(200, await _store(http_request, http_request.id))
 
 
@@ -278,7 +280,7 @@ def _from_npy(body: bytes) -> tuple[Array, list[Attachment]]:
 
 @route("GET /v1/data/{id}", {200: replies.DataValue}, None, "npy", hot=True)
 async def get_data(http_request: HttpRequest) -> Response:
-    """Its values, once earlier jobs have written them. With `Accept: application/x-npy`, as a .npy file."""
+    """The data's values, once earlier jobs have written them. With `Accept: application/x-npy`, as a .npy file."""
     rest_call = await http_request.ask(wire.Fetch(0, http_request.id))
     (array,) = rest_call.outcome.outputs
     if http_request.choose(negotiation.NPY) == negotiation.NPY:
@@ -291,7 +293,7 @@ async def get_data(http_request: HttpRequest) -> Response:
 
 @route("DELETE /v1/data/{id}", {204: None})
 async def delete_data(http_request: HttpRequest) -> Response:
-    """Jobs that were accepted before still have it."""
+    """Deletes the data. Jobs that were accepted before can still use it."""
     return await _delete(http_request, http_request.admission.data, "data")
 
 
@@ -305,13 +307,13 @@ async def create_graph(http_request: HttpRequest) -> Response:
 
 @route("GET /v1/graphs/{id}", {200: GraphInfo})
 async def get_graph(http_request: HttpRequest) -> Response:
-    """Whether it is launched, and how it has done."""
+    """Whether the graph is launched, with its count of iterations and its statistics."""
     return http_request.reply(200, (await http_request.ask(wire.Drive(0, http_request.id, "status"))).outcome.graph)
 
 
 @route("DELETE /v1/graphs/{id}", {204: None})
 async def tear_down(http_request: HttpRequest) -> Response:
-    """Answers once it has left the device."""
+    """Deletes the graph, and answers once it has left the device."""
     return await _delete(http_request, http_request.admission.graphs, "graph")
 
 

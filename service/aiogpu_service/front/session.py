@@ -115,7 +115,7 @@ class Session(Channel):
             self.fail(POLICY_VIOLATION, str(error))
 
     def _count_download(self) -> None:
-        """A client that does not read its replies gets no more work done."""
+        """Counts unread replies, and stops reading the requests of a client that lets too many pile up."""
         self._download.update()
         if self._download.nbytes > self._admission.settings.max_pending_bytes // 16 and not self._upload.is_paused:
             self._upload.is_paused = True
@@ -157,7 +157,7 @@ class Session(Channel):
                 self._send_reply(caller_number, wire.Failed(0, *describe(error)), ())
 
     def _check_needs(self, request: Any) -> None:
-        """The request may have crossed the news of a failure."""
+        """Raises if the request needs a call that has failed. The client may have sent it before it knew of that."""
         for caller_number in getattr(request, "needs", ()):
             if caller_number in self._failures:
                 self._failures.move_to_end(caller_number)
@@ -165,7 +165,10 @@ class Session(Channel):
         self._failures.pop(request.call, None)  # A client may use a number again.
 
     def _note_failure(self, first: int) -> None:
-        """The calls that need it count as failed at once, since the next in the chain may come before they end."""
+        """Records a failed call, and all that depend on it.
+
+        They count as failed at once, since the next in the chain may arrive before they end.
+        """
         rest_calls = [first]
         while rest_calls:
             self._failures[caller_number := rest_calls.pop()] = None
@@ -195,7 +198,10 @@ class Session(Channel):
                 self._count_download()
 
     def probe(self) -> None:
-        """A peer that has vanished shows only when something is sent to it, and then by not reading."""
+        """Pings the client, or counts its unread replies.
+
+        A peer that has vanished shows only by not reading what is sent.
+        """
         if self.transport.get_write_buffer_size():
             self._download.update()
         else:
@@ -223,7 +229,10 @@ class Session(Channel):
 
 
 class Handshake(asyncio.Protocol):
-    """Uvicorn makes one for each request to upgrade, and hands it that request whole."""
+    """The server's side of a WebSocket handshake.
+
+    Uvicorn makes one for each upgrade, and gives it the whole request.
+    """
 
     def __init__(
         self, admission: Admission, token: Token, flusher: Flusher, sessions: set[Session], **_: object

@@ -1,4 +1,7 @@
-"""A request to a hot route. It gets the route's own handler, but no ASGI cycle, which costs as much as a job."""
+"""The fast path for requests to hot routes.
+
+It runs the route's own handler without an ASGI cycle, which costs as much as a job.
+"""
 
 import asyncio
 import logging
@@ -19,7 +22,7 @@ _log = logging.getLogger("aiogpu")
 
 
 class Head(NamedTuple):
-    """Of a request that has the token and may take the shortcut."""
+    """The parsed head of a request that has the token and may take the shortcut."""
 
     route: Route
     identifier: str
@@ -29,7 +32,10 @@ class Head(NamedTuple):
 
 
 class Shortcut:
-    """Uvicorn takes it for the connection's cycle, so pipelining, disconnects and shutdown work as for any request."""
+    """One request on the fast path, which stands in for uvicorn's request cycle.
+
+    So pipelining, disconnects and shutdown work as for any request.
+    """
 
     def __init__(self, head: Head) -> None:
         self.head = head
@@ -41,12 +47,18 @@ class Shortcut:
 
     @property
     def message_event(self) -> asyncio.Event:
-        """It is set by a piece of the body, and when the connection is lost. Few requests need one."""
+        """The event that a piece of the body, or a lost connection, sets.
+
+        It is made lazily, as few requests need it.
+        """
         self._event = self._event or asyncio.Event()
         return self._event
 
     def feed(self, piece: bytes) -> None:
-        """Reading never pauses, since a handler that has a large body takes all the pieces in each turn, or ends."""
+        """Queues a piece of the body.
+
+        Reading never pauses, since a handler that has a large body takes all the pieces in each turn, or ends.
+        """
         if not self.response_complete:
             self._pieces.append(piece)
             if self._event is not None:

@@ -1,5 +1,8 @@
-"""What a client's source may ask of the compiler. The sandbox is what protects the files; this gives clear errors,
-and keeps the scheduler's own search for included files from leaving it."""
+"""Checks on the size, options and headers of a client's source.
+
+The sandbox is what protects the files. These checks give clear errors, and keep the scheduler's own search for included
+files from leaving the sandbox.
+"""
 
 import re
 

@@ -18,13 +18,13 @@ from aiogpu_service.front.replies import JSON, Response
 from aiogpu_service.front.results import RestCall
 from aiogpu_service.front.routes import route
 
-_TIMEOUT = 2.0  # with a worker that does not answer
+_TIMEOUT = 2.0  # seconds to wait for a worker's stats
 _TRACE_GRACE_TIME = 5.0  # The worker records for this long after a page has last asked.
 _PAGE_SPANS = 600
 
 
 class Status(Body):
-    """`worker` is null while there is none that answers."""
+    """The server's queues, counts and recent errors. `worker` is null while no worker answers."""
 
     ready: bool
     restarts: int
@@ -38,7 +38,10 @@ class Status(Body):
 
 
 async def _ask_worker(http_request: HttpRequest, request: Stats, timeout: float = _TIMEOUT) -> dict[str, Any] | None:
-    """It passes by the desk's limits, since a full server is the one that most needs looking at."""
+    """Returns the workers' stats, or None if none answers in time.
+
+    It bypasses admission's limits, since a full server is the one that most needs looking at.
+    """
     supervisor, rest_call = http_request.admission.supervisor, RestCall(http_request.address)
     if http_request.admission.is_ready:
         supervisor.submit(call := Call(rest_call, request, (), 0))
@@ -69,7 +72,7 @@ async def _status(http_request: HttpRequest, request: Stats) -> Status:
 
 @route("GET /v1/status", {200: Status}, None, "seconds")
 async def get_status(http_request: HttpRequest) -> Response:
-    """Queues, streams, memory, residents and recent errors. Polled with `seconds`, also the latest spans of those."""
+    """Queues, streams, memory, residents and recent errors. Polled with `seconds`, also that period's latest spans."""
     seconds = http_request.number("seconds", 0, float, LONGEST_TRACE)
     return http_request.reply(
         200, await _status(http_request, Stats(0, True, seconds and _TRACE_GRACE_TIME, seconds, _PAGE_SPANS))
@@ -78,7 +81,7 @@ async def get_status(http_request: HttpRequest) -> Response:
 
 @route("GET /metrics", {200: None})
 async def get_metrics(http_request: HttpRequest) -> Response:
-    """In Prometheus's text format, or as OpenMetrics if `Accept` asks for that."""
+    """The metrics in Prometheus's text format, or as OpenMetrics if `Accept` asks for that."""
     status = await _status(http_request, Stats(0, True))
     return metrics.expose(status, http_request.admission.meter, http_request.accept)
 

@@ -1,4 +1,4 @@
-"""The list of workers, and the life of a call: it is numbered, goes to a worker's post, and is settled once."""
+"""The list of workers, and the life of a call: it is numbered, goes to a worker slot, and is settled once."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -18,6 +18,8 @@ from aiogpu_service.settings import Settings
 
 
 class Supervisor:
+    """The owner of the worker slots, which numbers, dispatches and settles every call."""
+
     def __init__(self, settings: Settings, arena: Arena, *, is_routed: bool) -> None:
         self.pending = self.pending_bytes = self.restarts = 0
         self.latest = 0  # the number of the last call
@@ -29,7 +31,7 @@ class Supervisor:
         self._router = Router(self, arena, settings.max_output) if is_routed else None
 
     async def start(self, factories: Sequence[WorkerFactory]) -> None:
-        """All of these workers, or none."""
+        """Starts a worker from each factory. If one fails, it stops them all and raises."""
         slots = [WorkerSlot(self, launch, self._settings) for launch in factories]
         for outcome in await asyncio.gather(*(slot.start() for slot in slots), return_exceptions=True):
             if outcome is not None:
@@ -45,7 +47,10 @@ class Supervisor:
         self._number_devices()
 
     def remove_slot(self, slot: WorkerSlot) -> None:
-        """Its calls go to the others. The last post takes its place, so that the rest keep their devices' numbers."""
+        """Stops a slot, and routes its calls to the others.
+
+        The last slot takes its place, so that the rest keep their devices' numbers.
+        """
         calls = slot.stop()
         if self._router is not None and slot in self.slots:
             self.slots[self.slots.index(slot)] = self.slots[-1]

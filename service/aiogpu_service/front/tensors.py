@@ -30,7 +30,7 @@ _WINDOWS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
 
 
 class Parameters(Struct, omit_defaults=True):
-    """The protocol lets clients send any others, which are ignored."""
+    """The parameters of a request or a tensor. The protocol lets clients send any others, which are ignored."""
 
     binary_data_size: Count | None = None
     binary_data: bool | None = None
@@ -42,6 +42,8 @@ class Parameters(Struct, omit_defaults=True):
 
 
 class TensorData(Struct, omit_defaults=True):
+    """An input or output tensor. It has no `data` if its contents follow the JSON as binary."""
+
     name: Name
     datatype: Name
     shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
@@ -50,11 +52,15 @@ class TensorData(Struct, omit_defaults=True):
 
 
 class Wanted(Struct):
+    """An output that a request asks for."""
+
     name: Name
     parameters: Parameters | None = None
 
 
 class InferRequest(Struct):
+    """The JSON of an inference request. With no `outputs`, it asks for all of them."""
+
     inputs: list[TensorData]
     outputs: list[Wanted] | None = None
     id: Name | None = None
@@ -62,18 +68,24 @@ class InferRequest(Struct):
 
 
 class InferResponse(Struct, omit_defaults=True):
+    """The JSON of an inference response."""
+
     model_name: str
     outputs: list[TensorData]
     id: str | None = None
 
 
 class TensorMetadata(Struct):
+    """A tensor that a model declares. A length of -1 stands for any."""
+
     name: str
     datatype: str
     shape: tuple[int, ...]
 
 
 class ModelMetadata(Struct):
+    """A model's name, platform and tensors."""
+
     name: str
     platform: str
     inputs: list[TensorMetadata]
@@ -81,17 +93,23 @@ class ModelMetadata(Struct):
 
 
 class ServerMetadata(Struct):
+    """The server's name, version and protocol extensions."""
+
     name: str
     version: str
     extensions: list[str] = field(default_factory=lambda: ["binary_tensor_data"])
 
 
 class ServerHealth(Struct):
+    """The server's liveness and readiness."""
+
     live: bool
     ready: bool
 
 
 class ModelHealth(Struct):
+    """A model's readiness."""
+
     name: str
     ready: bool
 
@@ -101,6 +119,8 @@ _NO_PARAMETERS = Parameters()
 
 
 class _Input(NamedTuple):
+    """A checked input tensor, and where its bytes are."""
+
     name: str
     dtype: Any
     shape: tuple[int, ...]
@@ -108,7 +128,7 @@ class _Input(NamedTuple):
 
 
 class InferSpec:
-    """What the JSON of a request says, checked against a model. With binary tensors, many requests share one."""
+    """The JSON of a request, parsed and checked against a model. With binary tensors, many requests share one."""
 
     def __init__(self, header: bytes, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
         try:
@@ -145,7 +165,7 @@ class InferSpec:
         return _Input(given.name, declared.dtype, given.shape, slice(self._binary_size - size, self._binary_size))
 
     def arrays(self, binary: memoryview) -> dict[str, Array]:
-        """In the model's order. They share the memory of `binary`."""
+        """Returns the inputs in the model's order. Binary ones share the memory of `binary`."""
         if len(binary) != self._binary_size:
             raise ProtocolError(f"the binary tensors take {self._binary_size:,} bytes, got {len(binary):,}")
         return {
@@ -193,7 +213,7 @@ def describe(tensors: Mapping[str, Tensor]) -> list[TensorMetadata]:
 
 
 def split(body: bytes, header_length: bytes | None, limit: int) -> tuple[bytes, memoryview]:
-    """The JSON, and what follows it."""
+    """Splits a body into its JSON and the binary tensors that follow."""
     length, view = len(body), memoryview(body)
     if header_length is not None:
         length = int(header_length) if header_length.isdigit() and len(header_length) < 20 else -1

@@ -21,6 +21,8 @@ _log = logging.getLogger("aiogpu")
 
 
 class Token:
+    """The server's bearer token, which is compared in constant time."""
+
     def __init__(self, secret: str) -> None:
         self._secret = secret.encode()
 

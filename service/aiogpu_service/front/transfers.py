@@ -65,7 +65,7 @@ class Transfer:
         self._transfers = transfers
 
     def hold(self, nbytes: int) -> None:
-        """Records that it has made progress, and what it now holds."""
+        """Records that the transfer has made progress, and now holds `nbytes`."""
         self._transfers.nbytes += nbytes - self.nbytes
         self.nbytes, self.stalled_for, self.is_active = nbytes, 0, True
         self._transfers.add(self)
@@ -79,7 +79,7 @@ class Transfer:
         """Looks for progress that no callback reports."""
 
     def stop(self) -> None:
-        """Ends it, and lets go of its memory."""
+        """Aborts the transfer, and frees its memory."""
         raise NotImplementedError
 
 
@@ -122,7 +122,10 @@ class Download(Transfer):
         self.update()
 
     def poll(self) -> None:
-        """The buffer shrinks by a megabyte or so at a time. A slow reader shows sooner in the socket's own queue."""
+        """Looks for progress in the socket's send queue too.
+
+        A slow reader shows sooner there, since the write buffer shrinks by a megabyte or so at a time.
+        """
         self.update()
         queued = b""
         with contextlib.suppress(OSError, ValueError):

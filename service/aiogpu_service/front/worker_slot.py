@@ -1,4 +1,4 @@
-"""The place of one worker. It replaces the worker, by a handover or after a fault, and runs unanswered calls again."""
+"""The worker slot, which replaces its worker by a handover or after a fault, and runs unanswered calls again."""
 
 import asyncio
 import itertools
@@ -29,19 +29,21 @@ WorkerFactory = Callable[[], Awaitable[Worker]]
 _RETRY_TIME = 1.0
 _GRACE = 10.0
 _MOST_INTERRUPTIONS = 2
-_MOST_ATTEMPTS = 3  # to start a worker, that calls wait for
+_MOST_ATTEMPTS = 3  # failed starts of a worker, after which waiting calls fail
 _WANT_OF_DATA = ("DataLostError", "DependencyError")
 
 _log = logging.getLogger("aiogpu")
 
 
 class WorkerSlot:
+    """The front's place for one worker at a time, with its spare and the calls that are queued or in flight."""
+
     hello: Hello
 
     def __init__(self, supervisor: "Supervisor", launch: WorkerFactory, settings: Settings) -> None:
         self.worker: Worker | None = None
         self.generation = WorkerGeneration(self._forget_soon)  # that worker's, or else the next one's
-        self.first_device = 0  # its index among those of all workers
+        self.first_device = 0  # the index of its first device among those of all workers
         self.residents: set[str] = set()
         self.loaded: set[str] = set()  # the models that its worker can run
         self.in_flight: dict[int, Call] = {}
@@ -50,7 +52,7 @@ class WorkerSlot:
         self._supervisor = supervisor
         self._settle, self._fail = supervisor.settle, supervisor.fail
         self._wants_spare = settings.spare
-        self._timeout = settings.max_run_time + _GRACE  # with a worker that says nothing at all
+        self._timeout = settings.max_run_time + _GRACE  # for which a worker may be silent
         self._start_time = settings.start_time
         self.busy_poller = BusyPoller(settings.spin)
         self._queue: deque[Call] = deque()
@@ -68,7 +70,7 @@ class WorkerSlot:
         self._attach_worker(await self._launch())
 
     def stop(self) -> list[Call]:
-        """Ends it for good, and returns the calls that it has not answered."""
+        """Stops the slot for good, and returns its unanswered calls."""
         for task in (self._spare, self._replacing):
             if task is not None:
                 task.cancel()
@@ -96,7 +98,7 @@ class WorkerSlot:
         return self.worker is not None and self._handover is None
 
     def define(self, kernel: Record) -> None:
-        """For a kernel that its worker has just compiled, and would otherwise unload."""
+        """Registers a kernel with the worker that has just compiled it, which would otherwise unload it."""
         if self.worker is not None and self._handover is None and kernel.reminder is not None:
             self.worker.send(*kernel.reminder)
             kernel.arrive(self.generation)
@@ -119,7 +121,10 @@ class WorkerSlot:
             self.worker.send(Delete(0, identifier))
 
     def check_liveness(self) -> None:
-        """Called now and then. A worker that is stopped, or stuck in native code, would hold its calls for ever."""
+        """Probes the worker, and replaces it if it stays silent or a restore takes too long.
+
+        Called periodically. A worker that is stopped, or stuck in native code, would hold its calls for ever.
+        """
         if self.worker is None or (self._has_replied and not self.in_flight and self._handover is None):
             self._silent_since = None
         elif self._handover is not None and self._handover.restore_time > self._start_time:
@@ -209,7 +214,7 @@ class WorkerSlot:
         return self.busy_poller.keep()
 
     def _on_message(self, worker: Worker, message: object) -> None:
-        """For what a worker says by itself."""
+        """Handles a control message from the worker, which is no reply to a call."""
         match message, self._handover:
             case control.Loaded(functions=functions), _:
                 self.loaded = set(functions)
@@ -247,7 +252,10 @@ class WorkerSlot:
         worker.send(control.Drain(0))
 
     def _invalidate_copies(self, call: Call, reply: Failed) -> None:
-        """A reminder has no reply, and may have failed. The next call repeats it, unless that could undo a write."""
+        """Forgets that the worker has a failed call's data, so that the next call sends the front's copy again.
+
+        Such an upload has no reply, and may have failed. It is not repeated if that could undo a write.
+        """
         for record in call.needs:
             if type(record) is DataRecord and record.reminder is not None and self.generation in record.holders:
                 under_way = itertools.chain([call] * reply.may_have_run, self.in_flight.values())
@@ -285,7 +293,7 @@ class WorkerSlot:
         self._requeue(calls)
 
     def _end_worker(self) -> list[Call]:
-        """Returns the calls that it has not answered."""
+        """Kills the worker, and returns its unanswered calls."""
         assert self.worker is not None
         self.worker.kill()
         calls, self.in_flight, self.loaded = list(self.in_flight.values()), {}, set()
@@ -294,7 +302,7 @@ class WorkerSlot:
         return calls
 
     def _requeue(self, calls: list[Call]) -> None:
-        """They go first to the next worker, which is started now."""
+        """Puts the calls at the head of the queue, and starts the next worker."""
         for call in reversed(calls):
             if call.is_cancelled:
                 self._fail(call, CancelledError("the job was cancelled"))
@@ -342,7 +350,7 @@ class WorkerSlot:
 
 
 def _only_waits(call: Call) -> bool:
-    """A long poll may be waiting for a call that is still in the queue."""
+    """Whether the call is a long poll, which may be waiting for a call that is still in the queue."""
     return type(call.request) is Drive and call.request.action in ("result_ready", "result")
 
 

@@ -32,14 +32,14 @@ _log = logging.getLogger("aiogpu")
 
 
 class _Module(msgspec.Struct):
-    """A namespace package has no path, and a plain module has no folders."""
+    """The copied source of one module. A namespace package has no path, and a plain module has no folders."""
 
     path: str | None
     source: bytes
     folders: list[str] | None
 
     def lies_in(self, folder: str) -> bool:
-        """Whether an import finds it by way of that entry of a search path."""
+        """Whether an import finds this module through that entry of a search path."""
         return self.path is not None and Path(os.path.abspath(self.path)).parents[bool(self.folders)] == Path(folder)
 
 
@@ -65,7 +65,10 @@ class _Importer:
         return spec
 
     def _choose(self, name: str, path: Sequence[str] | None) -> _Module | None:
-        """The app may put a folder ahead on the path, which has another module of that name."""
+        """Returns the copied module that an import of `name` would find, or None to leave it to the usual import.
+
+        The app may put a folder ahead on the path, which has another module of that name.
+        """
         first, added = self.copy.modules.get(name), (self.copy.added or {}).get(name)
         if first is None and added is None:
             return None
@@ -81,7 +84,7 @@ class _Importer:
 
 
 class _Loader(SourceFileLoader):
-    """Reads neither the file nor its cached bytecode."""
+    """A loader of copied source, which reads neither the file nor its cached bytecode."""
 
     def __init__(self, name: str, module: _Module) -> None:
         super().__init__(name, str(module.path))
@@ -98,7 +101,10 @@ class _Loader(SourceFileLoader):
 
 
 def load_functions(app: str | None, descriptor: int) -> dict[str, Function]:
-    """`descriptor` is that of a file in memory, which all the workers of a front or an actor share."""
+    """Imports the app, and returns its functions by name.
+
+    `descriptor` is that of a file in memory, which all the workers of a front or an actor share.
+    """
     if app is None:
         return {}
     try:
@@ -134,7 +140,7 @@ def _import(app: str, descriptor: int) -> ModuleType:
 
 
 def _update(file: FileIO, change: Callable[[_Copy | None], _Copy]) -> _Copy:
-    """One worker at a time, so all go by what the first has found."""
+    """Applies `change` to the shared copy under a file lock, so that all workers use what the first one found."""
     fcntl.lockf(file, fcntl.LOCK_EX)
     try:
         file.seek(0)
@@ -152,7 +158,7 @@ def _absolute(path: Sequence[object]) -> list[str]:
 
 
 def _collect(app: str, loaded: set[str]) -> dict[str, _Module]:
-    """Takes the app, its neighbours, and whatever they seem to import that is not installed. Too much does no harm."""
+    """Copies the app, its neighbours, and whatever they seem to import that is not installed. Extras do no harm."""
     root, modules = app.partition(".")[0], dict[str, _Module]()
     names, seen = {root}, set(loaded)
     while names:

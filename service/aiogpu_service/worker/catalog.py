@@ -1,4 +1,4 @@
-"""What ids and names mean in this worker, and from the wire's arguments to the scheduler's."""
+"""A worker's kernels, functions and data by id or name, and the conversion of wire arguments to the scheduler's."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -40,10 +40,14 @@ class Deferred(Error):
 
 
 class FailedStore(NamedTuple):
+    """A store that failed before it had a task."""
+
     error: Exception
 
 
 class Catalog:
+    """The table that resolves a job's ids and names to kernels, functions and `Data`."""
+
     def __init__(self, functions: Mapping[str, Function]) -> None:
         self.functions = functions
         self.kernels: dict[object, tuple[Kernel, tuple[Parameter, ...]]] = {}
@@ -84,7 +88,7 @@ class Catalog:
         return self.data[identifier]
 
     def check_stored(self, identifier: str) -> None:
-        """After a store has failed, the data holds zeros, an old value or part of the new one."""
+        """Raises if the data's last store failed, since it then holds zeros, an old value or part of the new one."""
         if (store := self.stores.get(identifier)) is not None and store.error is not None:
             raise DataLostError(f"the value of this data did not reach the device: {store.error}")
 
@@ -110,7 +114,7 @@ class Catalog:
         attachments: Sequence[Attachment],
         ports: Mapping[str, Port] | None = None,
     ) -> tuple[list[Any], list[NDArray[Any] | None]]:
-        """Also the job's outputs, with None for each that the job itself returns."""
+        """Returns a job's arguments for the scheduler, and its outputs, with None for each that the job returns."""
         values: list[Any] = [*given]
         outputs: list[Any] = []
         for position, argument in enumerate(given):
@@ -178,7 +182,7 @@ def _copy(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _usual(array: Array, parameter: Parameter | None) -> Out | NDArray[Any] | None:
-    """An `out`, or an input that is raw bytes of its parameter's type."""
+    """Converts the two commonest arguments: an `out`, and an input of raw bytes of its parameter's type. Else None."""
     if parameter is None or array.dtype is not None or (dtype := parameter.array_dtype) is None:
         return None if array.out is None else _out(array.out, array.dtype or _dtype_for(parameter))
     if array.out is not None:

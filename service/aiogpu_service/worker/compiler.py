@@ -25,6 +25,8 @@ _INHERITED = ("PATH", "HOME", "CXX", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "ZIG_"
 
 
 class _Process:
+    """A confined compiler process, and the pipe to it."""
+
     def __init__(self, target: str, config: Config) -> None:
         self._config = config
         self._folder = tempfile.mkdtemp(prefix="compiler-")
@@ -67,7 +69,7 @@ class _Process:
         return self._connection.recv_bytes()
 
     def stop(self) -> None:
-        self._connection.close()  # At that, it kills what it has started, and ends.
+        self._connection.close()  # The process then kills what it has started, and ends.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._process.kill()
@@ -76,7 +78,7 @@ class _Process:
 
 
 class ConfinedToolchain:
-    """A toolchain whose work is done by a few such processes."""
+    """A toolchain that compiles in a small pool of confined processes."""
 
     def __init__(self, toolchain: Toolchain, target: str, config: Config) -> None:
         self._toolchain = toolchain
@@ -88,7 +90,10 @@ class ConfinedToolchain:
 
     @property
     def identity(self) -> str:
-        """What was compiled with no sandbox may hold what the sandbox hides, so the two share no cache."""
+        """The toolchain's cache key, which includes the sandbox setting.
+
+        What was compiled with no sandbox may hold what the sandbox hides, so the two share no cache.
+        """
         return f"{self._toolchain.identity} sandbox={self._config.sandbox}"
 
     def compile(self, unit: Unit) -> Binary:
@@ -115,7 +120,10 @@ class ConfinedToolchain:
 
 
 def confine_compilers(devices: Iterable[Device], config: Config) -> None:
-    """The devices must be open: the CPU device compiles its own runtime then."""
+    """Replaces each device's toolchain with a confined one.
+
+    The devices must be open already, since the CPU device compiles its own runtime as it opens.
+    """
     toolchains: dict[str, ConfinedToolchain] = {}
     for device in devices:
         backend = device.backend

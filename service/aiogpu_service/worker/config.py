@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 
 
 class Config(msgspec.Struct, frozen=True):
+    """The subset of the settings that is passed to a worker process."""
+
     devices: str | None
     app: str | None
     sandbox: bool

@@ -56,14 +56,14 @@ def _descendants(process: int | str) -> list[int]:
 
 
 def _clean_up_after(compiler: int, folder: str) -> None:
-    """A worker that was killed cannot remove the folder that it made for us."""
+    """Removes the folder and exits once the compiler has ended. A worker that was killed could not remove it."""
     os.waitpid(compiler, 0)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
 def _watch(connection: Connection, compiler: int, folder: str) -> None:
-    """Outside the sandbox: when the worker hangs up or dies, it ends the compiler and all that that has started."""
+    """Kills the compiler and its descendants when the worker hangs up or dies. Runs outside the sandbox."""
     threading.Thread(target=_clean_up_after, args=[compiler, folder], daemon=True).start()
     poller = select.poll()
     poller.register(connection.fileno(), select.POLLRDHUP)

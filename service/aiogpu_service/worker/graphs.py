@@ -103,7 +103,7 @@ class Graphs:
         return [kernel for each in self._served() if not each.resident._is_still() for kernel in each.kernels]
 
     def save(self, ids: Sequence[str], writer: SnapshotWriter, torn: Container[Data], lost: Container[str]) -> None:
-        """Leaves out what was stopped half way, and residents that use the variables of a `lost` module."""
+        """Adds these graphs to a snapshot, except any stopped half way and residents that use a `lost` module."""
         manifest = writer.manifest
         for identifier in ids:
             if (replayed := self._replayed.get(identifier)) is not None:
@@ -190,7 +190,7 @@ class Graphs:
         device: int | None,
         state: ResidentState | None = None,
     ) -> Awaitable[Served]:
-        """It takes its place among the jobs now, and not when it is awaited."""
+        """Starts a resident. It takes its place among the jobs now, and not when the result is awaited."""
         graph_body, worker = request.graph, self._worker
         graph = self._build(graph_body, attachments, {}, catalog)
         handler = (
@@ -296,7 +296,7 @@ class Graphs:
                 self._worker.fail(call, CancelledError("the step was cancelled"), may_have_run=False)
 
     def step_at_once(self, request: Drive, attachments: Sequence[Attachment]) -> bool:
-        """A short step takes less time than a task would. False, with nothing done, if it is no such step."""
+        """Runs a short step inline, which is quicker than a task. Returns False, with nothing done, for any other."""
         served, worker = self._residents.get(request.graph), self._worker
         if request.action != "step" or not request.values or served is None or not served.is_light:
             return False

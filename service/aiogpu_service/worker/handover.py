@@ -34,16 +34,19 @@ _log = logging.getLogger("aiogpu")
 
 
 class Handover:
-    """Work that never ends keeps running meanwhile. So nothing here loads, frees or launches on the old worker."""
+    """The worker's handler of `Drain`, `Save`, `Restore` and `Discard`.
+
+    A kernel that never ends keeps running meanwhile, so nothing here loads, frees or launches on the old worker.
+    """
 
     def __init__(self, worker: "Worker", readers: dict[Device, DeviceReader]) -> None:
         self._worker = worker
         self._readers = readers
-        self._drained: object = None  # the progress at which it last said so
+        self._drained: object = None  # the progress when it last sent `Drained`
         self._step: asyncio.Task[None] | None = None
 
     def drain(self, *_: object) -> None:
-        """Calls that have not started are left unanswered, so that the front sends them to the next worker."""
+        """Starts to drain. Calls that have not started stay unanswered, so the front sends them to the next worker."""
         worker, task_graph = self._worker, self._worker.dispatcher.task_graph
         for task in [each for each in task_graph.live if not each.started]:
             task_graph.fail(task, Deferred())
@@ -71,7 +74,7 @@ class Handover:
         self._step = asyncio.create_task(guarded())
 
     def _progress(self) -> object:
-        """It changes whenever a call is answered, or work on a device begins or ends."""
+        """Returns a value that changes whenever a call is answered, or work on a device begins or ends."""
         worker = self._worker
         counters = [(stream, stream.counter[0]) for stream in worker.dispatcher.poller.streams]
         return (
@@ -161,9 +164,8 @@ class Handover:
         """The data that unfinished work may have written in part."""
         dispatcher = self._worker.dispatcher
         torn = {data for task in begun for data in _written(task)}
-        if not all(
-            device.small_copy_stream.done() for device in dispatcher.devices
-        ):  # It may be bringing their values.
+        # An unfinished small copy may be writing the small data of any started task.
+        if not all(device.small_copy_stream.done() for device in dispatcher.devices):
             started = (task for task in dispatcher.task_graph.live if task.started)
             torn |= {data for task in started for data in _written(task) if data.nbytes <= SMALL}
         return torn
@@ -200,7 +202,7 @@ class Handover:
 
     @contextlib.contextmanager
     def _unless_refused(self, what: str) -> Iterator[None]:
-        """One thing that cannot be restored must not cost the others."""
+        """Logs and suppresses a failure to restore one thing, so that the others are kept. A fault still raises."""
         try:
             yield
         except Exception as error:

@@ -13,7 +13,7 @@ _KEPT_SOURCES, _KEPT_BYTES = 256, 64 << 20  # of variables whose kernels have al
 
 
 class Modules:
-    """Counts the users of each source.
+    """The reference counts of the sources that a worker has loaded.
 
     A client's kernels are deleted when it leaves, so the latest variables are kept for the next one. Older ones are
     dropped only with the front's consent, since from then on it must report them as lost.
@@ -40,7 +40,10 @@ class Modules:
             self.review(kernel)
 
     def review(self, kernel: Kernel) -> None:
-        """For a kernel that may be loaded, and may have no user."""
+        """Notes the size of a kernel's variables.
+
+        If its source has no user, keeps those, or unloads it if it has none.
+        """
         module = kernel.module_key
         for loaded in filter(None, (device.module_cache.find(kernel) for device in self._dispatcher.devices)):
             if loaded.program.traits.has_mutable_globals:
@@ -55,7 +58,10 @@ class Modules:
                 self._unload_after(module, _DELAY)
 
     def adopt(self, module: str, nbytes: int) -> None:
-        """Takes variables that have no user. The latest stay, whatever their size."""
+        """Keeps variables that have no user, and asks the front to drop the oldest beyond the limits.
+
+        The latest stay, whatever their size.
+        """
         self._sizes[module] = self._unused[module] = nbytes
         count, total = len(self._unused), sum(self._unused.values())
         for oldest, size in self._unused.items():

@@ -35,6 +35,8 @@ _IDLE_SPIN_TIME = 20e-6  # A request that comes during a turn of the loop must w
 
 
 class FrontChannel(WorkerChannel):
+    """The worker's end of its channel to the front, which is also its reply sink."""
+
     worker: Worker
 
     def __init__(self, config: Config, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
@@ -58,7 +60,7 @@ class FrontChannel(WorkerChannel):
 
 
 def _exit() -> NoReturn:
-    """At once: a kernel may never end, and the driver cleans up after a process."""
+    """Exits at once, since a kernel may never end, and the driver cleans up after a process."""
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(0)

@@ -1,4 +1,7 @@
-"""Each hears how a task ended, within the scheduler's turn, and answers its call. A future would cost another turn."""
+"""The recipients of tasks' outcomes, which answer calls within the scheduler's turn.
+
+A future would cost another turn of the loop.
+"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,6 +21,8 @@ _FIRST = {"$output": 0}  # the result of a function that returns one array
 
 
 class Run:
+    """The base of the recipients that take a future's place for a task. It answers the call if the task fails."""
+
     __slots__ = ("call", "jobs", "task", "worker")
     call: int
     jobs: Sequence[Job]
@@ -36,6 +41,8 @@ class Run:
 
 
 class JobRun(Run):
+    """The recipient of a job's task, which replies with the job's outputs."""
+
     __slots__ = ("is_kernel", "outputs")
 
     def __init__(self, worker: "Worker", call: int, job: Job, outputs: list[Any], is_kernel: bool) -> None:
@@ -44,7 +51,7 @@ class JobRun(Run):
         self.is_kernel = is_kernel
 
     def set_result(self, result: Any) -> None:
-        """With at most one small array, the reply leaves at once."""
+        """Replies at once if there is at most one small array, and otherwise from an asyncio task."""
         worker, task, outputs = self.worker, self.task, self.outputs
         del worker.tasks[self.call]
         if self.is_kernel and len(outputs) <= 1:
@@ -72,6 +79,8 @@ class JobRun(Run):
 
 
 class ReplayRun(Run):
+    """The recipient of a replay's task, which replies with the graph's outputs."""
+
     __slots__ = ("times",)
 
     def __init__(self, worker: "Worker", request: wire.Replay, steps: Sequence[Job], task: Task) -> None:

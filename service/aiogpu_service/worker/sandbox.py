@@ -38,7 +38,7 @@ def confine(readable: Sequence[str], writable: Sequence[str], *, runs_programs: 
 
 
 def find_means(*, runs_programs: bool) -> str:
-    """The name of the first that works here."""
+    """Returns the name of the first of `MEANS` that works on this system."""
     # A compiler that is a program of its own needs /proc and the system's libraries, which are too much to copy.
     names = [name for name, means in MEANS.items() if not (runs_programs and means is copied_root)]
     failures = []
@@ -53,7 +53,10 @@ def find_means(*, runs_programs: bool) -> str:
 
 
 def _try(means: Means) -> int:
-    """The error number, or 0. A child tries, since even a means that fails half way cannot be undone."""
+    """Tests a means, and returns the error number or 0.
+
+    A child process does so, since even a means that fails half way cannot be undone.
+    """
     with tempfile.TemporaryDirectory() as folder:
         shown, hidden = Path(folder, "shown"), Path(folder, "hidden")
         shown.touch()
@@ -93,7 +96,7 @@ def landlock(readable: Sequence[str], writable: Sequence[str]) -> None:
 
 
 def new_root(readable: Sequence[str], writable: Sequence[str]) -> None:
-    """A root that holds only these paths, in a mount namespace of its own."""
+    """Chroots into a root that holds only these paths, in new user and mount namespaces."""
     user, group, here = os.getuid(), os.getgid(), os.getcwd()
     _check(_libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS))
     for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):
@@ -112,7 +115,10 @@ def new_root(readable: Sequence[str], writable: Sequence[str]) -> None:
 
 
 def copied_root(readable: Sequence[str], writable: Sequence[str]) -> None:
-    """For root, where nothing can be mounted: a root that holds copies, and a user who cannot leave it or write."""
+    """Chroots into copies of these paths, as a user who cannot leave or write.
+
+    For root, where nothing can be mounted.
+    """
     assert not writable
     os.umask(0o022)
     root = tempfile.mkdtemp()
@@ -127,7 +133,7 @@ def copied_root(readable: Sequence[str], writable: Sequence[str]) -> None:
 
 
 def _copy(source: str, target: str) -> None:
-    """What links point to is copied. No mode is, since `nobody` must read it all."""
+    """Copies a tree, following links. Modes are not copied, since `nobody` must be able to read it all."""
     if os.path.isdir(source):
         os.makedirs(target, exist_ok=True)
         for name in os.listdir(source):

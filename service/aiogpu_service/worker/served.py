@@ -15,7 +15,10 @@ from aiogpu_service.worker.snapshot import Definition
 
 
 def define(request: Launch, attachments: Sequence[Attachment], catalog: Catalog) -> Definition:
-    """For a graph that has just been built. Its large arrays are not kept, since its own memory will have them."""
+    """Returns the definition from which a handover can rebuild a graph that has just been built.
+
+    Its large arrays are not kept, since the graph's own memory will have them.
+    """
     steps = list(request.graph.all_steps)
     named = (each.data for step in steps for each in step.args if type(each) is Array and each.data is not None)
     return Definition(
@@ -53,7 +56,7 @@ class Served:
             graph_body.handler is None
             and sum(port.nbytes for port in ports.values() if port.kind != "buffer") <= INLINE
         )
-        self._lease = graph_body.lease if graph_body.handler else None  # if it is launched anew at each
+        self._lease = graph_body.lease if graph_body.handler else None  # set if it is relaunched at each lease
         self._progress: object = None
         self._since = 0.0
 
@@ -66,11 +69,11 @@ class Served:
         return self.resident.iterations >= iteration
 
     def can_move(self) -> bool:
-        """False if a step has run and has not been answered, so that the next worker would run it again."""
+        """Whether a handover can carry the resident: not if a step has run unanswered, as it would run again."""
         return self.resident.iterations <= self.raised + self.resident._words[DEVICE_READY]
 
     def stuck_for(self) -> float:
-        """The seconds for which it has had work to do, and has made no progress."""
+        """The seconds for which the resident has had work to do, and has made no progress."""
         resident, persistent_launch = self.resident, self.resident._started()
         progress = resident.iterations, self._lease and persistent_launch.launches
         if persistent_launch.is_paused or not resident.is_launched:

@@ -20,14 +20,17 @@ _log = logging.getLogger("aiogpu")
 
 
 class Setups:
-    """A model is a function that declares its tensors. The front reports it as ready once it has been set up."""
+    """The runner of functions' setups, which tells the front when each model is ready.
+
+    A model is a function that declares its tensors.
+    """
 
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
         self._loaded: list[str] = []
 
     def start(self, *_: object) -> None:
-        """Not in a spare, whose models would take the device's memory."""
+        """Starts to load the models. A spare does not do this, since its models would take the device's memory."""
         worker, functions = self._worker, self._worker.catalog.functions.values()
         self._loaded = [each.name for each in functions if each.inputs and each.setup is None]
         worker.reply_sink.send(control.Loaded(0, self._loaded))
@@ -62,7 +65,10 @@ class Setups:
                 self._give_up(task.plan)
 
     def _give_up(self, function: Function) -> None:
-        """The call that has started holds its data until its thread ends, which takes a handover."""
+        """Fails the calls of a function whose setup has run too long, and asks for a handover.
+
+        The call that has started holds its data until its thread ends, which only a handover can force.
+        """
         worker = self._worker
         limit = f"{worker.config.start_time:g} s, which is AIOGPU_START_TIME"
         worker.watchdog.stop()

@@ -80,7 +80,7 @@ class Manifest(msgspec.Struct):
 
 
 class DeviceReader:
-    """Copies a device's memory to the host beside a kernel that never ends.
+    """A reader that copies a device's memory to the host, even beside a kernel that never ends.
 
     Its stream and pinned memory are made beforehand and used for nothing else, so a copy has nothing to wait for.
     """
@@ -92,7 +92,7 @@ class DeviceReader:
         list(self.chunks(device.small_copy_stream.staging.mirror, _ALIGNMENT))  # A stream's first use can block.
 
     def chunks(self, address: int, nbytes: int) -> Iterator[memoryview]:
-        """Blocks. Each chunk overwrites the last."""
+        """Yields the memory in chunks, blocking for each. Each chunk overwrites the last."""
         for start in range(0, nbytes, _CHUNK):
             size = min(_CHUNK, nbytes - start)
             self._queue.copy(self._pages.address, address + start, size)
@@ -101,12 +101,12 @@ class DeviceReader:
 
 
 def path_of(snapshot: str) -> Path:
-    """All the workers of one front or actor have the same temporary folder."""
+    """Returns a snapshot's path, in the temporary folder that all the workers of one front or actor share."""
     return Path(tempfile.gettempdir(), f"snapshot-{snapshot}")
 
 
 class SnapshotWriter:
-    """Gives each array a place in the file at once, and copies them all later."""
+    """The writer of a snapshot, which gives each array a place in the file at once and copies them all later."""
 
     def __init__(self, readers: dict[Device, DeviceReader]) -> None:
         self.manifest = Manifest(os.getpid())
@@ -122,7 +122,7 @@ class SnapshotWriter:
         return start, self._size
 
     def add_value(self, data: Residency) -> Span | None:
-        """None for zeros."""
+        """Adds the data's current value, from the host or a device. Returns None if it is still all zeros."""
         if data._host is not None:
             return self.add(data._host)
         if (source := data._source()) is None:
@@ -131,7 +131,7 @@ class SnapshotWriter:
         return self.add(DeviceRange(device, copy.block.address, data.nbytes, copy.block))
 
     def write(self, snapshot: str) -> None:
-        """Blocks."""
+        """Copies the arrays and the manifest to the file, blocking meanwhile."""
         path_of(snapshot).touch(0o600)
         with path_of(snapshot).open("wb") as file:
             for start, source in self._sources:
@@ -149,7 +149,7 @@ class SnapshotWriter:
 
 
 def is_settled(data: Residency) -> bool:
-    """Whether its value can be read now, and is not still on its way to a device."""
+    """Whether the data's value can be read now, and is not still on its way to a device."""
     source = data._source()
     return data._host is not None or source is None or source[1].arrival is None or source[1].arrival.has_ended
 

@@ -1,4 +1,4 @@
-"""Whether a job that is first in its stream has begun. Beside a kernel that fills the GPU, it may never get to."""
+"""Tells whether a job that is first in its stream has begun. Beside a kernel that fills the GPU, it may never start."""
 
 import functools
 import struct
@@ -18,10 +18,13 @@ _pack = struct.Struct("QQ").pack
 
 
 class StartMarks:
-    """A one-thread kernel goes ahead of each job that starts beside long work. Until that has run, the job has not."""
+    """One-thread marker kernels, launched ahead of each job that starts beside long work.
+
+    Until its marker has run, the job has not begun.
+    """
 
     def __init__(self) -> None:
-        self._words: dict[Stream, memoryview] = {}  # the ticket of the last mark that has run
+        self._words: dict[Stream, memoryview] = {}  # the fence value of the last mark that has run
         self._marked: dict[Stream, int] = {}  # and of the last that was sent
         self._keeps: list[object] = []
 
@@ -40,7 +43,7 @@ class StartMarks:
             stream.send(submission, stream.queue.launch, kernel, _ONE_THREAD, _pack(address, submission.fence_value))
 
     def is_waiting(self, submission: Submission) -> bool:
-        """True only if it is certain that the flight has not begun."""
+        """True only if it is certain that the submission has not begun."""
         return (
             self._marked.get(submission.stream) == submission.fence_value
             and self._words[submission.stream][0] < submission.fence_value

@@ -1,4 +1,4 @@
-"""What a worker tells of itself. It keeps a trace only while someone is asking for one."""
+"""A worker's statistics and trace. It records a trace only while someone is asking for one."""
 
 import asyncio
 import contextlib
@@ -15,6 +15,8 @@ _MOST_SPANS = 100_000
 
 
 class StatsReporter:
+    """The worker's handler of `Stats` requests."""
+
     def __init__(self, worker: "Worker") -> None:
         self._worker = worker
         self._trace: Trace | None = None
@@ -39,7 +41,7 @@ class StatsReporter:
         self._worker.reply_sink.send(Done(request.call, result=report))
 
     def _spans(self, seconds: float, most: int) -> list[Any]:
-        """The latest, oldest first, with times that count from `seconds` ago."""
+        """Returns up to `most` of the latest spans, oldest first, with times that count from `seconds` ago."""
         if self._trace is None:
             return []
         since = self._trace.age - seconds

@@ -33,7 +33,7 @@ class TimedOut(NamedTuple):
 
 
 class _Timer(NamedTuple):
-    """`progress` changes when a shared flight has gone on to another job."""
+    """The start of a submission's run time. `progress` changes when a shared submission goes on to another job."""
 
     progress: object
     since: float
@@ -41,7 +41,10 @@ class _Timer(NamedTuple):
 
 
 class Watchdog:
-    """It asks for a handover when work must be stopped. Timeouts cannot do its job, since they prevent batching."""
+    """The monitor of running work, which asks for a handover when some must be stopped.
+
+    Job timeouts cannot enforce the limit, since they prevent batching.
+    """
 
     def __init__(self, worker: "Worker", marks: StartMarks) -> None:
         self.timed_out: dict[Task, TimedOut] = {}
@@ -56,7 +59,7 @@ class Watchdog:
         self._task = asyncio.create_task(self._watch())
 
     def follow(self, call: int, task: Task, jobs: Sequence[Job]) -> None:
-        """For work that has begun, and whose caller is being told of a timeout."""
+        """Tracks started work whose caller is being told of a timeout, to stop it if it outlasts the grace period."""
         kernels, grace = self._worker.catalog.kernels_of(jobs), min(_GRACE, self._limit - (task.timeout or self._limit))
         self._worker.modules.hold(kernels)
         self.timed_out[task] = TimedOut(call, clock() + grace, kernels)
@@ -70,7 +73,7 @@ class Watchdog:
         return JobTimeoutError(f"it ran past the server's limit of {self._limit:g} s, and is being stopped")
 
     def heads(self) -> Iterator[Submission]:
-        """The first unfinished flight of each stream, unless that is certain to be waiting for other work."""
+        """The first unfinished submission of each stream, unless that is certain to be waiting for other work."""
         for stream in self._worker.dispatcher.poller.streams:
             submission = next((each for each in stream.submissions if not each.has_ended), None)
             if (
@@ -120,7 +123,7 @@ class Watchdog:
     async def _time_submissions(self) -> None:
         now, earlier, self._timers = clock(), self._timers, {}
         for submission in self.heads():
-            if submission.begun != NOT_YET:  # A function's is, during its setup.
+            if submission.begun != NOT_YET:  # A function has not begun while its setup runs.
                 timer, progress = earlier.get(submission), _progress(submission)
                 self._timers[submission] = timer if timer and timer.progress == progress else _Timer(progress, now)
         for submission, timer in sorted(self._timers.items(), key=lambda pair: (pair[1].since, pair[0].begun)):
@@ -155,7 +158,10 @@ class Watchdog:
 
 
 def _progress(submission: Submission) -> object:
-    """The CPU device runs the rows of a launch in turn. A batched function begins again when its batch is halved."""
+    """Returns a value whose change restarts a submission's timer.
+
+    The CPU device runs the rows of a launch in turn, and a batched function begins again when its batch is halved.
+    """
     queue = submission.stream.queue
     if submission.rows > 1 and isinstance(queue, CpuQueue) and queue.block_index is not None:
         return queue.block_index[2]

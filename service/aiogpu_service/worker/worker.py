@@ -1,4 +1,4 @@
-"""Requests in, replies out. It knows nothing of how they travel."""
+"""The worker's handling of requests, independent of how they and their replies travel."""
 
 import asyncio
 import contextlib
@@ -40,19 +40,23 @@ _OPTIONS = ("grid", "block", "shared_mem", "cooperative", "device", "priority", 
 
 
 class ReplySink(Protocol):
+    """The destination of a worker's replies."""
+
     def send(self, message: wire.Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None: ...
 
     def reserve(self, nbytes: int) -> Attachment | None:
         """Memory from which an attachment is sent with no further copy, if there is any."""
 
     def end(self) -> None:
-        """Sends what it holds, and ends the worker."""
+        """Flushes the queued replies, and ends the worker."""
 
 
 Answer = wire.Message | tuple[wire.Message, list[Attachment]]
 
 
 class Worker:
+    """The server of the front's requests, which runs them on one `Scheduler`."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -108,7 +112,7 @@ class Worker:
 
     @property
     def load(self) -> int:
-        """The calls that it has yet to answer."""
+        """The number of calls that the worker has yet to answer."""
         return len(self.tasks) + len(self._answers)
 
     def kernels_of(self, task: Task) -> Sequence[Kernel]:
@@ -252,9 +256,8 @@ class Worker:
     def _drive(self, request: wire.Drive, attachments: Sequence[Attachment]) -> None:
         if request.action == "result_ready":
             self._answer_repeatably(request.call, self.graphs.drive(request, attachments))
-        elif self._answers or not self.graphs.step_at_once(
-            request, attachments
-        ):  # It must not overtake an earlier call.
+        # An inline step must not overtake an earlier call.
+        elif self._answers or not self.graphs.step_at_once(request, attachments):
             self.answer(request.call, self.graphs.drive(request, attachments))
 
     def answer(self, call: int, work: Awaitable[Answer]) -> asyncio.Task[None]:
@@ -315,7 +318,10 @@ class Worker:
             self.reply(wire.Failed(call, *describe(error), may_have_run))
 
     def give_up(self, error: Exception, suspects: list[int] | None = None) -> None:
-        """The front settles every call that is still open."""
+        """Reports a fault with the calls that may have caused it, and ends the worker.
+
+        The front settles all open calls.
+        """
         if suspects is None:
             suspects = [call for call, task in self.tasks.items() if task.started] + self.graphs.suspects()
             suspects += [each.call for task, each in self.watchdog.timed_out.items()]

@@ -1,3 +1,5 @@
+"""The entry point of `python -m aiogpu_service`."""
+
 from aiogpu_service.cli import app
 
 app(prog_name="aiogpu")

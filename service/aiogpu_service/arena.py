@@ -18,7 +18,10 @@ _MFD_CLOEXEC = 1
 
 
 def create_shared(size: int) -> int:
-    """Returns its descriptor. A Python that was built for old systems, as conda's is, has no `os.memfd_create`."""
+    """Creates an anonymous file in memory, and returns its descriptor.
+
+    A Python that was built for old systems, as conda's is, has no `os.memfd_create`.
+    """
     if (descriptor := int(ctypes.CDLL(None, use_errno=True).memfd_create(b"aiogpu", _MFD_CLOEXEC))) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(descriptor, size)
@@ -26,7 +29,10 @@ def create_shared(size: int) -> int:
 
 
 class Arena:
-    """One process allocates in it, and another reads. The lowest block that fits is taken, since its pages exist."""
+    """A region of shared memory that one process allocates in and another reads.
+
+    Allocation takes the lowest block that fits, since its pages already exist.
+    """
 
     def __init__(self, descriptor: int, *, writable: bool) -> None:
         self.descriptor = descriptor
@@ -49,7 +55,7 @@ class Arena:
         return offset if 0 <= offset < len(self._map) else None
 
     def allocate(self, nbytes: int) -> Attachment | None:
-        """The block is free again once it and its views are dropped. None if there is no room."""
+        """Returns a block, or None if there is no room. The block is freed once it and its views are dropped."""
         self._collect()
         size = max(nbytes + -nbytes % _GRAIN, _GRAIN)
         for index, (start, stop) in enumerate(self._free):

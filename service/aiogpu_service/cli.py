@@ -29,13 +29,13 @@ Url = Annotated[str | None, typer.Option(help="Use this server, with the token i
 
 @contextlib.contextmanager
 def _reporting() -> Iterator[None]:
-    """What the user can mend is one line, with no traceback."""
+    """Reports an error that the user can fix as one line, with no traceback, and exits."""
     from aiogpu import Error
     from aiogpu_service.commands.output import UsageError, complain
 
     try:
         yield
-    except BrokenPipeError:  # The reader has had enough, and Typer ends quietly.
+    except BrokenPipeError:  # The reader has closed the pipe, and Typer ends quietly.
         raise
     except (Error, OSError) as error:
         complain(error)

@@ -14,13 +14,13 @@ class Loaded(Message):
 
 
 class Unused(Message):
-    """From a worker: it would like to drop the variables of a source that has no kernel left."""
+    """From a worker: a request to drop the variables of a source that has no kernel left."""
 
     module: str
 
 
 class Unload(Message):
-    """The front's consent to `Unused`."""
+    """From the front: permission to drop the variables that `Unused` named."""
 
     module: str
 

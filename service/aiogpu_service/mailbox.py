@@ -1,4 +1,4 @@
-"""Shared memory that shows the last frame of each side of a link. To see it there takes no system call."""
+"""Shared memory that holds the last frame sent each way on a worker channel. Reading it takes no system call."""
 
 import io
 import mmap
@@ -17,7 +17,10 @@ def create_mailbox() -> io.FileIO:
 
 
 class Mailbox:
-    """Frames count from 1. Each also goes through the socket, so one that is missed here is only late."""
+    """One side's view of the shared memory, with a slot for each direction.
+
+    Frames are numbered from 1. Each also goes through the socket, so one that is missed here is only late.
+    """
 
     __slots__ = ("_in", "_in_head", "_out", "_out_head")
 
@@ -28,7 +31,7 @@ class Mailbox:
         self._in_head, self._in = theirs[:_HEAD].cast("Q"), theirs[_HEAD:]
 
     def put(self, number: int, frame: bytes | memoryview) -> None:
-        """Of a frame that is empty or too large, only the number shows."""
+        """Publishes a frame. If it is empty or too large, only its number is published."""
         head, size = self._out_head, len(frame)
         head[0] = 0
         head[1] = size = size if size <= _SLOT - _HEAD and _KEEPS_ORDER else 0
@@ -37,7 +40,7 @@ class Mailbox:
         head[0] = number
 
     def get(self, number: int, spin_time: float) -> bytes | None:
-        """Spins for up to `spin_time` seconds, until that frame has been sent."""
+        """Returns that frame, spinning for up to `spin_time` seconds. None if it is late or has been overwritten."""
         head, deadline = self._in_head, clock() + spin_time
         while head[0] < number:
             if clock() > deadline:

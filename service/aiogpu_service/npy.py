@@ -1,4 +1,4 @@
-"""The header of a .npy file. `np.load` would allocate whatever that claims."""
+"""Reads the header of a .npy file, so that it can be checked. `np.load` would allocate whatever the header claims."""
 
 import functools
 import io
@@ -11,6 +11,8 @@ LONGEST_HEADER = 1 << 16
 
 
 class Header(NamedTuple):
+    """A parsed .npy header. `size` is its length in bytes, and so the offset of the data."""
+
     shape: tuple[int, ...]
     is_transposed: bool
     dtype: np.dtype[Any]
@@ -18,13 +20,16 @@ class Header(NamedTuple):
 
 
 def read_header(start: bytes) -> Header:
-    """From the start of a file. It raises `ValueError`."""
-    text = 10 if start[6:7] == b"\1" else 12  # It follows the version and its own length.
+    """Parses the header from the first bytes of a file, or raises `ValueError`."""
+    text = 10 if start[6:7] == b"\1" else 12  # The text's offset, after the version and the text's length.
     return _parse(start[: min(text + int.from_bytes(start[8:text], "little"), LONGEST_HEADER)])
 
 
 def restore(saved: np.dtype[Any], wanted: np.dtype[Any] | None) -> np.dtype[Any]:
-    """A file keeps only the size of a type that is not NumPy's own, such as bfloat16."""
+    """Returns `wanted` if `saved` is its raw form, or else `saved`.
+
+    A file keeps only the size of a type that is not NumPy's own, such as bfloat16.
+    """
     return wanted if wanted is not None and wanted.kind == "V" and saved == f"V{wanted.itemsize}" else saved
 
 
@@ -43,6 +48,6 @@ def _parse(header: bytes) -> Header:
 
 
 def _as_version_2(header: bytes) -> bytes:
-    """NumPy has no public reader of version 3, whose only difference is that its text is UTF-8."""
+    """Re-encodes a version 3 header, which differs only in being UTF-8, since NumPy has no public reader for it."""
     text = header[12:].decode().encode("latin-1", "backslashreplace")
     return header[:8] + len(text).to_bytes(4, "little") + text

@@ -15,7 +15,7 @@ def command(module: str, *arguments: object) -> list[str]:
 
 
 def die_with_parent() -> None:
-    """To be exact, with the thread that started this process."""
+    """Has the system kill this process when the thread that started it ends."""
     parent = os.getppid()
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != parent:

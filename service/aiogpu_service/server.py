@@ -1,4 +1,4 @@
-"""Puts the front together, runs it under uvicorn, and takes it apart."""
+"""The front's life cycle: it builds the parts, runs them under uvicorn, and shuts them down."""
 
 import asyncio
 import contextlib
@@ -44,9 +44,11 @@ _log = logging.getLogger("aiogpu")
 
 
 class _Server(uvicorn.Server):
+    """Uvicorn's server, without its signal handlers."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """They are handled here, since calls must drain before connections close."""
+        """Does nothing: `_serve` handles signals, since calls must drain before connections close."""
         yield
 
 
@@ -63,7 +65,7 @@ def run(settings: Settings) -> None:
 
 
 def _connection_to_ray(settings: Settings) -> contextlib.AbstractContextManager[None]:
-    """It comes before the loop, since Ray would replace the loop's handlers of signals."""
+    """Connects to Ray, if it is used. This must precede the loop, whose signal handlers Ray would replace."""
     return contextlib.nullcontext() if settings.ray is None else connect(settings.ray, settings.devices, settings.app)
 
 
@@ -83,7 +85,7 @@ async def _serve(settings: Settings, listener: socket.socket, checker: token.Tok
         loop.add_signal_handler(number, main.cancel)
     address, port = listener.getsockname()[:2]
     config = Config.of(settings, is_exposed=not ipaddress.ip_address(address).is_loopback)
-    # An attachment has its addresses from the start, but counts against the budget only as it arrives.
+    # An attachment reserves its address range at once, but counts against the budget only as it arrives.
     flusher, arena = Flusher(), Arena.create(4 * settings.max_pending_bytes + settings.max_data_bytes, writable=True)
     async with _workers(settings, config, flusher, arena) as supervisor:
         admission, sessions = Admission(settings, supervisor, arena), set[Session]()
@@ -178,7 +180,7 @@ async def _run_maintenance(rest: Rest, sessions: set[Session], serving: asyncio.
 
 
 async def _drain(rest: Rest) -> None:
-    """Waits until clients have all that they were promised, or the time is up."""
+    """Waits until all calls have ended and their results have been fetched, or `drain_time` is up."""
     admission, was_busy = rest.admission, True
     admission.is_closing, deadline = True, monotonic() + admission.settings.drain_time
     _log.info("shutting down, with %d calls pending", admission.supervisor.pending)

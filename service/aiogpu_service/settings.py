@@ -17,11 +17,13 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from aiogpu.workers import CORES
 
-# It may be written as "64MiB".
+# A size, which may be written as "64MiB".
 Bytes = Annotated[int, BeforeValidator(lambda size: int(TypeAdapter(ByteSize).validate_python(size))), Field(gt=0)]
 
 
 class Settings(BaseSettings):
+    """The server's options and limits, from arguments or the environment."""
+
     model_config = SettingsConfigDict(env_prefix="AIOGPU_", env_ignore_empty=True, hide_input_in_errors=True)
 
     host: str = "127.0.0.1"
@@ -35,7 +37,7 @@ class Settings(BaseSettings):
     spare: bool = True
     metrics: bool = True
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = "info"
-    # To be woken costs more than a small job. But a process that spins needs a core to itself.
+    # A wake-up costs more than a small job. But a process that spins needs a core to itself.
     spin: float = Field(0.001 if CORES >= 8 else 0, ge=0, le=1)
     start_time: PositiveFloat = 300
     drain_time: float = Field(10, ge=0)

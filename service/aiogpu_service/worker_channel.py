@@ -17,9 +17,10 @@ _SHORT_JOB = 0.0002
 
 
 class WorkerChannel(Channel):
-    """An attachment in the sender's arena is lent, not sent: "lend OFFSET SIZE", and later "return OFFSET".
+    """A channel over a local socket, which passes attachments through shared memory.
 
-    A frame shows in the mailbox before it is written to the socket, and counts where it is seen first.
+    An attachment in the sender's arena is lent, not sent: "lend OFFSET SIZE", and later "return OFFSET". A frame is put
+    in the mailbox before it is written to the socket, and the receiver handles whichever copy it sees first.
     """
 
     def __init__(self, decoder: Decoder, flusher: Flusher, ours: Arena, theirs: Arena, mailbox: Mailbox) -> None:
@@ -73,13 +74,13 @@ class WorkerChannel(Channel):
 
 
 class BusyPoller:
-    """Keeps the loop turning for a moment, so that the next message need not wake the process."""
+    """A poller that keeps the event loop spinning for a moment, so that the next message need not wake the process."""
 
     __slots__ = ("_loop", "_seconds", "_until", "channel", "spin_time")
 
     def __init__(self, seconds: float, channel: WorkerChannel | None = None) -> None:
         self.channel = channel  # whose mailbox it watches
-        self.spin_time = 0.0  # of each turn's look there
+        self.spin_time = 0.0  # how long each turn of the loop spins on that mailbox
         self._loop = asyncio.get_running_loop()
         self._seconds = seconds
         self._until = 0.0
@@ -91,12 +92,15 @@ class BusyPoller:
             self._until = clock() + self._seconds
 
     def spin_wait(self) -> None:
-        """Holds up the loop for as long as a short job takes, if its reply can be seen without a turn."""
+        """Spins on the mailbox for as long as a short job takes, blocking the loop.
+
+        Does nothing unless it is polling.
+        """
         if self._until and self.channel is not None:
             self.channel.look(_SHORT_JOB)
 
     def _turn(self) -> None:
-        if clock() < self._until and not Workers.under_way:  # A loop that spins would keep the GIL from them.
+        if clock() < self._until and not Workers.under_way:  # A loop that spins would keep the GIL from those threads.
             self._loop.call_soon(self._turn)
             if self.channel is not None:
                 self.channel.look(self.spin_time)

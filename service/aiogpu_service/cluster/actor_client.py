@@ -1,4 +1,7 @@
-"""The front's end of an actor. A call of Ray's costs as much as thirty small jobs, so each carries all that is due."""
+"""The front's client of a Ray actor.
+
+A Ray call costs as much as thirty small jobs, so each carries all queued messages.
+"""
 
 import asyncio
 import itertools
@@ -33,6 +36,8 @@ _decode = Decoder(FromWorker).decode
 
 
 class RemoteWorker:
+    """The front's proxy for a worker process that runs under an actor."""
+
     hello: Hello
 
     def __init__(self, actor_client: "ActorClient", number: int) -> None:
@@ -61,7 +66,10 @@ class RemoteWorker:
 
 
 class ActorClient:
-    """One crossing is always under way: for replies to come back by, and so that Ray reports the actor's death."""
+    """The connection to one actor, shared by all of that actor's workers.
+
+    One round trip is always in flight, so that replies can come back and Ray reports the actor's death.
+    """
 
     def __init__(self, actor: Any, object_ref_poller: "ObjectRefPoller") -> None:
         self._loop = asyncio.get_running_loop()
@@ -75,7 +83,7 @@ class ActorClient:
         self.ended.add_done_callback(lambda _: self._sequencer.outbox.clear())  # It holds the front's shared memory.
 
     async def open(self) -> None:
-        """It waits for as long as another of Ray's users has the GPU."""
+        """Checks the actor's version and starts the round trips. Waits while another Ray user holds the GPU."""
         if (version := await self._actor.version.remote()) != installed_version():
             raise Error(f"it has aiogpu {version}, and the front has {installed_version()}")
         self._flush()
@@ -128,7 +136,7 @@ class ActorClient:
                 worker.receive(frame, attachments)
         if self._sequencer.outbox:
             self._flush()
-        elif not self._round_trips:  # Those who have just been answered may call again.
+        elif not self._round_trips:  # Clients that were just answered may soon send more.
             self._loop.call_later(BATCH_DELAY, self._flush)
         return None
 
@@ -138,5 +146,5 @@ class ActorClient:
 
 
 def explain(error: BaseException) -> str:
-    """Ray's messages run to many lines, of which the last has the cause."""
+    """Returns the last line of a Ray error's long message, which has the cause."""
     return (str(error).strip() or repr(error)).splitlines()[-1].strip()

@@ -27,7 +27,7 @@ _FIRST_WAIT, _REST_WAIT = 30, 5  # at the start, for one worker and then for the
 _GRACE = 5  # for an actor to say that its worker did not start in time
 _LONGEST_PAUSE = 60  # before a worker that did not start is tried again
 _HEAD_TIME = 5  # for which the head may be out of reach
-_SPIN_FACTOR = 4  # To poll is of use only if it outlasts a round trip through Ray.
+_SPIN_FACTOR = 4  # Polling helps only if it outlasts a round trip through Ray.
 
 _GpuId = tuple[str, int]  # a node's id, and which of its GPUs
 
@@ -42,9 +42,11 @@ _WorkerActor: Any = ray.remote(
 
 
 class ActorPool:
+    """The cluster's actors, one for each GPU, each attached to the supervisor as a worker slot."""
+
     def __init__(self, supervisor: Supervisor, settings: Settings, config: Config) -> None:
         self._supervisor = supervisor
-        self._settings = settings.model_copy(update={"spin": 0})  # Posts do not poll, since the quay does.
+        self._settings = settings.model_copy(update={"spin": 0})  # Only the ObjectRefPoller spins.
         self._config = msgspec.structs.replace(config, spin=_SPIN_FACTOR * config.spin)
         self._object_ref_poller = ObjectRefPoller(self._config.spin)
         self._gpus = int(config.devices is None)  # for each worker
@@ -85,7 +87,10 @@ class ActorPool:
                 _log.warning("Ray did not list its nodes: %s", explain(error))
 
     async def _watch_head(self, server: Any) -> None:
-        """Cancels the server's task, so that it drains. Ray would end the process a minute later, with no warning."""
+        """Cancels the server's task once Ray's head is unreachable, so that the server drains.
+
+        Otherwise Ray would end the process a minute later, with no warning.
+        """
         head = ray.get_runtime_context().gcs_address
         # Where the head is to be restarted, this says how long Ray waits for it.
         allowed = float(os.environ.get("RAY_gcs_rpc_server_reconnect_timeout_s", 0))  # noqa: SIM112
@@ -94,7 +99,7 @@ class ActorPool:
             await asyncio.sleep(_NODE_POLL_INTERVAL)
             try:
                 if monotonic() - self._last_contact > timeout:
-                    await asyncio.to_thread(probe_port, head)  # One that is only busy still takes connections.
+                    await asyncio.to_thread(probe_port, head)  # A head that is only busy still accepts.
                     self._last_contact = monotonic()
             except Error as error:
                 self._loss = Error(f"Ray's head has gone: {error}")
@@ -102,7 +107,10 @@ class ActorPool:
             server.cancel()
 
     def _follow(self, nodes: list[dict[str, Any]]) -> list[asyncio.Future[str | None]]:
-        """Returns the first try at each new seat, which ends with the reason if it fails."""
+        """Starts a task for each new GPU of `nodes`, and cancels those of GPUs that have gone.
+
+        Returns a future for each new GPU's first attempt to start a worker: None on success, or else the reason.
+        """
         gpu_ids = [
             (node["NodeID"], number)
             for node in nodes
@@ -130,7 +138,7 @@ class ActorPool:
             await asyncio.sleep(pause)
 
     async def _serve(self, node: str, first_try: asyncio.Future[str | None]) -> None:
-        """For the life of one actor."""
+        """Starts an actor on the node, and serves its worker slot until the actor ends."""
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         placed = _WorkerActor.options(num_gpus=self._gpus, scheduling_strategy=there)
         actor = await _ask(placed.remote, self._config)
@@ -164,7 +172,7 @@ def _ask(call: Callable[..., Any], *arguments: object) -> asyncio.Future[Any]:
 
 
 async def _start_worker(actor_client: ActorClient, timeout: float) -> RemoteWorker:
-    """Ray does not report an actor that is stuck on a node that lives."""
+    """Starts a worker within `timeout`, since Ray does not report an actor that is stuck on a live node."""
     try:
         return await asyncio.wait_for(actor_client.start_worker(), timeout)
     except TimeoutError:

@@ -20,7 +20,7 @@ _HIDDEN = [".?*"]  # With ".*", Ray would leave out the folder itself.
 
 _log = logging.getLogger("aiogpu")
 
-# For Ray's calls that block. Once the head is dead they never return, and the loop would wait for threads of its own.
+# Threads for blocking Ray calls. These never return once the head is dead, and asyncio would wait for its own executor.
 helpers = ThreadPoolExecutor(thread_name_prefix="aiogpu-ray")
 
 
@@ -65,7 +65,10 @@ def probe_port(address: str) -> None:
 
 @contextlib.contextmanager
 def _deadline(seconds: float, complaint: object) -> Iterator[None]:
-    """Ends the process. Ray would go on trying for minutes, in native code that nothing interrupts."""
+    """Exits the process if the block takes longer than `seconds`.
+
+    Ray would go on trying for minutes, in native code that nothing interrupts.
+    """
 
     def give_up() -> None:
         if complaint is not None:
@@ -80,10 +83,13 @@ def _deadline(seconds: float, complaint: object) -> Iterator[None]:
 
 
 def _environment_for(app: str) -> dict[str, Any]:
-    """What Ray must send to the nodes. The app is found but not imported, since the front never touches CUDA."""
+    """Returns the Ray runtime environment that sends the app to the nodes.
+
+    The app is located but not imported, since the front never touches CUDA.
+    """
     name = app.partition(".")[0]
     here, spec = PathFinder.find_spec(name, [os.getcwd()]), importlib.util.find_spec(name) if name else None
-    if here is not None and (here.origin or not (spec and spec.origin)):  # A mere folder yields to a module.
+    if here is not None and (here.origin or not (spec and spec.origin)):  # A module wins over a bare folder.
         _log.info("sending %s to the nodes, less its hidden files", os.getcwd())
         return {"working_dir": os.getcwd(), "excludes": _HIDDEN}
     if spec is None:

@@ -1,4 +1,4 @@
-"""Where the loop learns that a call of Ray's has ended."""
+"""Delivers the results of Ray calls to the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,7 +13,10 @@ Arrival = Callable[[Any], None]  # It gets the call's result, or its error.
 
 
 class ObjectRefPoller:
-    """It polls for a while after each call. Ray's callbacks need the GIL, on the thread that also sends its calls."""
+    """A poller of Ray's object refs, which spins for a while after each call and then falls back on callbacks.
+
+    Ray's callbacks need the GIL, on the thread that also sends its calls.
+    """
 
     def __init__(self, spin: float) -> None:
         self._loop = asyncio.get_running_loop()
@@ -30,7 +33,10 @@ class ObjectRefPoller:
         return None
 
     def watch(self, call: Any, arrive: Arrival) -> None:
-        """With no polling, from any thread. A callback that named its future would be a cycle, and keep the result."""
+        """Delivers the call's outcome by a callback, with no polling.
+
+        Any thread may call this. The callback must not refer to its future: that cycle would keep the result alive.
+        """
         call.future().add_done_callback(lambda done: notify(self._loop, arrive, done.exception() or done.result()))
 
     def _poll(self) -> None:

@@ -1,4 +1,7 @@
-"""What crosses between the front and an actor. Ray may run calls, and report their ends, in any order."""
+"""The payloads that the front and an actor exchange.
+
+They are numbered, since Ray may run and finish calls in any order.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -9,13 +12,13 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import encode
 
 MOST_ROUND_TRIPS = 3  # under way at once, each on a thread of the actor
-BATCH_DELAY = 0.001  # for which one waits to be fuller. That is about what it costs.
-DIRECT = 1 << 20  # A larger load goes through Ray's object store, which costs as much as three calls.
+BATCH_DELAY = 0.001  # seconds that a round trip waits for more messages; about the cost of one
+DIRECT = 1 << 20  # A larger payload goes through Ray's object store, which costs as much as three calls.
 # For the front and the actors only. Ray's own limit is 100 KiB, which 25 small jobs fill.
 RAY_SETTINGS = {"RAY_max_direct_call_object_size": str(DIRECT)}
 
 START, END = b"start", b""
-# A worker's number, with a request for it, a frame from it, or one of those two.
+# A worker's number, with a request for it, a frame from it, or START or END.
 Envelope = tuple[int, bytes, Sequence[Attachment]]
 Payload = bytes | tuple[bytes, list[Attachment]]  # Bare bytes are spared Ray's pickling.
 
@@ -24,12 +27,12 @@ _decode_head = msgspec.msgpack.Decoder(tuple[int, int, msgspec.Raw]).decode
 
 
 def numbers_of(payload: Payload) -> tuple[int, int]:
-    """Its own, and the one up to which its sender had taken the loads that came the other way."""
+    """Returns the payload's sequence number, and the number up to which its sender has received payloads."""
     return _decode_head(payload if isinstance(payload, bytes) else payload[0])[:2]
 
 
 class Sequencer:
-    """Numbers the loads that leave, and puts those that arrive in order."""
+    """One end's sequence numbers: it numbers outgoing payloads, and puts incoming ones in order."""
 
     def __init__(self) -> None:
         self.outbox: list[Envelope] = []
@@ -44,7 +47,7 @@ class Sequencer:
         return (manifest, attachments) if attachments else manifest
 
     def unpack_in_order(self, payload: Payload) -> list[Envelope]:
-        """Those whose turn has come."""
+        """Takes a payload, and returns the envelopes that are now next in order: none if a payload is missing."""
         manifest, attachments = (payload, []) if isinstance(payload, bytes) else payload
         (number, _, listed), rest = _decode(manifest), iter(attachments)
         self._early[number] = [

@@ -41,7 +41,10 @@ _TIDY_INTERVAL = 10
 
 
 class WorkerActor:
-    """Ray calls it on several threads. With any `async` method it would use one, and calls would take much longer."""
+    """The Ray actor that holds one GPU and relays messages to its workers.
+
+    Ray calls it on several threads. With any `async` method Ray would use one, and calls would take much longer.
+    """
 
     def __init__(self, config: Config) -> None:
         context = ray.get_runtime_context()
@@ -52,15 +55,15 @@ class WorkerActor:
         self._loop = uvloop.new_event_loop()
         self._relay = self._loop.run_until_complete(_Relay.open(config, folder))
         self._loop_lock = threading.Lock()
-        self._unconfirmed: dict[int, Payload] = {}  # what each crossing took back, until the front has it
+        self._unconfirmed: dict[int, Payload] = {}  # each round trip's reply, until the front confirms it
 
     def version(self) -> str:
         return installed_version()
 
     def round_trip(self, payload: Payload) -> Payload:
-        """Brings requests, and waits to take back replies, which may be to any requests.
+        """Delivers a payload of requests, and waits to return a payload of replies, which may be to any requests.
 
-        After a broken connection Ray calls it again, though never beside the earlier attempt.
+        After a broken connection Ray calls this again, though never while the earlier attempt still runs.
         """
         number, confirmed = numbers_of(payload)
         for round_trip in [key for key, back in self._unconfirmed.copy().items() if numbers_of(back)[0] <= confirmed]:
@@ -68,7 +71,7 @@ class WorkerActor:
         if (back := self._unconfirmed.get(number)) is not None:
             return back
         self._loop.call_soon_threadsafe(self._relay.unload, payload)
-        with self._loop_lock:  # Crossings take turns to run the loop. A thread of its own would cost two wake-ups.
+        with self._loop_lock:  # Round trips take turns to run the loop. A loop thread would cost two wake-ups.
             while not self._relay.bound_back:
                 self._loop.run_forever()
             self._unconfirmed[number] = back = self._relay.bound_back.popleft()
@@ -76,7 +79,10 @@ class WorkerActor:
 
 
 def _make_folder(parent: str) -> str:
-    """An orphan removes it when this process ends, since Ray kills an actor and its children with no warning."""
+    """Makes a temporary folder, which a detached shell removes when this process ends.
+
+    Ray kills an actor and its children with no warning, so they cannot clean up.
+    """
     folder, (ending, _held) = tempfile.mkdtemp("", "aiogpu-", parent), os.pipe()
     script = 'exec 3<&0; (read _ <&3; sleep 1; rm -rf "$0") &'  # It gives the workers a moment to die.
     subprocess.run(["sh", "-c", script, folder], stdin=ending, start_new_session=True, check=True)
@@ -85,7 +91,7 @@ def _make_folder(parent: str) -> str:
 
 
 class _Relay:
-    """All that belongs to the loop."""
+    """The part of the actor that runs on the event loop: it passes requests to workers, and batches their replies."""
 
     def __init__(self, config: Config, folder: str) -> None:
         self.bound_back: deque[Payload] = deque()  # The loop stops when there is one.
@@ -96,8 +102,8 @@ class _Relay:
         self._starting: dict[int, asyncio.Task[None]] = {}
         self._workers: dict[int, Child] = {}
         self._sequencer = Sequencer()
-        self._waiting = 0  # crossings
-        self._wanted: deque[int] = deque()  # the sizes of their loads
+        self._waiting = 0  # round trips
+        self._wanted: deque[int] = deque()  # the sizes of their payloads
         self._replies = 0  # in the outbox
         self._timer: asyncio.TimerHandle | None = None
         self._tidy()
@@ -114,13 +120,13 @@ class _Relay:
             if request == START:
                 self._starting[number] = asyncio.create_task(self._start(number))
             elif (worker := self._workers.get(number)) is None:
-                self._starting.pop(number, None)  # Only its end can come so early.
+                self._starting.pop(number, None)  # Only END can come before the worker has started.
             elif request == END:
                 self._workers.pop(number).kill()
             else:
                 worker.send(msgspec.Raw(request), attachments and [*map(self._share, attachments)])  # type: ignore[arg-type]
         if len(envelopes) > 1 and self._waiting > len(self._wanted) and not self._replies:
-            self._wanted.appendleft(0)  # One that came empty goes back now, since a crowd needs every crossing.
+            self._wanted.appendleft(0)  # An empty round trip returns now, since heavy traffic needs all of them.
         self._plan()
 
     async def _start(self, number: int) -> None:
@@ -141,7 +147,10 @@ class _Relay:
         self._plan()
 
     def _plan(self) -> None:
-        """Replies go back once they are as many as the oldest load brought. The front must always be able to send."""
+        """Ends a round trip once there are as many replies as the oldest payload had requests, or else after a delay.
+
+        With no replies, one still ends if all are waiting here, since the front must always be able to send.
+        """
         if self._waiting and self._replies >= (self._wanted[0] if self._wanted else 1):
             self._send_back()
         elif self._timer is None and self._waiting >= (1 if self._replies else MOST_ROUND_TRIPS):
@@ -168,6 +177,8 @@ class _Relay:
 
 
 class _Listener:
+    """The listener of one child worker, which queues that worker's replies for the front."""
+
     def __init__(self, relay: _Relay, number: int) -> None:
         self._enqueue = relay.enqueue
         self._number = number

@@ -23,6 +23,8 @@ _CUPY = re.compile(r"cupy(-cuda\w+)?")
 
 
 class Check(NamedTuple):
+    """The result of one check, with the fix if it found a problem."""
+
     name: str
     state: Literal["ok", "warning", "failed"]
     found: str
@@ -108,7 +110,7 @@ async def _try_jobs(scheduler: Scheduler) -> list[Check]:
     kind = "NVRTC" if device.backend.kind == "cuda" else os.environ.get("CXX") or "the host's C++ compiler"
     async with scheduler:
         try:
-            # Past the cache, from which a kernel would come even with no compiler at all.
+            # Bypasses the cache, which would supply the kernel even with no compiler at all.
             await asyncio.to_thread(lambda: device.backend.toolchain.compile(plain_unit(kernel, [kernel.entry()])))
         except Exception as error:
             fix = _install() if kind == "NVRTC" else f"{_install('cpu')}, and unset CXX or name g++ in it"
@@ -118,7 +120,7 @@ async def _try_jobs(scheduler: Scheduler) -> list[Check]:
 
 
 def _peers(devices: list[Device]) -> Iterator[Check]:
-    """Each pair that the driver offers direct copies for has made one, when it was opened."""
+    """Reports on direct peer copies. Each pair for which the driver offers them was tested when its devices opened."""
     offered = [(a, b) for a, b in itertools.permutations(devices, 2) if b.backend.can_access(a.backend)]
     if failed := [f"{source.index} to {target.index}" for source, target in offered if not target.can_access(source)]:
         fix = "they go through the host instead; for direct ones, check the IOMMU and PCIe ACS settings"

@@ -1,4 +1,4 @@
-"""From the words of `aiogpu run` to the arguments of each job, and the .npy files behind them."""
+"""Turns the command line of `aiogpu run` into each job's arguments, and loads their .npy files."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from aiogpu_service import npy
 from aiogpu_service.commands.output import UsageError
 
 SIZE = "size"
-SMALL = 64 << 10  # bytes of a file that takes less time than to wake a thread
+SMALL = 64 << 10  # bytes; a file up to this size takes less time than waking a thread
 
 _LENGTHS = r"[0-9]{1,18}(?:[x,][0-9]{1,18})*"
 _OUT = re.compile(
@@ -82,7 +82,7 @@ def _parse(word: str) -> Argument:
 
 
 def _path(text: str) -> Path:
-    """A shell expands no `~` after a colon, or in a quoted pattern."""
+    """Expands `~`, which a shell does not do after a colon or in a quoted pattern."""
     return Path(os.path.expanduser(text))
 
 
@@ -102,7 +102,7 @@ def _expand(source: Path | None) -> dict[str, Path]:
 
 
 def _identity(path: Path, resolve: Callable[[Path], str] = os.path.realpath) -> object:
-    """The same for every name and link of one file. If there is none yet, it is the path that one would have."""
+    """Returns a key that is equal for every name and link of one file. For a missing file, that is its real path."""
     if ".." in path.parts:  # The folder before it may be yet to be made.
         path = Path(os.path.realpath(path))
     try:

@@ -1,4 +1,7 @@
-"""Tables, JSON and complaints. Names come from files and from clients, so they are never markup or escape codes."""
+"""The command line's tables, JSON and error messages.
+
+Names come from files and from clients, so they are never treated as markup or escape codes.
+"""
 
 import contextlib
 import ctypes
@@ -12,7 +15,7 @@ from aiogpu.protocol.errors import UnauthorizedError
 
 
 class UsageError(ArgumentError):
-    """The words of the command are wrong."""
+    """A mistake in the command line."""
 
 
 def printable(value: object) -> str:
@@ -28,7 +31,7 @@ def explain(error: BaseException) -> str:
 
 
 def complain(error: BaseException | str) -> None:
-    """Only a compiler's log takes more than a line."""
+    """Prints an error to stderr, on one line unless it is a compiler's log."""
     text = error if isinstance(error, str) else explain(error)
     lines = text.splitlines() if isinstance(error, CompileError) else [text]
     print("aiogpu:", "\n".join(printable(line.expandtabs()) for line in lines), file=sys.stderr)
@@ -36,7 +39,7 @@ def complain(error: BaseException | str) -> None:
 
 @contextlib.contextmanager
 def native_output_to_stderr() -> Iterator[None]:
-    """A kernel's `printf` goes through C's buffer to the descriptor itself."""
+    """Redirects descriptor 1 to stderr, since a kernel's `printf` bypasses `sys.stdout` through C's buffer."""
     stdout = os.dup(1)
     os.dup2(2, 1)
     try:

@@ -62,7 +62,7 @@ def status(url: str | None, as_json: bool) -> None:
 
 
 def _get(url: str | None, route: str) -> Any:
-    """It goes to that address alone: through no proxy and after no redirect, since it carries the token."""
+    """Returns the JSON of a server's route. It uses no proxy and follows no redirect, since it sends the token."""
     uri, token = locate(url), given_token(None)
     kind = http.client.HTTPSConnection if uri.secure else http.client.HTTPConnection
     try:

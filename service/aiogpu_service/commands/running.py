@@ -32,7 +32,7 @@ def scheduler_for(devices: str | None, url: str | None) -> Any:
 
 @contextlib.contextmanager
 def _progress(total: int) -> Iterator[Callable[[], None]]:
-    """Gives what to call after each job."""
+    """Shows a progress bar for several jobs on a terminal, and yields the function to call after each job."""
     if total == 1 or not sys.stderr.isatty():
         yield lambda: None
         return
@@ -56,7 +56,7 @@ def run(
     afresh: bool,
     as_json: bool,
 ) -> bool:
-    """Whether every job succeeded. Only a fault, or the loss of the server, stops the others."""
+    """Runs the jobs, and returns whether all succeeded. Only a fault, or the loss of the server, stops the rest."""
     _check_sizes(options)
     with saving.tidying_at_sigterm(), native_output_to_stderr() if as_json else contextlib.nullcontext():
         run = _Run(scheduler_for(devices, url), kernel, options)
@@ -77,6 +77,8 @@ def _check_sizes(options: Mapping[str, Any]) -> None:
 
 
 class _Run:
+    """One `aiogpu run`, which loads, submits and saves a few jobs at a time."""
+
     _parameters: Sequence[Parameter]
     _is_stopped = False
 

@@ -1,4 +1,4 @@
-"""Outputs that appear whole, or not at all."""
+"""Atomic saving of output files: each appears whole, or not at all."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _drafts: set[Path] = set()  # of all threads
 
 
 def save(arrays: dict[Path, NDArray[Any]]) -> None:
-    """None appears before all are written."""
+    """Writes each array to a temporary file, and renames them only once all are written."""
     targets: dict[Path, Path] = {}  # by draft
     try:
         for path, array in arrays.items():
@@ -58,7 +58,7 @@ def _remove(drafts: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def tidying_at_sigterm() -> Iterator[None]:
-    """The process still ends at once, since a kernel may never."""
+    """Removes the temporary files at SIGTERM. The process still exits at once, since a kernel may never end."""
 
     def end(*_: object) -> None:
         _remove(_drafts.copy())

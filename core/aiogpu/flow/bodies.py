@@ -1,4 +1,7 @@
-"""From a body and its named arguments to a kernel. Values and extents are parameters, so new ones compile nothing."""
+"""Code generation of a kernel from a body of CUDA C++ and its named arguments.
+
+Values and extents are kernel parameters, so new ones need no compile.
+"""
 
 import functools
 import math
@@ -31,7 +34,7 @@ Box = tuple[tuple[int, int], ...]
 
 
 class Role(NamedTuple):
-    """All that the source depends on, of one argument."""
+    """The properties of one argument that the generated source depends on."""
 
     name: str
     dtype: np.dtype[Any]
@@ -42,6 +45,8 @@ class Role(NamedTuple):
 
 
 class Argument(NamedTuple):
+    """A named argument of a body: its role, its value and, for a reduction, whether it starts from the identity."""
+
     role: Role
     value: Any  # a `Logical` or a number
     init: bool = True
@@ -52,7 +57,7 @@ class Argument(NamedTuple):
 
 
 def arguments_of(given: Mapping[str, Any], dimensions: int) -> tuple[list[Argument], list[Access]]:
-    """Those that the body sees, and the tokens. With no dimensions, the body is that of a launch."""
+    """Returns the arguments that the body sees, and the tokens. `dimensions` is 0 for the body of `Flow.launch`."""
     arguments, tokens = [], []
     for name, value in given.items():
         if not IDENTIFIER.fullmatch(name) or name in (_INDICES[:dimensions] if dimensions else _OF_A_LAUNCH):
@@ -74,7 +79,7 @@ def arguments_of(given: Mapping[str, Any], dimensions: int) -> tuple[list[Argume
 
 
 def box_of(space: Any) -> Box:
-    """An axis is a length, a `(start, stop)` pair or a range."""
+    """Returns the `(start, stop)` of each axis of an index space. An axis is a length, such a pair or a range."""
     axes = list(space) if isinstance(space, list | tuple) else [space]
     if not 1 <= len(axes) <= len(_INDICES):
         raise ArgumentError(f"parallel_for takes one to three dimensions, got {show(space)}")
@@ -91,7 +96,11 @@ def _axis(axis: Any) -> tuple[int, int]:
 
 
 def loop(body: str, arguments: list[Argument], box: Box, *, is_tiled: bool = False) -> tuple[Kernel, dict[str, Any]]:
-    """Its parameters are those of `values`, then the box, then for a tiled one the tiling, its range and a word."""
+    """Returns the kernel of a `parallel_for`, and its grid and block.
+
+    The kernel's parameters are those of `values`, then the box, then if it is tiled the tiling, its range of rows and
+    an error flag.
+    """
     lengths = [stop - start for start, stop in reversed(box)]
     unroll = _UNROLL if len(box) == 1 and lengths[0] >= LONG and not is_tiled else 1
     width = THREADS if len(box) == 1 else min(THREADS, 1 << max(lengths[0] - 1, 0).bit_length())
@@ -123,7 +132,7 @@ def values(arguments: list[Argument]) -> list[Any]:
 
 
 def _workspace(reduced: Logical) -> Logical:
-    """Tasks that reduce into the same data never overlap, so they can share one."""
+    """Returns the workspace for reductions into `reduced`. Such tasks never overlap, so they share one."""
     return reduced._scope.helper(reduced, f"{reduced.name}'s workspace", _WORKSPACE, "uint64")
 
 

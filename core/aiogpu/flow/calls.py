@@ -1,4 +1,4 @@
-"""From the words of `Flow.submit` to a task."""
+"""Construction of a task from the arguments of `Flow.submit`."""
 
 import functools
 import math
@@ -27,7 +27,10 @@ def _modes(kernel: Kernel, count: int) -> tuple[int, ...]:
 
 
 def plain_task(task_buffer: TaskBuffer, work: Any, args: tuple[Any, ...], options: dict[str, Any]) -> FlowTask | None:
-    """The usual task, with few checks: a kernel on numbers, and on data that tasks have used in this way before."""
+    """Returns a task by the fast path, which has few checks, or None if the call needs `TaskBuilder`.
+
+    The fast path takes a kernel on numbers, and on data that tasks have used in this way before.
+    """
     if type(work) is not Kernel:
         return None
     values: list[Any] = []
@@ -50,11 +53,11 @@ def plain_task(task_buffer: TaskBuffer, work: Any, args: tuple[Any, ...], option
     try:
         if known is None or known[0] != options:
             known = _learn(task_buffer, key, args, options)
-    except (ValueError, RuntimeError):  # An array has no truth.
+    except (ValueError, RuntimeError):  # An option is an array, which has no truth value.
         return None
     if known is None:
         return None
-    options, accesses = known  # To share them spares the garbage collector too.
+    options, accesses = known  # Sharing them among tasks also saves garbage collection.
     call = (work, tuple(map(_comparable, args)), options) if task_buffer.deferred else None
     return FlowTask(task_buffer, work, values, options, accesses, True, call)
 
@@ -73,12 +76,12 @@ def _learn(
 
 
 def _as_they_are(options: dict[str, Any]) -> dict[str, Any]:
-    """A size may be a list, which the caller could change before the task leaves."""
+    """Returns a snapshot of the options: a size may be a list, which the caller could change before it is sent."""
     return {name: as_it_is(value) if name in _SIZES else value for name, value in options.items()}
 
 
 def _ready(task_buffer: TaskBuffer, work: Kernel, args: tuple[Any, ...]) -> list[tuple[Logical, int]] | None:
-    """Its accesses, unless one needs a further check."""
+    """Returns the call's accesses, or None if one of them needs a further check."""
     accesses = []
     for argument, usual in zip(args, _modes(work, len(args)), strict=True):
         data, mode = argument if type(argument) is Access else (argument, usual)
@@ -97,7 +100,7 @@ def _comparable(argument: Any) -> Any:
 
 
 class _Exactly:
-    """A number that equals only its like: 0.0 equals -0.0, and 0.1 equals `float32(0.1)`."""
+    """A number that compares by type and sign too. Otherwise 0.0 equals -0.0, and 0.1 equals `float32(0.1)`."""
 
     __slots__ = ("number",)
 
@@ -112,7 +115,10 @@ class _Exactly:
 
 
 class TaskBuilder:
-    """Any other task. It is checked, then noted in its data, then added; a refusal comes before any change."""
+    """The builder of any task that `plain_task` declines.
+
+    Callers run `check`, then `note`, then `add`, so that a refused task changes nothing.
+    """
 
     def __init__(self, task_buffer: TaskBuffer, work: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
         self.name = task_name(work, options)
@@ -171,7 +177,7 @@ class TaskBuilder:
         )
 
     def _may_be_held(self) -> bool:
-        """Whether all that it touches is the flow's own."""
+        """Whether the task may be sent later: only if nothing outside the flow can change its arguments."""
         return all(each._is_own if isinstance(each, Logical) else isinstance(each, INERT) for each, _ in self.uses)
 
 

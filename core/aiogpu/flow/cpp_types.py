@@ -1,4 +1,4 @@
-"""NumPy's types as C++ spells them."""
+"""The C++ type names of NumPy dtypes."""
 
 import re
 from typing import Any
@@ -30,7 +30,7 @@ IDENTIFIER = re.compile(r"(?!aiogpu)[A-Za-z_][A-Za-z0-9_]*")
 
 
 class CppTypes:
-    """It gathers the includes and definitions that the types need."""
+    """A translator from dtypes to C++ type names, which collects the includes and definitions that they need."""
 
     def __init__(self) -> None:
         self._includes: dict[str, None] = {}

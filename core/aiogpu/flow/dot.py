@@ -8,7 +8,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
 def dot(groups: Iterable[tuple[list[FlowTask], int]]) -> str:
-    """Each group of tasks comes with the number of times that it ran. A dashed edge passes no data."""
+    """Returns Graphviz source for groups of tasks, each given with its run count. A dashed edge passes no data."""
     counted = [(task, times) for tasks, times in groups if times for task in tasks]
     lines = [
         "digraph flow {",

@@ -1,4 +1,4 @@
-"""Recognises tasks that have come before, and keeps them as a graph."""
+"""Detection of repeated task sequences, so that they can be replayed as graphs."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -14,13 +14,15 @@ _OPTIONS = _STEP_OPTIONS | {"device"}
 
 
 class Epochs:
+    """An LRU cache of graphs, keyed by the sequence of tasks that each runs."""
+
     def __init__(self, room: Callable[[], int]) -> None:
         self._room = functools.cache(room)  # A graph needs all its data on one device at once.
         self._graphs: dict[Hashable, Graph | None] = {}  # from the least recently used
         self._by_first: dict[FlowTask, tuple[list[FlowTask], Graph]] = {}  # for when the very same tasks come again
 
     def graph_for(self, tasks: list[FlowTask], *, will_repeat: bool) -> Graph | None:
-        """None the first time, and for tasks that no graph can hold."""
+        """Returns the tasks' graph. None if no graph can hold them, or if they are new and not `will_repeat`."""
         if (known := self._by_first.get(tasks[0])) is not None and known[0] == tasks:
             return known[1]
         if not _fit_a_graph(tasks):
@@ -43,7 +45,7 @@ class Epochs:
             for task in tasks:
                 options = {name: value for name, value in task.options.items() if name in _STEP_OPTIONS}
                 graph.add(task.work, *task.arguments(), **options)
-        except ArgumentError:  # As a job of its own, it will fail alone.
+        except ArgumentError:  # The tasks run as separate jobs instead, so that only the bad one fails.
             return None
         return graph
 
@@ -65,6 +67,6 @@ def _fit_a_graph(tasks: list[FlowTask]) -> bool:
 
 
 def _identity(task: FlowTask) -> Hashable:
-    """Values go by their spelling, since 0.0 equals -0.0."""
+    """Returns a task's cache key. Numbers are compared by `repr`, since 0.0 equals -0.0."""
     numbers = [value if isinstance(value, INERT) else ... for value in task.values]
     return task.work.key, tuple(task.accesses), repr((numbers, task.options))

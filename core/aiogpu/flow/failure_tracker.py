@@ -1,4 +1,4 @@
-"""What a flow has sent, how it ended, and which data a failure has made wrong."""
+"""Tracking of a flow's jobs, their failures, and the data that those failures taint."""
 
 import asyncio
 from collections.abc import Container, Iterable
@@ -16,28 +16,32 @@ from aiogpu.tasks.failures import see
 
 
 class Entry(NamedTuple):
-    """One job. Its index in the journal is its place."""
+    """The record of one job. Its index in `FailureTracker.entries` is called its place."""
 
     tasks: list[FlowTask]
-    times: int  # that they ran; none for a copy to or from the host
+    times: int  # how often the tasks ran; 0 for a copy to or from the host
 
 
 class _Taint(NamedTuple):
+    """The record of when and why some data became wrong."""
+
     since: int  # the place from which the data is wrong
     origin: int  # the place of the failure behind that
 
 
 class FailureTracker:
+    """The log of a flow's jobs in submission order, from which it derives the data that failures have tainted."""
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.running: dict[asyncio.Future[Any], int] = {}  # with their places
         self.failures: dict[int, BaseException] = {}  # by place
         self.error_flags: dict[Logical, str] = {}  # words that a task sets if it went wrong, and what that means
-        self.overwriters: set[FlowTask] = set()  # which leave nothing of what they write as it was
+        self.overwriters: set[FlowTask] = set()  # tasks that overwrite their outputs fully, which clears taint
         self._unreported: dict[int, asyncio.Future[Any] | None] = {}  # the jobs, by place
         self._wrong: dict[Logical, _Taint] = {}
         self._traced = 0  # `_wrong` accounts for the entries before this place
-        self._checked_up_to = 0  # and the alarms have been read for those before this one
+        self._checked_up_to = 0  # the error flags have been read for the entries before this place
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -69,7 +73,7 @@ class FailureTracker:
             self._unreported[place] = job
 
     async def settle(self, since: int = 0) -> None:
-        """Waits for the jobs so far, from that place on."""
+        """Waits for the jobs recorded so far from place `since` on, and then checks the error flags."""
         for job, place in reversed(self.running.copy().items()):  # The last one usually ends last.
             if place >= since and job in self.running:
                 await asyncio.wait([job])
@@ -82,7 +86,7 @@ class FailureTracker:
                 job.cancel()
 
     async def check_error_flags(self) -> None:
-        """A word does not say which of its users set it, so all those since it was last read have failed."""
+        """Reads the error flags. A set flag fails every job that used it since the last read: any may have set it."""
         error_flags, places = dict(self.error_flags), range(self._checked_up_to, len(self.entries))
         if not error_flags or not places:
             return
@@ -96,7 +100,7 @@ class FailureTracker:
                         self._fail(place, ArgumentError(meaning))
 
     def report(self, since: int = 0) -> BaseException | None:
-        """The first cause among the failures from that place on. Each is reported once."""
+        """Returns the first cause among the unreported failures from place `since` on, and marks them all reported."""
         places = {place for place in self._unreported if place >= since}
         for job in map(self._unreported.pop, places):
             if isinstance(job, Job):
@@ -108,7 +112,7 @@ class FailureTracker:
         return any(self.entries[place].tasks[0] in tasks for place in self.failures)
 
     def taint_of(self, needed: Iterable[Logical], before: int | None = None) -> BaseException | None:
-        """The first failure that had made any of this data wrong by that place, or by now."""
+        """Returns the first failure that tainted any of `needed` before the place `before`, or so far."""
         if not self.failures:
             return None
         self._trace()
@@ -130,7 +134,7 @@ class FailureTracker:
     def _trace(self) -> None:
         for place in range(self._traced, len(self.entries)):
             self._spread(place)
-            while self.entries[place].times > 1:  # In a loop, it can spread backwards.
+            while self.entries[place].times > 1:  # In a loop, taint can reach earlier tasks.
                 before = set(self._wrong)
                 self._spread(place)
                 if self._wrong.keys() <= before:

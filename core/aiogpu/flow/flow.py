@@ -1,4 +1,4 @@
-"""Sequential code in, a task graph out."""
+"""`Flow`, the public interface that turns sequential code into a task graph."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ from aiogpu.kernels.values import show
 
 
 class Flow:
-    """Its results are those of running its tasks one at a time. Enter it with `async with`."""
+    """A sequence of tasks whose results are those of running them one at a time. Enter it with `async with`."""
 
     def __init__(
         self, scheduler: Runner, *, deferred: bool = False, stream: Any = None, parent: "Flow | None" = None
@@ -40,8 +40,8 @@ class Flow:
         )
         self._scope: Scope = Scope(self._task_buffer, parent._scope if parent else None)
         self._place: int | str | None = parent._place if parent else None
-        self._first = 0  # its place in the journal
-        self._last: int | None = None  # once it has ended
+        self._first = 0  # the place of its first job in the failure tracker
+        self._last: int | None = None  # the place after its last job, once it has ended
         self._is_open = self._has_child = False
 
     async def __aenter__(self) -> Self:
@@ -64,7 +64,7 @@ class Flow:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        """It waits for the tasks, and writes back the arrays that no failure has touched. Cancelled, it does not."""
+        """Waits for the tasks, and writes back the arrays that no failure has touched. If cancelled, does neither."""
         self._is_open, has_finished, cause = False, False, None
         try:
             if error is None or isinstance(error, Exception):
@@ -96,7 +96,7 @@ class Flow:
         else:
             self._parent.task_count += self.task_count
             self._parent._has_child = False
-            if cancels:  # As cancelled jobs, its tasks spoil the data of the flow around it.
+            if cancels:  # As cancelled jobs, its tasks taint the data of the flow around it.
                 task_buffer.flush()
                 task_buffer.sender.drain_now()
         if cancels:
@@ -113,12 +113,12 @@ class Flow:
 
     @property
     def submission_time(self) -> float:
-        """The seconds that planning and submitting its tasks has taken."""
+        """The seconds spent planning and submitting the flow's tasks."""
         return self._task_buffer.sender.seconds
 
     @property
     def replay_count(self) -> int:
-        """How often tasks have left as a graph."""
+        """The number of times that tasks have been submitted as a graph."""
         return self._task_buffer.sender.replays
 
     def data(
@@ -129,7 +129,7 @@ class Flow:
         dtype: DTypeLike | None = None,
         name: str | None = None,
     ) -> Logical:
-        """From an array, to which it is written back at the end, or from a shape, as scratch."""
+        """Makes data of the flow: from an array, which is written back at the end, or from a shape, as scratch."""
         self._admit()
         if (array is None) == (shape is None) or (
             array is not None and dtype is not None and not isinstance(array, list)
@@ -140,12 +140,12 @@ class Flow:
         return self._scope.scratch(shape, "float64" if dtype is None else dtype, name)
 
     def token(self, name: str | None = None) -> Logical:
-        """It orders the tasks that take it, and is not passed to their work."""
+        """Makes a token, which orders the tasks that take it and is not passed to their work."""
         self._admit()
         return self._scope.token(name)
 
     def submit(self, work: Any, /, *args: Any, **options: Any) -> FlowTask:
-        """Takes a kernel or a function as `Scheduler.submit` does, or a `Graph` with its ports by name."""
+        """Adds a task: a kernel or a function as for `Scheduler.submit`, or a `Graph` with its ports by name."""
         task_buffer = self._task_buffer
         if not self._is_open:
             self._admit()
@@ -158,7 +158,7 @@ class Flow:
                     self.task_count += 1
                     task_buffer.pending.append(task)
                     return task
-            except (IndexError, ValueError, RuntimeError):  # The epoch is longer, or an array has no truth.
+            except (IndexError, ValueError, RuntimeError):  # The epoch is longer, or an array has no truth value.
                 pass
         if (plain := plain_task(task_buffer, work, args, options)) is not None:
             task_buffer.add(task := plain)
@@ -268,7 +268,7 @@ class Flow:
     ) -> contextlib.AbstractAsyncContextManager[Loop]:
         """Records the tasks of an `async with` block, and runs them `times` times, or `until` some data is true.
 
-        That is looked at after `every` so many rounds, and `times` is then the most.
+        `until` is checked once in `every` rounds, and `times` is then an upper limit.
         """
         self._admit()
         if times is None and until is None:
@@ -280,12 +280,12 @@ class Flow:
         )
 
     def flow(self) -> "Flow":
-        """A flow inside this one. It can use this one's data, and its own is written back when it ends."""
+        """Returns a nested flow, which can use this one's data. Its own data is written back when it ends."""
         self._admit()
         return Flow(self._task_buffer.scheduler, parent=self)
 
     def dot(self) -> str:
-        """Its tasks and the data between them, for Graphviz."""
+        """Returns the flow's tasks and the data between them, as Graphviz source."""
         task_buffer = self._task_buffer
         task_buffer.sender.drain_now()
         return dot(

@@ -1,6 +1,6 @@
-"""Heterogeneous Earliest Finish Time (Topcuoglu, Hariri and Wu, 2002), without its insertion into gaps. It is pure.
+"""Heterogeneous Earliest Finish Time (Topcuoglu, Hariri and Wu, 2002) as pure functions, without insertion into gaps.
 
-A task may only follow earlier ones. `follows[n]` maps each that task n follows to the seconds that moving its output
+A task may only follow earlier ones. `follows[n]` maps each predecessor of task n to the seconds that moving its output
 between devices takes, and `costs[n][d]` is its run time on device d, infinite where it may not run.
 """
 
@@ -13,6 +13,8 @@ Follows = Sequence[Mapping[int, float]]
 
 
 class Schedule(NamedTuple):
+    """An order of tasks, a device for each, and the predicted time until the last one ends."""
+
     order: list[int]
     devices: list[int]  # by task
     makespan: float

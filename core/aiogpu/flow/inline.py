@@ -1,4 +1,4 @@
-"""A `Graph` as tasks of a flow, one for each step."""
+"""Expansion of a `Graph` into tasks of a flow, one for each step."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from aiogpu.graphs.graph import Graph, Port
 def steps_of(
     scope: Scope, graph: Graph, args: tuple[Any, ...], given: dict[str, Any]
 ) -> Iterator[tuple[Any, list[Any], dict[str, Any]]]:
-    """The work, the arguments and the options of each. A buffer that is not given starts afresh."""
+    """Yields the work, the arguments and the options of each step. A buffer that is not given starts afresh."""
     options: dict[str, Any] = {
         name: given.pop(name) for name in ("device", "name") if name in given and name not in graph.ports
     }
@@ -47,7 +47,7 @@ def _bind(scope: Scope, port: Port, given: dict[str, Any]) -> Any:
 
 
 def _fresh_buffer(scope: Scope, port: Port) -> Logical:
-    """A task resets it, so that it starts afresh in each round of a repeat, and after a failure."""
+    """Returns a buffer's data. A task resets it, so it starts afresh in each round of a repeat, and after a failure."""
     buffer = scope.helper(port, port.name, port.shape, port.dtype)
     initial = scope.constant((port, "init"), f"initial {port.name}", layout(port.shape, port.dtype), port.init)
     scope.task_buffer.failure_tracker.overwriters.add(copy(f"reset {port.name}", buffer, initial))

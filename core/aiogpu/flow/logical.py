@@ -24,7 +24,7 @@ _FREEZES = {"read": READ, "write": WRITE, "rw": READ_WRITE}
 
 
 class Logical:
-    """Made by `Flow.data` and `Flow.token`. The flow moves its value to wherever a task needs it."""
+    """A flow's handle to an array, made by `Flow.data` or `Flow.token`. The value moves to where tasks need it."""
 
     __slots__ = (
         "_frozen",
@@ -54,7 +54,7 @@ class Logical:
         self._is_own = True  # whether nothing but the flow uses `_value`, so that its tasks may be held back
         self._is_written = self._is_writable = True
         self._is_changed = self._is_token = False
-        self._is_ready: TaskBuffer | None = None  # its track, while any task may use it with no further check
+        self._is_ready: TaskBuffer | None = None  # its task buffer, while tasks may use it with no further check
         self._frozen: list[int] = []
         self._shards: Shards | None = None
 
@@ -66,7 +66,7 @@ class Logical:
         return math.prod(self.shape)
 
     def get(self) -> Coroutine[Any, Any, NDArray[Any]]:
-        """Its value after the tasks submitted so far."""
+        """Returns a host copy of the value after the tasks submitted so far."""
         self._admit(self._task_buffer, READ, "get()")
         return self._fetch(None)
 
@@ -74,8 +74,8 @@ class Logical:
     async def frozen(self, mode: Any = "read", device: Any = "host") -> AsyncIterator[Any]:
         """Yields its value as a NumPy array, or with a device's index as that device's kind of array.
 
-        Meanwhile tasks may only read it, and with the mode "write" or "rw" not even that. With those, the array's
-        value at the end of the block becomes its own.
+        Meanwhile tasks may only read the data. With the mode "write" or "rw" they may not use it at all, and the
+        array's contents at the end of the block become the data's value.
         """
         access = _FREEZES.get(str(getattr(mode, "__name__", mode)))
         if access is None:
@@ -95,7 +95,7 @@ class Logical:
             self._frozen.remove(access)
 
     def _fetch(self, device: Any) -> Coroutine[Any, Any, Any]:
-        """It takes its place among the tasks now."""
+        """Copies the value to `device`, or to the host. The read is ordered at the call, not at the await."""
         task_buffer, failure_tracker, place = self._task_buffer, self._task_buffer.failure_tracker, 0
 
         def begin() -> Awaitable[Any]:
@@ -201,13 +201,15 @@ async def _last(steps: list[Awaitable[Any]]) -> Any:
 
 
 class Reduce(NamedTuple):
+    """A task argument that marks its data as the target of a reduction. `reduce` makes it."""
+
     target: Logical
     operator: str
     init: bool
 
 
 def reduce(data: Logical, operator: str = "sum", *, init: bool = True) -> Reduce:
-    """The task combines values into this data of one element. Without `init`, its old value is one of them."""
+    """Marks data of one element for a task to combine values into. Without `init`, its old value is one of them."""
     if operator not in OPERATORS:
         raise ArgumentError(f"the operator must be one of {', '.join(OPERATORS)}, got {show(operator)}")
     if not isinstance(data, Logical) or data.size != 1 or data._is_token:

@@ -1,4 +1,4 @@
-"""A body of CUDA C++ as a task."""
+"""Tasks whose work is a body of CUDA C++: those of `parallel_for` and `launch`."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from aiogpu.kernels.values import show
 
 
 class Body:
-    """With its arguments, which are checked at once. One with no dimensions is that of a launch."""
+    """A body of CUDA C++ with its arguments, which are checked at once. `dimensions` is 0 for `Flow.launch`."""
 
     def __init__(self, scope: Scope, name: str, text: str, given: Mapping[str, Any], dimensions: int) -> None:
         if not isinstance(text, str):
@@ -40,7 +40,7 @@ class Body:
         return task
 
     def run_tiles(self, arguments: list[Argument], box: Box, device: int, tiling: Sequence[Any]) -> FlowTask:
-        """On one device's shards."""
+        """Adds the task that runs the loop on one device's shards."""
         kernel, shape = bodies.loop(self._text, arguments, box, is_tiled=True)
         return self._add(kernel, arguments, (*sum(box, ()), *tiling), shape, device)
 

@@ -17,7 +17,11 @@ _DEFAULT_TILE = 64
 
 
 def spread(body: Body, box: Box, devices: tuple[int, ...], partition: Any, tile: Any, halo: Any) -> FlowTask:
-    """What it writes is cut up. So is what it reads, if `halo` is given and the rows match; the rest is replicated."""
+    """Adds the tasks that run a loop across `devices`.
+
+    Data that the loop writes is sharded. So is data that it reads, if `halo` is given and the rows match; the rest is
+    replicated.
+    """
     arrays = [each for each in body.arguments if each.is_data and not each.role.operator]
     written = [each.value for each in arrays if each.role.mode != READ]
     with_halo = [each.value for each in arrays if halo is not None and each.role.rank]

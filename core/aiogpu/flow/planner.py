@@ -24,13 +24,15 @@ _costs_by_scheduler: weakref.WeakKeyDictionary[Runner, _Costs] = weakref.WeakKey
 
 
 class Planner:
+    """A HEFT planner whose costs are the run times of earlier tasks on the same scheduler."""
+
     def __init__(self, scheduler: Runner) -> None:
         self._costs = _costs_by_scheduler.setdefault(scheduler, {})
         self._devices = devices_to_plan_for(scheduler)
         self._homes: dict[Logical, int] = {}  # where earlier plans left the data that they wrote
 
     def plan(self, tasks: list[FlowTask]) -> list[tuple[FlowTask, int | None]]:
-        """In the order in which to submit them, each with its device if that is ours to choose."""
+        """Returns the tasks in submission order, each with its device, or None where the planner has no choice."""
         follows = [{earlier: _move(needed) for earlier, needed in each.items()} for each in predecessors(tasks)]
         costs, calls = [self._costs_of(task) for task in tasks], _previous_calls(tasks)
         order, devices, _ = heft(
@@ -45,7 +47,7 @@ class Planner:
         return [(tasks[n], devices[n] if tasks[n].options.get("device") is None else None) for n in order]
 
     def _costs_of(self, task: FlowTask) -> list[float]:
-        """A device that has yet to run it is taken to be like the others."""
+        """Returns the task's estimated seconds on each device. One that has yet to run it gets the others' mean."""
         known = self._costs.get(_kind(task), {})
         usual = sum(known.values()) / len(known) if known else _UNMEASURED
         costs = [known.get(device, usual) for device in self._devices]
@@ -72,7 +74,7 @@ class Planner:
 
 
 def _previous_calls(tasks: list[FlowTask]) -> list[dict[int, float]]:
-    """For each task, the last call of the same function, which may keep state and so must be submitted first."""
+    """Returns each task's previous call of the same function, which may keep state and so must be sent first."""
     last: dict[object, int] = {}
     previous: list[dict[int, float]] = [{} for _ in tasks]
     for index, task in enumerate(tasks):
@@ -89,7 +91,7 @@ def _move(needed: list[Logical]) -> float:
 
 
 def _kind(task: FlowTask) -> Hashable:
-    """Functions that are made afresh for each task still share their code."""
+    """Returns the key under which a task's run time is kept. Functions go by their code, which closures share."""
     work = task.work.key if isinstance(task.work, Kernel) else getattr(task.work, "__code__", None) or task.name
     size = task.options.get("threads", task.options.get("grid"))
     return work, str(size), *(data.nbytes for data, _ in task.accesses)

@@ -16,7 +16,7 @@ _JOBS_AHEAD = 1024
 
 
 class Loop:
-    """What `Flow.repeat` yields. After the block, `rounds` says how many there were."""
+    """The object that `Flow.repeat` yields. After the block, `rounds` is the number of rounds that ran."""
 
     rounds = 0
 
@@ -96,7 +96,7 @@ async def _run_by_rounds(task_buffer: TaskBuffer, body: list[FlowTask], loop: Lo
 
 
 def _abandon(task_buffer: TaskBuffer, body: list[FlowTask]) -> None:
-    """Rounds are missing, so all that the body writes is wrong, even where no task has failed."""
+    """Taints all that the body writes, even where no task has failed, since some rounds never ran."""
     accesses = dict.fromkeys(access for task in body for access in task.accesses)
     job: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     job.set_exception(DependencyError("a repeat stopped early, because a task had failed"))
@@ -104,13 +104,13 @@ def _abandon(task_buffer: TaskBuffer, body: list[FlowTask]) -> None:
 
 
 def _unshard(task_buffer: TaskBuffer) -> None:
-    """Each round must find the data as the first did."""
+    """Gathers all sharded data, so that each round finds the data as the first did."""
     for data in list(task_buffer.sharded):
         data._make_whole()
 
 
 def _undo(task_buffer: TaskBuffer, written: int) -> None:
-    """The body never ran, so what recording it has noted is not true."""
+    """Reverts the sharding and the first writes that were noted while recording a body that never ran."""
     for data in task_buffer.sharded:
         data._shards = None
     task_buffer.sharded.clear()

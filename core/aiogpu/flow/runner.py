@@ -1,4 +1,4 @@
-"""What a flow needs of a scheduler, which may be a client of a remote one."""
+"""The protocols through which a flow uses a scheduler, which may be local or the client of a server."""
 
 from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
@@ -15,7 +15,7 @@ from aiogpu.tasks.chain import Steps
 
 @runtime_checkable
 class Stored(Protocol):
-    """`Data`, here or on a server."""
+    """The interface of `Data`, local or on a server."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -29,6 +29,8 @@ class Stored(Protocol):
 
 
 class Runner(Protocol):
+    """The scheduler methods that every flow needs."""
+
     @property
     def devices(self) -> Sequence[Any]: ...
 
@@ -43,7 +45,7 @@ class Runner(Protocol):
 
 @runtime_checkable
 class Local(Protocol):
-    """What only a scheduler in this process can do."""
+    """The methods that only a scheduler in this process has."""
 
     def wait(self, stream_or_event: Any) -> Coroutine[Any, Any, None]: ...
 
@@ -57,12 +59,12 @@ class Local(Protocol):
 
 
 def devices_to_plan_for(scheduler: Runner) -> range:
-    """A server of several workers keeps a flow on one, and itself chooses which."""
+    """Returns the device indices to plan for: only one on a server of several workers, which places flows itself."""
     return range(1 if getattr(scheduler, "_group", 0) else len(scheduler.devices))
 
 
 def least_memory(scheduler: Runner) -> int:
-    """In bytes, of any device."""
+    """Returns the memory of the smallest device, in bytes."""
     if isinstance(scheduler, Local):
         return int(min(device["memory"]["limit"] for device in scheduler.stats()["devices"]))
     return int(min(device.memory_total for device in scheduler.devices))

@@ -23,7 +23,7 @@ from aiogpu.ordering import READ, WRITE, Region, Regions
 
 
 class _Claim:
-    """On the memory of an array. Two data with the same memory would each miss the other's changes."""
+    """A claim on an array's memory by one `Logical`. Two on the same memory would miss each other's changes."""
 
     data: Logical
     region: Region
@@ -34,12 +34,14 @@ class _Claim:
 
 
 class Scope:
+    """The owner of one flow's data: it creates the data, writes it back to the caller's arrays, and frees it."""
+
     def __init__(self, task_buffer: TaskBuffer, parent: "Scope | None") -> None:
         self.task_buffer = task_buffer
         self.root: Scope = parent.root if parent else self
         self._made: list[Logical] = []
         self._arrays: dict[Logical, NDArray[Any]] = {}  # to write back to
-        self._tensors: dict[Logical, Any] = {}  # that are behind some of those
+        self._tensors: dict[Logical, Any] = {}  # the PyTorch tensors behind some of those arrays
         self._lent: dict[Logical, None] = {}  # data whose value is the caller's, and is used where it is
         self._helpers: dict[Hashable, Logical] = {}
         self._claims: list[_Claim] = []
@@ -65,19 +67,19 @@ class Scope:
         return token
 
     def helper(self, purpose: Hashable, name: str, shape: ShapeLike, dtype: DTypeLike) -> Logical:
-        """Data for the flow's own use, which starts as zeros."""
+        """Returns the internal data for `purpose`, which is created as zeros on first use."""
         if purpose not in self._helpers:
             self._helpers[purpose] = self._zeros(name, layout(shape, dtype))
         return self._helpers[purpose]
 
     def constant(self, purpose: Hashable, name: str, form: Layout, value: NDArray[Any] | None) -> Logical:
-        """A helper that starts with a value, or as zeros."""
+        """Like `helper`, but the data starts as `value` if that is given."""
         if purpose not in self._helpers and value is not None:
             self._helpers[purpose] = self._upload(name, form, value)
         return self.helper(purpose, name, form.shape, form.dtype)
 
     def retire(self, helper: Logical) -> None:
-        """Its purpose gets a fresh one."""
+        """Forgets a helper, so that the next request for its purpose creates a fresh one."""
         self._helpers = {purpose: each for purpose, each in self._helpers.items() if each is not helper}
 
     def adopt(self, given: Any, dtype: DTypeLike | None, name: str | None) -> Logical:
@@ -116,7 +118,10 @@ class Scope:
         return data
 
     def refuse_claimed(self, given: Any, user: str) -> None:
-        """An array behind data is out of date until the flow ends, and is then overwritten. Containers are searched."""
+        """Raises if `given` is or contains an array behind the flow's data.
+
+        Such an array is out of date until the flow ends, and is then overwritten.
+        """
         if type(given) in (list, tuple, dict):
             items = given.values() if type(given) is dict else given
             for item in () if holds_only_numbers(items) else items:
@@ -132,7 +137,7 @@ class Scope:
         return regions[0].history.writer if regions else None
 
     def _adopt_stored(self, given: Stored, name: str) -> Logical:
-        """Jobs outside an eager flow may use it too, so its tasks are never held back."""
+        """Wraps the caller's `Data`. Outside jobs may use it too, so an eager flow never holds back its tasks."""
         self._by_value[id(given)] = data = self._lend(name, Layout(given.shape, given.dtype, given.nbytes), given)
         data._is_own = self.task_buffer.deferred
         return data
@@ -159,7 +164,7 @@ class Scope:
         return name or f"#{self.root._count}"
 
     def gather(self) -> None:
-        """Brings together what is spread over devices, wherever the caller will see it."""
+        """Gathers the shards of all data that the caller will see."""
         for data in list(self.task_buffer.sharded):
             if data._scope.is_lent(data):  # The caller may then change it, so the pieces cannot be used again.
                 data._make_whole()
@@ -168,11 +173,11 @@ class Scope:
 
     @property
     def changed(self) -> list[Logical]:
-        """What must be written back."""
+        """The data that must be written back."""
         return [data for data in self._arrays if data._is_changed]
 
     async def write_back(self) -> list[Logical]:
-        """Returns the data that a failure kept from it."""
+        """Copies changed data to the caller's arrays. Returns the data that it skipped as tainted."""
         tainted, changed = self.task_buffer.failure_tracker.tainted(), self.changed
         sound, room = [data for data in changed if data not in tainted], self.task_buffer.sender.room
         for first in range(0, len(sound), room):

@@ -1,4 +1,4 @@
-"""Turns tasks into jobs, in order, and a slice at a time so that many of them do not hold up the loop."""
+"""Submission of a flow's tasks as jobs: in order, and in time slices so that many tasks do not block the loop."""
 
 import asyncio
 import functools
@@ -31,16 +31,18 @@ _BRIEF_REST, _BRIEF_RESTS = 0.005, 8
 
 
 class Sender:
+    """The queue that submits tasks to the scheduler, one by one, as chains of kernels or as graph replays."""
+
     def __init__(self, scheduler: Runner, failure_tracker: FailureTracker) -> None:
         self.local = scheduler if isinstance(scheduler, Local) else None
-        self.gate: asyncio.Future[None] | None = None  # that every job must follow
+        self.gate: asyncio.Future[None] | None = None  # the wait for the caller's stream, which every job must follow
         self.seconds = 0.0
         self.replays = 0
         self._scheduler = scheduler
         self._dispatcher = scheduler._admitted()
         self.variables = self._dispatcher.plans.variables
         self.is_sending = False
-        self._compiles: list[asyncio.Task[bool]] = []  # that a plan waits for
+        self._compiles: list[asyncio.Task[bool]] = []  # compiles that planning waits for
         limit = self._dispatcher.max_pending or sys.maxsize
         self.room = limit if self.local else -(-limit // 2)  # for pending jobs; a server has other clients too
         self._failure_tracker = failure_tracker
@@ -48,21 +50,21 @@ class Sender:
         self._planner = Planner(scheduler)
         self._outbox: deque[Iterator[None]] = deque()  # Each yields wherever it can pause.
         self._alone: dict[int, tuple[asyncio.Future[Any], int]] = {}  # the first job and a count, by id of options
-        # Until that job has ended, or the first time, or while kernels are loading, the second.
+        # A pause in sending: until the job ends or the first deadline passes (the second while kernels are loading).
         self._rest: tuple[asyncio.Future[Any], float, float] | None = None
         self._brief_rests = 0
         self._is_due = self._is_closed = False
 
     def send(self, tasks: list[FlowTask]) -> None:
-        """In the order given."""
+        """Queues tasks to be submitted in the order given."""
         self._enqueue(self._in_order(tasks))
 
     def send_epoch(self, tasks: list[FlowTask]) -> None:
-        """As graphs if they have come before, and otherwise as planned."""
+        """Queues an epoch's tasks, to be replayed as graphs if they have come before, and otherwise planned."""
         self._enqueue(self._by_windows(tasks))
 
     def send_loop(self, tasks: list[FlowTask], times: int) -> bool:
-        """As one graph, if they can be. Nothing else may be waiting to be sent."""
+        """Replays the tasks `times` times as one graph, or returns False. Nothing else may be waiting to be sent."""
         return len(tasks) <= WINDOW and self._replay(tasks, times, will_repeat=True)
 
     def in_turn(self, begin: Callable[[], Awaitable[T]]) -> asyncio.Future[asyncio.Future[T]]:
@@ -85,7 +87,7 @@ class Sender:
         self._work(math.inf)
 
     def close(self) -> None:
-        """Tasks that have yet to be sent never will be."""
+        """Discards the tasks that have not been sent."""
         self._is_closed = True
         self.drain_now()
         self._epochs.clear()
@@ -156,7 +158,10 @@ class Sender:
                     self._planner.watch(task)
 
     def _may_be_reordered(self, tasks: list[FlowTask]) -> Generator[None, None, bool]:
-        """Not if a kernel has variables. It pauses until they are all compiled, unless it is being drained at once."""
+        """Returns whether no kernel has `__device__` variables.
+
+        Unknown kernels are compiled first, and sending pauses for that, except under `drain_now`.
+        """
         kernels, is_stateful = {task.work for task in tasks if type(task.work) is Kernel}, self.variables.is_stateful
         if not self._is_closed and (unknown := [each for each in kernels if is_stateful(each) is None]):
             self._compiles = list(map(self.variables.compile, unknown))
@@ -165,7 +170,7 @@ class Sender:
         return all(is_stateful(each) is False for each in kernels)
 
     def _send_chain(self, tasks: list[FlowTask], first: int) -> int:
-        """Says how many tasks it took."""
+        """Submits tasks from index `first` on as one chain, if possible, and returns how many it took."""
         if self.local is None or first + 1 >= len(tasks) or self._failure_tracker.failures or self._is_gated():
             return 0
         window = tasks[first : first + LONGEST_CHAIN]
@@ -183,7 +188,10 @@ class Sender:
         return 1
 
     def _note_alone(self, form: int, job: asyncio.Future[Any]) -> None:
-        """A chain needs its data on the device and its kernels measured, so later tasks gain by waiting for that."""
+        """Counts a task that was sent outside a chain, and pauses sending after many of the same form.
+
+        A chain needs its data on the device and its kernels measured, so later tasks gain by waiting for that.
+        """
         first, count = self._alone.get(form, (job, 0))
         self._alone[form] = first, count + 1
         if count == _SENT_ALONE:
@@ -229,7 +237,7 @@ class Sender:
 
 
 def _outcome_of(begin: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
-    """A refusal is a failure like any other, since the task may have been submitted long before."""
+    """Calls `begin` and returns a future, even if it raises, as the task may have been added long before."""
     try:
         return asyncio.ensure_future(begin())
     except Exception as error:

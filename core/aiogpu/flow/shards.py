@@ -1,4 +1,4 @@
-"""Data in pieces on several devices. Axis 0 is cut into tiles, which are dealt to the devices in turn."""
+"""Data sharded across devices. Axis 0 is cut into tiles, which are assigned to the devices round-robin."""
 
 import functools
 from typing import NamedTuple
@@ -14,6 +14,8 @@ _MOST_MOVING_THREADS = 1 << 20
 
 
 class Tiling(NamedTuple):
+    """The layout of sharded data: `rows` rows in tiles of `tile` rows, each with `halo` more rows on either side."""
+
     devices: tuple[int, ...]
     rows: int
     tile: int
@@ -21,7 +23,7 @@ class Tiling(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """On each device; the last may lie past the end."""
+        """The number of tiles on each device. The last may lie past the end of the data."""
         return -(-self.rows // (self.tile * len(self.devices)))
 
     @property
@@ -30,7 +32,7 @@ class Tiling(NamedTuple):
 
 
 class Shards:
-    """The rows of some data, spread over devices. Either they or the whole may be out of date."""
+    """The rows of some data, spread over devices. Either the shards or the whole array may be out of date."""
 
     def __init__(self, data: Logical, tiling: Tiling) -> None:
         self.tiling = tiling
@@ -39,7 +41,7 @@ class Shards:
         self.parts = [self._piece("part", number, tiling.pitch) for number in range(len(tiling.devices))]
 
     def _piece(self, kind: str, number: int, rows: int) -> Logical:
-        """It has so many rows for each tile. Shards that cut the data in the same way later on will reuse it."""
+        """Returns one device's helper data, of `rows` rows for each tile. Later shards of this tiling reuse it."""
         data, tiling = self._data, self.tiling
         name = f"{data.name}{'' if kind == 'part' else ' edge'} on device {tiling.devices[number]}"
         shape = (tiling.tiles * rows, *data.shape[1:])
@@ -60,7 +62,7 @@ class Shards:
                 self._move("gather", 0, tile, rw(self._data), target, part, (halo, tiling.pitch))
 
     def exchange(self) -> None:
-        """Each device packs the edges of its tiles, and its neighbours read those."""
+        """Updates stale halos: each device packs the edges of its tiles, and its neighbours read those."""
         devices, _, tile, halo = tiling = self.tiling
         if not self.are_halos_stale or not halo:
             return

@@ -22,12 +22,12 @@ INERT = (int, float, complex, str, bytes, np.number, np.bool_, type(None))  # va
 
 
 class FlowTask:
-    """What a flow's calls return. To await it sends it, if it is deferred, and gives the result of its job."""
+    """A task, as a flow's calls return it. Awaiting it sends it, if it is deferred, and returns its job's result."""
 
     __slots__ = ("accesses", "call", "is_plain", "job", "modes", "options", "place", "task_buffer", "values", "work")
 
-    place: int  # of its job, in the journal
-    modes: Modes  # PyTorch's, when it was asked for; only a function has them
+    place: int  # the index of its job in the failure tracker
+    modes: Modes  # PyTorch's modes when the task was added; only a function has them
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class FlowTask:
         self.accesses = accesses
         self.is_plain = is_plain  # a kernel on numbers and `Data`, which could be in a chain or a graph
         self.job: asyncio.Future[Any] | None = None
-        self.call = call  # how it was asked for, if it may be asked for again
+        self.call = call  # the work, arguments and options, to recognise the same call in the next epoch
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"
@@ -67,21 +67,21 @@ class FlowTask:
 
     @property
     def parts(self) -> list["FlowTask"]:
-        """The tasks that have jobs for it."""
+        """The tasks that are submitted for this one: itself, unless it is a `Compound`."""
         return [self]
 
     def outline(self) -> "FlowTask":
-        """Its name and its data, which keep none of the caller's objects alive."""
+        """Returns a copy with only the name and the accesses, which keeps none of the caller's objects alive."""
         return FlowTask(self.task_buffer, None, [], {"name": self.name}, self.accesses, False)
 
     def arguments(self) -> list[Any]:
-        """Its values, wrapped wherever the mode that its kernel's text would give makes a difference."""
+        """Returns the job's arguments, with an `Access` wherever the mode differs from what the kernel implies."""
         if not self.is_plain:
             return self.values
         failure_tracker, modes = self.task_buffer.failure_tracker, dict[int, int]()
         for data, mode in self.accesses:
             if mode == WRITE and data not in failure_tracker.error_flags and self not in failure_tracker.overwriters:
-                mode = READ_WRITE  # It fails with an earlier writer, which spoils the data all the same.
+                mode = READ_WRITE  # It fails with an earlier writer, whose failure taints the data anyway.
             modes[id(data._value)] = modes.get(id(data._value), 0) | mode
         return [
             Access(value, mode)
@@ -92,7 +92,7 @@ class FlowTask:
 
 
 class Compound(FlowTask):
-    """One call that made several tasks: a graph, or a loop over several devices."""
+    """The task of a call that made several tasks: a graph, or a loop over several devices."""
 
     __slots__ = ("_parts",)
 
@@ -121,7 +121,7 @@ def task_name(work: Any, options: dict[str, Any]) -> str:
 
 
 def predecessors(tasks: list[FlowTask]) -> list[dict[int, list["Logical"]]]:
-    """For each task, the indices of those that it follows, each with the data that it needs from that one."""
+    """Returns, for each task, the indices of its predecessors, each with the data that it needs from that one."""
     histories: defaultdict[Logical, History] = defaultdict(History)
     nodes = [_Node(index) for index in range(len(tasks))]
     for node, task in zip(nodes, tasks, strict=True):
@@ -131,6 +131,8 @@ def predecessors(tasks: list[FlowTask]) -> list[dict[int, list["Logical"]]]:
 
 
 class _Node:
+    """A stand-in for a task in a `History`, which collects the task's predecessors."""
+
     ended = False
     subject: "Logical"
 

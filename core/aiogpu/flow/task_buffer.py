@@ -1,4 +1,4 @@
-"""The one sequence of tasks that a flow shares with the flows inside it, and when they leave."""
+"""The buffering of a flow's tasks, which decides when they are sent."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,8 @@ Known = tuple[dict[str, Any], list[tuple[Logical, int]]]  # a plain task's optio
 
 
 class TaskBuffer:
+    """The one sequence of pending tasks that a flow shares with the flows nested in it."""
+
     def __init__(self, scheduler: Runner, *, deferred: bool) -> None:
         self.scheduler = scheduler
         self.deferred = deferred
@@ -26,14 +28,14 @@ class TaskBuffer:
         self.expected: list[FlowTask] = []  # the last epoch, in case it comes again
         self.known: dict[tuple[Any, ...], Known] = {}  # by work and data
         self.is_holding = deferred  # whether tasks stay pending until a flush
-        self.is_recording = False  # the body of a `repeat`
+        self.is_recording = False  # whether the body of a `repeat` is being recorded
         self._is_flush_due = False
         self.sharded: set[Logical] = set()
-        self.first_written: list[Logical] = []  # scratch, by the tasks that are being recorded
+        self.first_written: list[Logical] = []  # scratch data that the tasks being recorded are the first to write
         self._may_come_again = True  # whether the checks that the pending tasks passed still hold
 
     def add(self, task: FlowTask) -> None:
-        """In an eager flow, plain tasks wait for the end of this turn of the loop, so that chains can be found."""
+        """Appends a task. An eager flow holds plain tasks to the end of this turn of the loop, to find chains."""
         pending = self.pending
         pending.append(task)
         if self.is_holding:
@@ -45,7 +47,7 @@ class TaskBuffer:
             asyncio.get_running_loop().call_soon(self._flush_if_eager)
 
     def add_at_once(self, task: FlowTask) -> None:
-        """For a task that takes something that the caller can reach, and could change in the meantime."""
+        """Sends a task now, unless a repeat is recording, since the caller could later change one of its arguments."""
         if self.is_recording:
             self.pending.append(task)
         else:
@@ -54,7 +56,7 @@ class TaskBuffer:
             self.sender.drain_now()
 
     def defer(self, kernel: Kernel) -> None:
-        """Before a task of it is added. Other jobs can reach its variables, so none of those may overtake the task."""
+        """Keeps other jobs that use the kernel's variables from overtaking its task. Call it before adding the task."""
         self.sender.variables.defer(kernel, self._send_all)
 
     def _send_all(self) -> None:
@@ -64,14 +66,14 @@ class TaskBuffer:
             self.sender.drain_now()
 
     def flush_scheduler(self) -> None:
-        """For long work, which the device should start while the caller goes on submitting."""
+        """Flushes the tasks and the scheduler, so that the device starts long work while the caller submits more."""
         if not self.is_holding:
             self.flush()
             if self.sender.local is not None:
                 self.sender.local._flush()
 
     def expect_nothing(self) -> None:
-        """Some data has changed state, so tasks that come again must be checked again."""
+        """Forgets the cached checks after data has changed state, so that repeated tasks are checked again."""
         self.expected, self._may_come_again = [], not self.pending
         self.known.clear()
 
@@ -93,13 +95,13 @@ class TaskBuffer:
             self.sender.send(tasks)
 
     async def drain(self) -> None:
-        """Every task so far gets its job."""
+        """Flushes, and waits until every task so far has been submitted as a job."""
         self.flush()
         await self.sender.drain()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[FlowTask]]:
-        """The tasks of the block go into a list, and nowhere else."""
+        """Collects the tasks of the block in the yielded list, and sends none of them."""
         before = self.pending, self.is_holding, self.is_recording
         self.pending, self.is_holding, self.is_recording = [], True, True
         try:
@@ -109,16 +111,16 @@ class TaskBuffer:
             self.expect_nothing()
 
     def transfer(self, name: str, data: Logical, mode: int, work: Awaitable[Any]) -> asyncio.Future[Any]:
-        """Keeps account of a `get` or a `set` that has its place among the jobs."""
+        """Records a `get` or a `set` in the failure tracker, in order with the jobs, and returns its future."""
         self.account_for(name, [(data, mode)], job := asyncio.ensure_future(work))
         return job
 
     def account_for(self, name: str, accesses: list[tuple[Logical, int]], job: asyncio.Future[Any]) -> None:
-        """Something that is no task, but whose failure spoils data as a task's would."""
+        """Records work that is not a task, so that its failure taints data as a task's would."""
         self.failure_tracker.record([FlowTask(self, None, [], {"name": name}, accesses, False)], 0, job)
 
     async def hand_over(self, stream: Any) -> None:
-        """Where it can, it has the stream wait for the jobs in place of the caller."""
+        """Makes `stream` wait for the flow's jobs if possible, and otherwise waits for them on the host."""
         local, failure_tracker = self.sender.local, self.failure_tracker
         if self.sender.gate is not None:
             await self.sender.gate
@@ -127,7 +129,7 @@ class TaskBuffer:
         await asyncio.sleep(0)  # A job that has just failed has yet to call back.
 
     def close(self) -> None:
-        """The tasks are kept for `dot`, but not their arguments."""
+        """Stops sending, and drops the tasks' arguments. The tasks themselves are kept for `dot`."""
         self.pending, self.expected = [], []
         self.sender.variables.stop_deferring(self._send_all)
         self.sender.close()

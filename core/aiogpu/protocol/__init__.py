@@ -1,6 +1,6 @@
-"""What a client, the front and a worker say to each other. docs/wire-format.md describes it for other languages.
+"""The wire protocol between a client, the front and a worker. docs/wire-format.md describes it for other languages.
 
-`bodies` are the things that are talked about, and the bodies of REST. `messages` carry them over a `channel`.
+`bodies` defines the payloads, which are also the bodies of REST. `messages` carry them over a `channel`.
 """
 
 VERSION = 1

@@ -1,4 +1,4 @@
-"""Between NumPy's arrays and the wire's."""
+"""Conversion between NumPy arrays and their wire format."""
 
 import functools
 import math
@@ -55,7 +55,11 @@ def to_layout(shape: Shape, dtype: DType) -> Layout:
 
 
 def pack(array: NDArray[Any], attachments: list[Attachment], *, is_crowded: bool = False) -> Array:
-    """A large one, or any whose frame `is_crowded`, is added to `attachments`, and may share its memory with that."""
+    """Returns the wire form of an array.
+
+    A large array, or any whose frame `is_crowded`, is appended to `attachments`, and the attachment may share its
+    memory.
+    """
     dtype, array = array.dtype, with_padding(array)
     if array.nbytes <= (0 if is_crowded else INLINE):
         return Array(spell(dtype), array.shape, array.tobytes())  # type: ignore[arg-type]
@@ -64,7 +68,7 @@ def pack(array: NDArray[Any], attachments: list[Attachment], *, is_crowded: bool
 
 
 def unpack(array: Array, attachments: Sequence[Attachment], dtype: DType | None = None) -> NDArray[Any]:
-    """It may share the memory of the message. `dtype` is for an array that names none."""
+    """Returns a NumPy array, which may share the message's memory. `dtype` is used if the array names none."""
     contents: Any = array.bytes
     spelling, shape = array.dtype or dtype, array.shape
     if contents is None:
@@ -88,7 +92,7 @@ def _shaped(array: NDArray[Any], shape: Shape | None) -> NDArray[Any]:
 
 
 def plain_numbers(values: Any) -> Any:
-    """With floats for the strings that stand for those that are not finite."""
+    """Returns `values` with the strings "NaN", "Infinity" and "-Infinity" replaced by floats."""
     if type(values) is list:
         return [plain_numbers(each) for each in values] if {str, list} & set(map(type, values)) else values
     return float(values) if values in ("NaN", "Infinity", "-Infinity") else values
@@ -112,7 +116,7 @@ def _numeric(spelling: DType) -> np.dtype[Any]:
 
 
 def to_value(value: Any, attachments: Sequence[Attachment], dtype: DType | None = None) -> Any:
-    """An array, or numbers that are yet to meet their type."""
+    """Decodes a value into a NumPy array, or into plain numbers that get their dtype later."""
     if type(value) is Array:
         return unpack(value, attachments, dtype)
     if value is not None and dtype is not None:
@@ -121,7 +125,7 @@ def to_value(value: Any, attachments: Sequence[Attachment], dtype: DType | None 
 
 
 def pack_result(value: Any, arrays: list[Any]) -> Any:
-    """What a function returned. Its arrays are added to `arrays`, and `{"$output": index}` stands for each."""
+    """Encodes a function's result. Its arrays are appended to `arrays`, and replaced by `{"$output": index}`."""
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return value.item()
     if value is None or isinstance(value, int | float | str | bytes):

@@ -1,4 +1,4 @@
-"""Kernels, arrays, jobs and graphs, as JSON and msgpack spell them."""
+"""The JSON and msgpack schemas of kernels, arrays, jobs and graphs. Class docstrings appear in the OpenAPI document."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -31,11 +31,16 @@ else:  # Spelt out level by level, so that the decoder itself bounds the depth.
 
 
 class Body(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
-    pass
+    """The base class of all bodies. Unknown fields are refused, and fields that have their default are left out."""
 
 
 class Array(Body):
-    """It has one of `values`, `bytes`, `attachment`, `out`, `data`, `port` and `same`, or else is zeros of `shape`."""
+    """An array, given by one of `values`, `bytes`, `attachment`, `out`, `data`, `port` and `same`.
+
+    `values` holds numbers, and `bytes` raw elements in C order. `attachment` is the index of a WebSocket attachment.
+    `out` is the shape of a new array for the job to fill. `data` is the id of stored data, `port` the name of a graph's
+    array, and `same` the position of an earlier argument. With none of them, the array is zeros of `shape`.
+    """
 
     dtype: DType | None = None
     shape: Shape | None = None
@@ -94,13 +99,15 @@ class Job(Body):
 
 
 class Port(Body):
+    """The declaration of a graph's input, output or buffer. A buffer starts as `init`, or as zeros."""
+
     shape: Shape
     dtype: DType
     init: Value | None = None
 
 
 class Steps(Body):
-    """A graph."""
+    """A graph: a list of jobs, and the named inputs, outputs and buffers that they use."""
 
     steps: Annotated[tuple[Job, ...], Meta(max_length=100_000)]
     inputs: dict[Name, Port] = field(default_factory=dict)
@@ -109,7 +116,7 @@ class Steps(Body):
 
 
 class Graph(Steps):
-    """A graph that is to stay resident."""
+    """A graph that stays resident on a device and runs on demand. `lifetime` and `lease` are in seconds."""
 
     lifetime: Seconds | None = None
     lease: Seconds | None = 0.01
@@ -123,6 +130,8 @@ class Graph(Steps):
 
 
 class Parameter(Body):
+    """A parameter of a compiled kernel. `type` is its C++ type; `writes` is true if the kernel may write to it."""
+
     name: str
     type: str
     dtype: str | None
@@ -137,11 +146,16 @@ class Parameter(Body):
 
 
 class KernelInfo(Body):
+    """A compiled kernel. A job names it by its `id`.
+
+    A `stateful` kernel has `__device__` variables, which it shares with the kernels that have the same `module`.
+    """
+
     id: str
     name: str
     parameters: list[Parameter]
-    stateful: bool = False  # whether it has `__device__` variables
-    module: str = ""  # If so, it shares them with the kernels that have the same one.
+    stateful: bool = False
+    module: str = ""
 
     @classmethod
     def of(cls, identifier: str, name: str, parameters: Iterable[signature.Parameter]) -> "KernelInfo":
@@ -152,12 +166,16 @@ class KernelInfo(Body):
 
 
 class DataInfo(Body):
+    """An array that is stored on the server. A job takes it as `{"data": id}`."""
+
     id: str
     shape: tuple[int, ...]
     dtype: DType
 
 
 class DeviceInfo(Body):
+    """One of the server's devices. `node` is the machine that it is in, and `memory_total` is in bytes."""
+
     index: int
     name: str
     node: str
@@ -166,17 +184,23 @@ class DeviceInfo(Body):
 
 
 class Tensor(Body):
-    shape: tuple[int, ...]  # with -1 for any length
+    """The shape and dtype of a function's input or output. A length of -1 means any length."""
+
+    shape: tuple[int, ...]
     dtype: DType
 
 
 class FunctionInfo(Body):
-    max_batch: int  # 0 if it is not batched
+    """The declared inputs and outputs of a function that the server offers. `max_batch` is 0 if it is not batched."""
+
+    max_batch: int
     inputs: dict[str, Tensor]
     outputs: dict[str, Tensor]
 
 
 class GraphInfo(Body):
+    """The status of a graph on the server. `iterations` counts those that have ended."""
+
     id: str
     is_launched: bool
     iterations: int

@@ -30,7 +30,7 @@ def encode(message: object) -> bytes:
 
 
 class Flusher:
-    """Sends what channels have gathered: when a frame has been dealt with, or else in the loop's next turn."""
+    """A list of channels to flush once a received frame has been handled, or else in the loop's next turn."""
 
     __slots__ = ("due", "is_planned", "loop")
 
@@ -46,9 +46,11 @@ class Flusher:
 
 
 class Channel(WebSocket):
+    """A WebSocket that carries msgpack messages, batched into frames, and their attachments."""
+
     # Enough to spread the cost of a system call, and few enough that client, front and worker all have work at once.
     frame_messages = 12
-    frame_limit = 2**40  # the peer's
+    frame_limit = 2**40  # bytes, the largest frame that the peer accepts
 
     def __init__(self, decoder: Decoder, flusher: Flusher, *, is_client: bool = False, limit: int = 2**40) -> None:
         super().__init__(is_client=is_client, limit=limit)
@@ -61,7 +63,10 @@ class Channel(WebSocket):
         raise NotImplementedError
 
     def send(self, message: Message, attachments: Sequence[Attachment] = (), is_alone: bool = False) -> None:
-        """Attachments must stay as they are until they have arrived. A message that `is_alone` expects no company."""
+        """Queues a message. Its attachments must not change until they have arrived.
+
+        `is_alone` says that no other message is expected soon, so this one need not wait to be batched.
+        """
         encoded = encode(message)
         if attachments or len(encoded) > self.frame_limit >> 8:  # A full frame of the rest has few enough lists.
             return self._send_bulky(encoded, attachments)
@@ -78,7 +83,7 @@ class Channel(WebSocket):
         return None
 
     def _send_bulky(self, encoded: bytes, attachments: Sequence[Attachment]) -> None:
-        """It gets a frame to itself."""
+        """Sends a large message, or one with attachments, in a frame of its own."""
         if len(encoded) >= self.frame_limit:
             raise TooLargeError(f"a message of {len(encoded):,} bytes is over the limit of {self.frame_limit:,}")
         check_msgpack(encoded, self.frame_limit)
@@ -104,15 +109,15 @@ class Channel(WebSocket):
                 self.transport.write(whole)
 
     def announce(self, frame: bytes | memoryview) -> None:
-        """Of each frame that is about to be written. A bulky one is given as empty."""
+        """A hook that is called with each frame just before it is written. A bulky frame is passed as empty."""
 
     def attach(self, attachment: Attachment) -> list[bytes | memoryview]:
-        """What to write for it."""
+        """Returns the buffers to write for an attachment: its size as a text message, then its bytes."""
         size = b"%d" % len(attachment)
         return [self.header(TEXT, len(size)) + size + self.header(BINARY, len(attachment)), attachment.data]
 
     def allocate(self, nbytes: int) -> Attachment | None:
-        """For an attachment that is about to arrive. With None, it is skipped."""
+        """Returns the memory for an attachment that is about to arrive, or None to skip the attachment."""
         return np.empty(nbytes, np.uint8)
 
     def on_text(self, message: bytes) -> None:

@@ -46,12 +46,12 @@ _OURS = {
 
 
 def describe(error: BaseException) -> tuple[str, str]:
-    """Its type and its message."""
+    """Returns the error's type name and message, as they are sent."""
     return type(error).__name__, str(error).encode(errors="replace").decode()
 
 
 def rebuild(name: str, message: str) -> Exception:
-    """What an operator's function raised keeps its type if that is built in."""
+    """Returns the exception for a type name and a message. aiogpu's types and most built-in ones are preserved."""
     kind = _OURS.get(name) or getattr(builtins, name, None)
     is_plain = isinstance(kind, type) and issubclass(kind, Exception) and not name.startswith(("Stop", "Unicode"))
     if kind is not None and is_plain and kind is not ExceptionGroup:

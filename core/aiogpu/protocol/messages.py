@@ -1,4 +1,7 @@
-"""A frame is an array of messages. A message is `[op, call, ...]`, and a reply repeats the call of its request."""
+"""The messages of the wire protocol, and their decoder.
+
+A frame is an array of messages. A message is `[op, call, ...]`, and a reply repeats the call of its request.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -31,26 +34,32 @@ def _op(name: str) -> str:
 
 
 class Message(msgspec.Struct, array_like=True, tag=_op, tag_field="op", forbid_unknown_fields=True, gc=False):
+    """The base class of all messages. The `op` of each is its class name in snake case."""
+
     call: Count  # A request with call 0 gets no reply.
 
 
 class Compile(Message):
+    """A request to compile a kernel."""
+
     source: Source
     afresh: bool = False  # whether `__device__` variables that were lost may start from their first values
 
 
 class Submit(Message):
+    """A request to run a job."""
+
     job: Job
     group: Count = 0  # Unless it is 0, calls that have the same one stay on one worker.
     needs: tuple[Count, ...] = ()  # calls whose output it needs, and whose replies its sender has yet to see
 
 
 class Cancel(Message):
-    """It names the call to cancel, and has no reply of its own."""
+    """A request to cancel the call numbered `call`. It has no reply of its own."""
 
 
 class Store(Message):
-    """Makes new data, or replaces the value of `data`."""
+    """A request to create data, or to replace the value of `data`."""
 
     array: Array
     data: Name | None = None
@@ -58,28 +67,32 @@ class Store(Message):
 
 
 class Fetch(Message):
+    """A request for the value of stored data."""
+
     data: Name
 
 
 class Delete(Message):
-    """A kernel, data or a graph."""
+    """A request to delete a kernel, data or a graph."""
 
     id: Name
 
 
 class Barrier(Message):
-    pass
+    """A request that later jobs start only once the earlier ones have ended."""
 
 
 class Stats(Message):
+    """A request for the scheduler's statistics."""
+
     in_full: bool = False  # with streams, residents and spans
     watch: Annotated[float, Meta(ge=0, le=3600)] = 0  # seconds for which to record spans from now on
     past: Annotated[float, Meta(ge=0, le=3600)] = 0  # seconds whose spans to report
-    most: Count = 2**31  # of them
+    most: Count = 2**31  # the most spans to report
 
 
 class Launch(Message):
-    """Makes a graph, to stay resident or to be replayed."""
+    """A request to create a graph, to stay resident or to be replayed."""
 
     graph: Graph
     is_resident: bool = True
@@ -88,6 +101,8 @@ class Launch(Message):
 
 
 class Replay(Message):
+    """A request to run a graph `times` times as one job."""
+
     graph: Name
     inputs: dict[Name, Value]
     times: Count = 1
@@ -99,7 +114,7 @@ class Replay(Message):
 
 
 class Drive(Message):
-    """Any call of a resident."""
+    """A request to call the method of a resident that `action` names."""
 
     graph: Name
     action: Literal["step", "data_ready", "result_ready", "result", "status", "get", "set"]
@@ -109,14 +124,14 @@ class Drive(Message):
 
 
 class Define(Message):
-    """From the front, for a kernel that another worker compiled."""
+    """The front's message that gives a worker a kernel which another worker compiled."""
 
     source: Source
     kernel: KernelInfo
 
 
 class Heard(Message):
-    """From the front: it knows that this call has failed, so the calls that follow were not queued behind it."""
+    """The front's acknowledgement that a call has failed. Calls sent after this were not queued behind that one."""
 
 
 class Hello(Message):
@@ -130,6 +145,8 @@ class Hello(Message):
 
 
 class Done(Message):
+    """The reply to a request that succeeded, with its outputs and result if it has any."""
+
     outputs: tuple[Array, ...] = ()
     device: int | Literal["host"] | None = None
     elapsed: float | None = None
@@ -137,31 +154,41 @@ class Done(Message):
 
 
 class Compiled(Message):
+    """The reply to `Compile`."""
+
     kernel: KernelInfo
 
 
 class Stored(Message):
+    """The reply to `Store`."""
+
     data: DataInfo
 
 
 class Status(Message):
+    """The reply to `Launch`, and to a `Drive` that asks for the status."""
+
     graph: GraphInfo
 
 
 class Iteration(Message):
+    """The reply to `Replay` and to most `Drive` actions: an iteration's number, whether it has ended, and outputs."""
+
     iteration: int
     ready: bool
     outputs: dict[str, Array] = msgspec.field(default_factory=dict)
 
 
 class Failed(Message):
+    """The reply to a request that failed, with the error's type name and message."""
+
     type: str
     error: str
     may_have_run: bool = False
 
 
 class Fault(Message):
-    """The last words of a worker. `suspects` are the calls that may have caused it."""
+    """A worker's last message, which reports a fault. `suspects` are the calls that may have caused it."""
 
     type: str
     error: str
@@ -173,12 +200,14 @@ Reply = Hello | Done | Compiled | Stored | Status | Iteration | Failed
 
 
 class Invalid(Message):
-    """Stands for a message that did not decode, so that it fails alone."""
+    """A placeholder for a message that did not decode, so that the rest of its frame still runs."""
 
     error: str
 
 
 class _Head(msgspec.Struct, array_like=True):
+    """The start of any message, from which an invalid one's call number is read."""
+
     op: str
     call: Count
 
@@ -188,7 +217,7 @@ _head = msgspec.msgpack.Decoder(_Head).decode
 
 
 class Decoder:
-    """For frames of these kinds of message. What it returns shares no memory with the frame."""
+    """A decoder for frames of the given kinds of message. What it returns shares no memory with the frame."""
 
     def __init__(self, kinds: Any) -> None:
         self._frame = msgspec.msgpack.Decoder(Annotated[list[kinds], Meta(max_length=MOST_MESSAGES)]).decode

@@ -1,12 +1,13 @@
-"""Bounds what a body costs to decode, without decoding it. A list of one byte becomes a hundred in memory."""
+"""Limits on the cost of decoding a body, checked without decoding it: a one-byte list takes a hundred in memory."""
 
 import re
 
 from aiogpu.protocol.errors import TooLargeError
 
-BYTES_PER_LIST = 16  # of the limit. With that many, lists cost about as much as the numbers that would fill a body.
+# A body may have one list for so many bytes of its limit. Lists then cost about as much as a body full of numbers.
+BYTES_PER_LIST = 16
 
-# Of msgpack: a run of values that hold no others and whose first byte gives their size.
+# The msgpack scalars whose first byte gives their size. `_skip` matches a run of them.
 _SIZES = {
     rb"\x00-\x7f\xc0-\xc3\xe0-\xff": 0,
     rb"\xcb\xcf\xd3": 8,
@@ -27,7 +28,10 @@ def check_json(body: bytes, limit: int) -> None:
 
 
 def check_msgpack(body: bytes | memoryview, limit: int) -> None:
-    """Only raw bytes may make it larger than `limit`. What is malformed is left for the decoder to refuse."""
+    """Raises if a body has too many lists, or exceeds `limit` apart from raw bytes.
+
+    A malformed body is left for the decoder to refuse.
+    """
     position, raw, count, most = 0, 0, 0, limit // BYTES_PER_LIST
     if len(body) <= most:
         return

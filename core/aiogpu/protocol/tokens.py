@@ -1,17 +1,20 @@
-"""Where a server leaves the token that it made, for clients of the same user on the same machine."""
+"""The file in which a server stores the token that it made, for clients of the same user on the same machine."""
 
 import os
 from pathlib import Path
 
 
 def token_file(address: str, port: int) -> Path:
-    """`address` is numeric."""
+    """Returns the path of a server's token file. `address` must be numeric."""
     root = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(root, "aiogpu", f"{address}-{port}.token")
 
 
 def read_token(address: str, port: int) -> str | None:
-    """Only while the server that wrote it lives, which holds a lock on it. Another may have taken its port since."""
+    """Returns a local server's token, or None if no live server holds the lock on the file.
+
+    After that server has exited, another process may have taken its port.
+    """
     try:
         import fcntl
 

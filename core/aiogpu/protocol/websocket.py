@@ -22,7 +22,7 @@ _NO_MASK = bytes(4)
 _BUFFER = 1 << 20
 _SMALL = _BUFFER // 2  # A frame up to this size is read in the buffer.
 _MOST_FRAGMENTS = 1 << 16
-_CLOSE_CODES = range(1000, 1004), range(1007, 1015), range(3000, 5000)  # that a peer may send
+_CLOSE_CODES = range(1000, 1004), range(1007, 1015), range(3000, 5000)  # the codes that a peer may send
 _BAD_LENGTH = "a frame's length must be under 2^63, and take as few bytes as it can"
 _LINGER_PERIOD, _LINGER_PERIODS = 0.25, 20
 _short, _medium, _long = (struct.Struct(f"!BB{length}").pack for length in ("", "H", "Q"))
@@ -53,18 +53,18 @@ class WebSocket(asyncio.BufferedProtocol):
         self._frame = (False, _NO_MASK)  # whether it is final, and its mask
 
     def on_binary(self, message: memoryview) -> None:
-        """The memory is valid only during the call."""
+        """Handles a binary message. Its memory is valid only during the call."""
         raise NotImplementedError
 
     def on_text(self, message: bytes) -> None:
         raise NotImplementedError
 
     def expect(self, nbytes: int, sink: NDArray[np.uint8] | None) -> None:
-        """The next message is binary and has this size. It goes into `sink`, or nowhere, and is not announced."""
+        """Requires the next message to be `nbytes` of binary, read into `sink` or discarded, with no `on_binary`."""
         self._expected, self._sink = nbytes, None if sink is None else sink.data
 
     def skip_expected(self) -> None:
-        """The rest of the message that `expect` announced goes nowhere."""
+        """Discards the rest of the message that `expect` announced."""
         if self._expected is not None:
             self._sink = self._payload = None
 
@@ -84,7 +84,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self.transport.close()
 
     def fail(self, code: int, reason: str) -> None:
-        """Closes, but first reads and drops what the peer still sends. A reset could keep the reason from it."""
+        """Closes, but first discards what the peer still sends, since a TCP reset could hide `reason` from it."""
         self._send_close(code, reason)
         self._parts, self._sink, self._payload = [], None, None
         self._end = self._missing = self._gathered = self._opcode = 0
@@ -109,7 +109,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._parts, self._sink, self._payload = [], None, None
 
     def take_over(self, transport: asyncio.Transport, early: bytes = b"") -> None:
-        """From the protocol that shook hands, and which may have read `early` too."""
+        """Takes the transport from the handshake's protocol. `early` is what that read beyond the handshake."""
         transport.pause_reading()  # uvloop chooses how to read when it starts to.
         transport.set_protocol(self)
         transport.resume_reading()
@@ -236,7 +236,7 @@ class WebSocket(asyncio.BufferedProtocol):
             self.close(code)
 
     def on_close(self, reason: str) -> None:
-        """The peer is closing the connection."""
+        """A hook that is called when the peer closes the connection."""
 
 
 def _unmask(payload: memoryview, mask: bytes) -> None:

@@ -1,4 +1,4 @@
-"""A scheduler on another machine. It needs no CUDA package and no compiler."""
+"""The client of a scheduler on another machine. It needs no CUDA package and no compiler."""
 
 from aiogpu.protocol.errors import DisconnectedError, NotFoundError, ProtocolError, TooLargeError, UnauthorizedError
 from aiogpu_client.blocking import Client

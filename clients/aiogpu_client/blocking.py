@@ -1,4 +1,4 @@
-"""The blocking twin of `connect`."""
+"""The blocking client, for programs that do not use asyncio."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,10 @@ _END = object()
 
 
 class Client:
-    """Each call returns when it has ended. Any thread may call, and a thread of its own keeps the connection."""
+    """A blocking client, whose calls return when they have ended. Any thread may call it.
+
+    The connection runs on an event loop in a thread of its own.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._scheduler = RemoteScheduler(url, token)
@@ -115,7 +118,7 @@ class Client:
         return dict(self._call(self._scheduler.replay, graph, **inputs_and_options))
 
     def resident(self, graph: Graph, **options: Any) -> "BlockingResident":
-        """Launches it. Use it in `with`, or call `tear_down`."""
+        """Launches a resident. Use the result in `with`, or call its `tear_down`."""
         return BlockingResident(self, self._call(self._scheduler.resident, graph, **options))
 
     def upload(self, array: Any) -> "BlockingData":
@@ -132,6 +135,8 @@ class Client:
 
 
 class BlockingData(Remote):
+    """A `RemoteData` whose calls block."""
+
     def __init__(self, client: Client, data: RemoteData) -> None:
         vars(self).update(vars(data))
         self._call = client._call
@@ -149,6 +154,8 @@ class BlockingData(Remote):
 
 
 class BlockingResident:
+    """A `RemoteResident` whose calls block."""
+
     def __init__(self, client: Client, resident: RemoteResident) -> None:
         self.buffers = {name: BlockingBuffer(client, buffer) for name, buffer in resident.buffers.items()}
         self._call = client._call
@@ -189,6 +196,8 @@ class BlockingResident:
 
 
 class BlockingBuffer:
+    """A `RemoteBuffer` whose calls block."""
+
     def __init__(self, client: Client, buffer: RemoteBuffer) -> None:
         self._call = client._call
         self._buffer = buffer

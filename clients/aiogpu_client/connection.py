@@ -29,7 +29,7 @@ from aiogpu.workers import CORES, Workers, notify
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIME = 30
 _SPARE_TIME = 5
-# To be woken costs a good part of a small job. But a loop that spins needs a core to itself.
+# Waking from sleep costs a good part of a small job's time, but a loop that spins needs a core to itself.
 _SPIN = 0.0005 if CORES >= 8 else 0
 # With these, the system notices within half a minute that the server's machine has gone.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
@@ -38,6 +38,8 @@ _decoder = Decoder(Reply)
 
 
 class ReplyHandler(Protocol):
+    """The receiver of the reply to one request."""
+
     def on_reply(self, reply: Any, attachments: Sequence[Attachment]) -> None: ...
 
 
@@ -52,6 +54,8 @@ def locate(url: str | None) -> WebSocketURI:
 
 
 class Connection(Channel):
+    """The client's channel to a server. It numbers the requests, and routes each reply to its handler."""
+
     hello: Hello
 
     def __init__(self, on_replies: Callable[[], None]) -> None:
@@ -63,9 +67,9 @@ class Connection(Channel):
         self._calls = 0
         self._dropped: deque[Attachment] = deque(maxlen=4)
         self._clearing: asyncio.TimerHandle | None = None
-        self._has_other_calls = False  # whether replies last came in a crowd, whose callers are about to call again
+        self._has_other_calls = False  # whether the last frame had several replies, so more calls are likely
         self._due = 0.0  # when the reply to a lone call is no longer prompt
-        self._is_prompt = False  # whether the last such reply was
+        self._is_prompt = False  # whether the last reply came before that
         self._reason = "the connection to the server was lost"
 
     def ask(self, reply_handler: ReplyHandler, request: Message, attachments: Sequence[Attachment]) -> None:
@@ -78,7 +82,7 @@ class Connection(Channel):
                 self.flusher.loop.call_soon(self._spin, call)
 
     def _spin(self, call: int) -> None:
-        """Keeps the loop from sleeping, unless it would keep the GIL from a thread."""
+        """Keeps the loop awake while the reply is due, unless that would keep the GIL from a worker thread."""
         if call in self.reply_handlers and clock() < self._due and not Workers.under_way:
             self.flusher.loop.call_soon(self._spin, call)
 
@@ -94,7 +98,7 @@ class Connection(Channel):
         self._on_replies()
 
     def allocate(self, nbytes: int) -> Attachment:
-        """Fresh pages cost more than the bytes that fill them, so a result that was just dropped is used again."""
+        """Returns memory for an attachment, reusing a dropped result's, as fresh pages cost more than filling them."""
         spare = self._dropped.pop() if self._dropped else None
         memory = spare if spare is not None and len(spare) == nbytes else np.empty(nbytes, np.uint8)
         block = np.frombuffer(memory.data, np.uint8)
@@ -122,6 +126,8 @@ class Connection(Channel):
 
 
 class _Opening(asyncio.Protocol):
+    """The protocol that makes the WebSocket handshake, and then hands the transport to the `Connection`."""
+
     def __init__(self, uri: WebSocketURI, token: str | None, connection: Connection) -> None:
         self._protocol = ClientProtocol(uri, subprotocols=[Subprotocol(SUBPROTOCOL)])
         self._token = token

@@ -24,7 +24,7 @@ from aiogpu_client.remote_task import RemoteTask
 
 
 class Slot:
-    """What jobs hold of a `RemoteData`, so that it can be freed while they wait."""
+    """The state of a `RemoteData` that its jobs hold, so that the data can be freed while they wait."""
 
     __slots__ = ("failure", "group", "handle", "history", "layout")
 
@@ -44,7 +44,7 @@ class Slot:
 
 
 class Remote:
-    """What a job takes for an array on the server."""
+    """The base class of arrays on the server, which jobs take as arguments."""
 
     def __init__(self, executor: RemoteExecutor, layout: Layout) -> None:
         self.shape, self.dtype, self.nbytes = layout
@@ -63,7 +63,7 @@ class Remote:
         return len(self.shape)
 
     def free(self) -> None:
-        """Gives its memory back once the jobs submitted so far are through with it. To drop it does the same."""
+        """Frees the memory once the jobs submitted so far are done with it. Dropping the object does the same."""
         self._slot = None
 
     def _hold(self, executor: RemoteExecutor) -> Slot:
@@ -82,10 +82,10 @@ class Remote:
 
 
 class RemoteData(Remote):
-    """As `aiogpu.Data`. It is freed when the connection ends."""
+    """An array on the server, used like `aiogpu.Data`. It is freed when the connection ends."""
 
     def get(self, out: NDArray[Any] | None = None) -> Coroutine[Any, Any, NDArray[Any]]:
-        """Its value, in a new NumPy array or in `out`."""
+        """Returns the value, in a new NumPy array or in `out`."""
         target = None
         if out is not None:
             if not isinstance(out, np.ndarray) or (out.shape, out.dtype) != (self.shape, self.dtype):
@@ -96,7 +96,7 @@ class RemoteData(Remote):
         return awaited(self._begin(_Get, "Data.get", READ, target))
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
-        """Takes an array of its shape and dtype, or a list."""
+        """Replaces the value with an array of the same shape and dtype, or with a list."""
         array = on_host(values, self.dtype)
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ArgumentError(
@@ -121,10 +121,12 @@ class RemoteData(Remote):
 
 
 class _Get(RemoteTask):
+    """The task that fetches the value of data from the server."""
+
     __slots__ = ()
 
     def large_inputs(self) -> list[HostArray]:
-        """None: its array is only written."""
+        """Returns no inputs, since the task's only array is written."""
         return []
 
     def compose(self, connection: Connection, attachments: list[Attachment]) -> Message:
@@ -139,7 +141,7 @@ class _Get(RemoteTask):
 
 
 class _Set(RemoteTask):
-    """It also makes the data, if that is not on the server."""
+    """The task that stores the value of data, and creates the data if it is not on the server."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""The client's dispatcher. The core orders the tasks as ever; to advance is to be sent."""
+"""The client's dispatcher, and its handles to objects on the server."""
 
 import asyncio
 import weakref
@@ -20,11 +20,11 @@ from aiogpu.workers import notify
 from aiogpu_client.connection import Connection, open_connection
 from aiogpu_client.sources import to_source
 
-_MOST_KERNELS = 256  # that are kept on the server though nothing here is using them
+_MOST_KERNELS = 256  # kernels that stay cached on the server while nothing here uses them
 
 
 class Handle:
-    """Something on the server. It lasts until this is dropped, or its connection ends."""
+    """A reference to an object on the server, which is deleted when the handle is dropped or the connection ends."""
 
     __slots__ = ("__weakref__", "connection", "id")
 
@@ -35,6 +35,8 @@ class Handle:
 
 
 class Compiled(Handle):
+    """A handle to a compiled kernel, with its signature."""
+
     __slots__ = ("is_stateful", "signature")
 
     def __init__(self, connection: Connection, info: KernelInfo) -> None:
@@ -44,6 +46,8 @@ class Compiled(Handle):
 
 
 class _ReplyFuture(asyncio.Future[Any]):
+    """A future for the reply to one request, with its attachments."""
+
     def on_reply(self, reply: Any, attachments: Any) -> None:
         if self.done():
             return
@@ -54,6 +58,8 @@ class _ReplyFuture(asyncio.Future[Any]):
 
 
 class RemoteExecutor(Dispatcher):
+    """A dispatcher that orders tasks as the core's does, but sends each to the server where that would launch it."""
+
     def __init__(self, uri: WebSocketURI, token: str | None) -> None:
         # The device is never opened. A dispatcher needs one.
         super().__init__([CpuBackend()], Scheduler("cpu", compute_streams=1, transfer_streams=0)._settings)
@@ -71,7 +77,7 @@ class RemoteExecutor(Dispatcher):
         return None if self._latest is None else self._latest.hello
 
     def connect(self) -> asyncio.Future[Connection]:
-        """Everyone who asks meanwhile shares the attempt."""
+        """Returns a future for the connection. Concurrent callers share one attempt."""
         if self._connecting is None or (self._connecting.done() and self.connection is None):
             self._connecting = self.spawn(self._connect())
         return asyncio.shield(self._connecting)
@@ -98,7 +104,7 @@ class RemoteExecutor(Dispatcher):
         return index
 
     async def ask(self, request: Message, attachments: Any = (), connection: Connection | None = None) -> Any:
-        """Outside the order of jobs. Returns the reply and its attachments."""
+        """Sends a request at once, outside the order of jobs. Returns the reply and its attachments."""
         question = _ReplyFuture()
         _live(connection or self.connection or await self.connect()).ask(question, request, attachments)
         return await question
@@ -134,7 +140,7 @@ class RemoteExecutor(Dispatcher):
 
 
 def _live(connection: Connection) -> Connection:
-    """It may have dropped in the turns since it opened, and would then never answer."""
+    """Returns the connection, or raises if it has dropped since it opened, as a request would then get no reply."""
     if connection.is_closed:
         raise DisconnectedError("the connection to the server was lost before this call was sent")
     return connection

@@ -37,7 +37,7 @@ _LONGEST_WAIT = 3600
 
 
 class _Description:
-    """A graph and its handler as they now are, to be sent once their kernels and data are on the server."""
+    """A snapshot of a graph and its handler, to be sent once their kernels and data are on the server."""
 
     def __init__(self, executor: RemoteExecutor, graph: Graph, handler: Graph | None = None, group: int = 0) -> None:
         if not isinstance(graph, Graph) or not isinstance(handler, Graph | None):
@@ -122,7 +122,7 @@ def _outputs(reply: Any, attachments: Sequence[Attachment]) -> dict[str, NDArray
 
 
 class _Replayable(_Description):
-    """The server keeps its buffers between replays."""
+    """The client's state for a graph that is replayed. The server keeps the graph's buffers between replays."""
 
     def __init__(self, executor: RemoteExecutor, graph: Graph, group: int) -> None:
         super().__init__(executor, graph, group=group)
@@ -138,6 +138,8 @@ class _Replayable(_Description):
 
 
 class _RemoteReplay(RemoteTask):
+    """The task of one replay. It sends the graph first if the server does not have it."""
+
     __slots__ = ("options", "times")
 
     plan: _Replayable
@@ -173,6 +175,8 @@ class _RemoteReplay(RemoteTask):
 
 
 class Replays:
+    """The graphs that one scheduler has replayed, cached so that each is sent only once."""
+
     def __init__(self, executor: RemoteExecutor, group: int) -> None:
         self._executor = executor
         self._group = group
@@ -203,12 +207,12 @@ class Replays:
 
 
 class RemoteResident:
-    """As `aiogpu.Resident`, but every call is awaited. It is torn down when the connection ends."""
+    """A resident on a server: like `aiogpu.Resident`, but every call is awaited. It ends with the connection."""
 
     def __init__(
         self, executor: RemoteExecutor, graph: Graph, handler: Graph | None, options: ResidentOptions, device: Any
     ) -> None:
-        self.iterations = 0  # that this client has heard of
+        self.iterations = 0  # ended iterations that this client knows of
         self._description = _Description(executor, graph, handler)
         self._options = {
             "lifetime": options.lifetime,
@@ -246,7 +250,7 @@ class RemoteResident:
 
     @property
     def is_launched(self) -> bool:
-        """As far as this client knows."""
+        """Whether the resident is running, as far as this client knows."""
         return not self._has_ended and self._handle is not None and not self._handle.connection.is_closed
 
     @property
@@ -263,7 +267,7 @@ class RemoteResident:
         return self._description.graph.copy()
 
     def step(self, /, **inputs: Any) -> Coroutine[Any, Any, dict[str, NDArray[Any]]]:
-        """One iteration, from inputs as they are now to outputs. Callers take turns."""
+        """Runs one iteration on the inputs as they are now, and returns the outputs. Callers take turns."""
         return self._step(inputs, self._guard_inputs(self._check(inputs).values()))
 
     async def _step(self, names: Iterable[str], guarded_inputs: GuardedInputs) -> dict[str, NDArray[Any]]:
@@ -290,7 +294,7 @@ class RemoteResident:
         return dict(reply.graph.stats)
 
     async def tear_down(self) -> None:
-        """Returns once it has left the device."""
+        """Stops the resident, and returns once it has left the device."""
         handle, self._handle, self._starting, self._has_ended = self._handle, None, None, True
         if handle is not None and not handle.connection.is_closed:
             with contextlib.suppress(DisconnectedError, NotFoundError):
@@ -338,6 +342,8 @@ class RemoteResident:
 
 
 class RemoteBuffer:
+    """A named buffer of a `RemoteResident`."""
+
     def __init__(self, resident: RemoteResident, port: Port) -> None:
         self.shape, self.dtype = port.shape, port.dtype
         self._resident = resident
@@ -348,7 +354,7 @@ class RemoteBuffer:
         return _outputs(*await self._resident._drive("get", [name], self._resident._guard_inputs([np.empty(0)])))[name]
 
     def set(self, values: Any) -> Coroutine[Any, Any, None]:
-        """Takes the values as they are now."""
+        """Overwrites the buffer with `values` as they are at the call, even if it is awaited later."""
         return self._set(self._resident._guard_inputs([self._port.check(values)]))
 
     async def _set(self, guarded_inputs: GuardedInputs) -> None:

@@ -1,4 +1,4 @@
-"""From the words of `submit` to a request, and from its reply to a result."""
+"""Remote jobs: encoding of the arguments of `submit` as a request, and decoding of the reply into a result."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -39,14 +39,14 @@ def function_name(work: Any) -> str:
 
 
 def shape_of(request: Request | None) -> tuple[Any, ...]:
-    """As `bodies.Job` lists it."""
+    """Returns the threads, grid, block, shared_mem and cooperative fields of a `bodies.Job`."""
     if request is None:
         return None, None, None, 0, False
     return *(size and (size[0] if size[1:] == (1, 1) else size) for size in request[:3]), *request[3:]
 
 
 class RemoteLaunchSpec:
-    """Everything about a job but its arguments. It stands in for the core's, so `map` works as it does there."""
+    """Everything about a job but its arguments. It replaces the core's `LaunchSpec`, so `map` works unchanged."""
 
     is_plain, most_rows = False, 1  # The server does the batching.
 
@@ -111,6 +111,8 @@ class RemoteLaunchSpec:
 
 
 class RemoteLaunchSpecCache(dict[tuple[Any, ...], RemoteLaunchSpec]):
+    """A cache of launch specs, keyed by the work and the options of `submit`."""
+
     def __init__(self, executor: RemoteExecutor, group: int) -> None:
         self._executor = executor
         self._group = group
@@ -126,6 +128,8 @@ class RemoteLaunchSpecCache(dict[tuple[Any, ...], RemoteLaunchSpec]):
 
 
 class RemoteJob(RemoteTask):
+    """The task that runs one kernel or function on the server."""
+
     __slots__ = ("compiled", "given", "outputs", "plain", "wrapped")
 
     plan: RemoteLaunchSpec
@@ -137,7 +141,10 @@ class RemoteJob(RemoteTask):
         return self.plan.kernel is None
 
     def bind_plain(self, compiled: Compiled) -> Any:
-        """For numbers, data that is on the server, small inputs and `out`. None, with nothing done, for the rest."""
+        """Binds arguments by the fast path, and returns their wire form. Returns None, with no effect, if it cannot.
+
+        The fast path takes numbers, data that is on the server, small inputs and `out`.
+        """
         parameters, executor, values, slots = compiled.signature.parameters, self.dispatcher, [], []
         if len(parameters) != len(self.arguments) or compiled.connection is not executor.connection:
             return None
@@ -176,7 +183,10 @@ class RemoteJob(RemoteTask):
         return tuple(values)
 
     def send_rows(self) -> bool:
-        """For a batched function's small arrays, if nothing is ahead of them. Otherwise it does nothing."""
+        """Sends a batched function's call at once if its arrays are small and nothing is ahead of it.
+
+        Otherwise returns False, with no effect.
+        """
         executor, values, room = self.dispatcher, [], INLINE
         task_graph, connection = executor.task_graph, executor.connection
         if (
@@ -285,7 +295,7 @@ class RemoteJob(RemoteTask):
         return values
 
     def _settle(self, position: int, parameter: Parameter | None) -> Any:
-        """What is to be sent for an argument, now that its parameter is known."""
+        """Returns what to send for an argument, now that its parameter is known."""
         argument = with_values(self.arguments[position])
         if parameter is None:
             return argument if isinstance(argument, Operand | Slot) else to_plain(argument)
@@ -335,7 +345,7 @@ def to_scalar(parameter: Parameter, argument: Any) -> Any:
 
 
 def to_plain(argument: Any) -> Any:
-    """For a function."""
+    """Converts a function's non-array argument to a value that can be sent, or raises `ArgumentError`."""
     if isinstance(argument, np.generic) and argument.dtype.kind in "biuf":
         return argument.item()
     if isinstance(argument, tuple):

@@ -17,6 +17,8 @@ Requests = queue.SimpleQueue[tuple[Iterator[Any], Future[Any]] | None]
 
 
 class Relay:
+    """A queue through which the loop asks the calling thread for the next item of an iterator."""
+
     def __init__(self) -> None:
         self._requests = Requests()
 
@@ -40,7 +42,7 @@ class Relay:
 
 
 class _Source:
-    """The loop's end of an iterator."""
+    """An async iterator that gets each item from the calling thread."""
 
     def __init__(self, items: Iterator[Any], requests: Requests) -> None:
         self._items = items
@@ -58,7 +60,7 @@ class _Source:
 
 
 class _SizedSource:
-    """Lengths that differ are refused before any job runs."""
+    """A `_Source` with a length, so that `map` can refuse lengths that differ before any job runs."""
 
     def __init__(self, source: _Source, length: int) -> None:
         self._source = source

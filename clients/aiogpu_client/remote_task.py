@@ -1,4 +1,4 @@
-"""A task that is one request to the server."""
+"""The base class of the client's tasks."""
 
 import asyncio
 from collections.abc import Sequence
@@ -27,14 +27,17 @@ _MOST_UNSENT = 32 << 20  # bytes, beyond which large arrays wait in the caller's
 
 
 class RemoteTask(DeviceTask):
-    """Once it is sent, the server keeps the order of its data. Only arrays of this process must be waited for here."""
+    """A task that is one request to the server.
+
+    Once it is sent, the server orders its accesses to data. Only this process's arrays need waiting for here.
+    """
 
     __slots__ = ("done", "needed", "sent")
 
     dispatcher: "RemoteExecutor"
     sent: tuple[Connection, int]
     done: Any  # the reply
-    needed: set[int]  # the numbers of the producers whose failure would be its own
+    needed: set[int]  # the numbers of the predecessors whose failure would be its own
 
     @property
     def place(self) -> int | Literal["host"] | None:
@@ -45,11 +48,11 @@ class RemoteTask(DeviceTask):
         return getattr(getattr(self, "done", None), "elapsed", None)
 
     def compose(self, connection: Connection, attachments: list[Attachment]) -> Message | None:
-        """None if it has arranged to advance again."""
+        """Returns the request to send, or None if the task must wait and has arranged to advance again."""
         raise NotImplementedError
 
     def conclude(self, reply: Any, attachments: Sequence[Attachment]) -> None:
-        """Ends it, now or later."""
+        """Ends the task with a successful reply, now or later."""
         raise NotImplementedError
 
     def follow(self, earlier: Task, needs_output: int) -> None:
@@ -84,7 +87,10 @@ class RemoteTask(DeviceTask):
         return bool(arrays) and (_is_backed_up(connection) or any(map(_is_slow_to_pack, arrays)))
 
     async def _prepare_to_send(self, connection: Connection) -> None:
-        """One at a time, since a transport may copy all that it cannot send at once."""
+        """Waits for room in the transport, and packs large strided inputs on a thread.
+
+        Tasks do this one at a time, since a transport may copy all that it cannot send at once.
+        """
         executor = self.dispatcher
         async with lock_for(connection):
             if self.error is None:
@@ -106,7 +112,7 @@ class RemoteTask(DeviceTask):
         return None
 
     async def _wait_for_transport(self, connection: Connection) -> None:
-        """It shares the memory of the arrays until it has sent them."""
+        """Releases the inputs and successors once the transport, which shares the arrays' memory, has sent them."""
         size = connection.transport.get_write_buffer_size
         await self.dispatcher.poller.until(lambda: self.ended or not size(), eager=False)
         if not self.ended and not any(each.was_changed and each.was_changed() for each in self.operands or ()):
@@ -155,7 +161,7 @@ class RemoteTask(DeviceTask):
                 error = raised
         if error is not None:
             task_graph.fail(self, error)
-        # Those that were sent behind it must fail before their own replies come, unless none will.
+        # Successors that were already sent must fail before their own replies come, unless none will come.
         while task_graph.pending_failures and not self.sent[0].is_closed:
             task_graph.fail(*task_graph.pending_failures.popleft())
         return task_graph.end(self, None)

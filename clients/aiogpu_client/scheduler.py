@@ -34,7 +34,7 @@ _CLOSE_TIME = 1.0
 
 
 def connect(url: str | None = None, token: str | None = None) -> "RemoteScheduler":
-    """For `async with`, or `await`.
+    """Returns the scheduler of a server. Enter it with `async with`, or await it.
 
     The URL defaults to `AIOGPU_URL`, or else to port 8000 of this machine. The token defaults to `AIOGPU_TOKEN`, or
     else to the one that a server on this machine made for itself.
@@ -43,7 +43,10 @@ def connect(url: str | None = None, token: str | None = None) -> "RemoteSchedule
 
 
 class RemoteScheduler:
-    """If the connection drops, pending calls raise `DisconnectedError`, and the next call connects again."""
+    """A scheduler whose jobs run on a server.
+
+    If the connection drops, pending calls raise `DisconnectedError`, and the next call connects again.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self._uri = locate(url)
@@ -114,7 +117,7 @@ class RemoteScheduler:
 
     @property
     def functions(self) -> tuple[str, ...]:
-        """The names of those that the operator serves."""
+        """The names of the functions that the server's operator offers."""
         return tuple(self._hello().functions)
 
     def _hello(self) -> Hello:
@@ -138,7 +141,7 @@ class RemoteScheduler:
     def map(
         self, work: Work, /, *args: Any, return_exceptions: bool = False, **options: Any
     ) -> Coroutine[Any, Any, list[Any]]:
-        """One job for each item of the `each` arguments. It takes the options of `submit`, and keeps the order."""
+        """Runs a job for each item of the `each` arguments, with `submit`'s options. The results keep their order."""
         return mapping.gather(self._admitted, work, args, options, return_exceptions)
 
     def imap(self, work: Work, /, *args: Any, return_exceptions: bool = False, **options: Any) -> AsyncIterator[Any]:
@@ -146,7 +149,10 @@ class RemoteScheduler:
         return mapping.Run(self._admitted(), work, args, options, return_exceptions).stream()
 
     async def compile(self, kernel: Kernel, *, afresh: bool = False) -> list[Parameter]:
-        """With `afresh`, `__device__` variables that were lost with a worker start from their first values."""
+        """Compiles a kernel on the server, and returns its parameters.
+
+        With `afresh`, `__device__` variables that were lost with a worker start from their first values.
+        """
         if not isinstance(kernel, Kernel):
             raise ArgumentError(f"compile takes a Kernel, got {show(kernel)}")
         executor = self._admitted()
@@ -176,11 +182,11 @@ class RemoteScheduler:
         device: int | DeviceInfo | None = None,
         engine: Literal["while", "fused"] | None = None,
     ) -> RemoteResident:
-        """A graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
+        """Returns a graph that stays on a device and runs at a signal. Enter it with `async with`, or await it."""
         return RemoteResident(self._admitted(), graph, handler, ResidentOptions.of(lifetime, lease, engine), device)
 
     def flow(self, *, deferred: bool = False) -> Flow:
-        """Sequential code as a task graph. It is planned here, and its tasks run on the server."""
+        """Returns a flow, which runs sequential code as a task graph. It is planned here, and runs on the server."""
         self._admitted()
         runner = self
         if self._hello().is_routed:  # The server keeps a group's calls on one worker.
@@ -198,7 +204,7 @@ class RemoteScheduler:
         return internal_task.barrier(self._admitted())
 
     async def stats(self) -> dict[str, Any]:
-        """Those of the server's scheduler, since its worker started."""
+        """Returns the statistics of the server's scheduler, since its worker started."""
         reply, _ = await self._admitted().ask(Stats(0))
         return dict(reply.result)
 

@@ -1,4 +1,4 @@
-"""A kernel as a server takes it. Files that it includes from this machine go with it."""
+"""Conversion of a kernel to its wire form, with the local files that it includes."""
 
 import hashlib
 import json
@@ -28,7 +28,10 @@ def to_source(kernel: Kernel) -> Source:
 
 
 class _Bundle:
-    """A server has no folders, and one name can mean a different file in each. So every file gets a new name."""
+    """A kernel's source and the files that it includes, each renamed uniquely.
+
+    A server has no folders, and one name can mean a different file in each folder here.
+    """
 
     def __init__(self, kernel: Kernel) -> None:
         self._given = kernel.headers
@@ -54,7 +57,7 @@ class _Bundle:
         return _MENTION.sub(rename, text)
 
     def _add(self, name: str, path: Path) -> None:
-        """Its new name comes from its text, so that kernels which are fused agree on it, from any machine."""
+        """Adds a file under a name made from its text, so that fused kernels agree on it, from any machine."""
         text = _origin(name) + read_text(path).removeprefix("\ufeff")
         digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
         twins = sum(digest in each for each in self._names.values())  # They may include different neighbours.
@@ -63,5 +66,5 @@ class _Bundle:
 
 
 def _origin(filename: str) -> str:
-    """For the compiler's messages."""
+    """Returns a `#line` directive, so that the compiler's messages name the original file."""
     return f"#line 1 {json.dumps(filename, ensure_ascii=False)}\n"

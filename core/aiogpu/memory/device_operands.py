@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from aiogpu.streams.device import Device
     from aiogpu.tasks.task import Task
 
-_SAMPLE_TIME = 30e-6  # seconds within which a sample arrives, unless the copy engine is busy
+_SAMPLE_TIME = 100e-6  # seconds within which a sample arrives, unless the copy engine is busy
 
 
 class Signal(Operand):

@@ -26,8 +26,8 @@ def only_choice(dispatcher: "Dispatcher", arguments: Iterable[Any], asked: "Devi
         if isinstance(argument, DeviceArray):
             where, gpu = f"cuda:{argument.array.ordinal}", ("cuda", argument.array.ordinal)
             fitting = tuple(each for each in choices if (each.backend.kind, each.backend.ordinal) == gpu)
-        elif isinstance(argument, Residency) and (lent_on := argument._exported_on) is not None:
-            where, fitting = f"device {lent_on.index}", tuple(each for each in choices if each is lent_on)
+        elif isinstance(argument, Residency) and (exported_on := argument._exported_on) is not None:
+            where, fitting = f"device {exported_on.index}", tuple(each for each in choices if each is exported_on)
         elif type(argument) is Address and (home := getattr(argument.find_owner(), "device", None)) is not None:
             where, fitting = f"device {home.index}", tuple(each for each in choices if each is home)
         else:

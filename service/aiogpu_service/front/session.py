@@ -169,10 +169,10 @@ class Session(Channel):
 
         They count as failed at once, since the next in the chain may arrive before they end.
         """
-        rest_calls = [first]
-        while rest_calls:
-            self._failures[caller_number := rest_calls.pop()] = None
-            rest_calls += self._dependents.pop(caller_number, ())
+        caller_numbers = [first]
+        while caller_numbers:
+            self._failures[caller_number := caller_numbers.pop()] = None
+            caller_numbers += self._dependents.pop(caller_number, ())
             if len(self._failures) > _MOST_FAILURES:
                 self._failures.popitem(last=False)
 

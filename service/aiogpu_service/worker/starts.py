@@ -9,8 +9,8 @@ from aiogpu.memory.pages import Pages
 from aiogpu.streams.stream import Stream
 from aiogpu.streams.submission import Submission
 
-_MARK = Kernel("""__global__ void mark(unsigned long long* word, unsigned long long ticket) {
-    *word = ticket;
+_MARK = Kernel("""__global__ void mark(unsigned long long* word, unsigned long long fence_value) {
+    *word = fence_value;
     __threadfence_system();
 }""")
 _ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1))

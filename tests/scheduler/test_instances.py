@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import gc
+import random
 import threading
 import time
 
@@ -273,3 +274,37 @@ async def test_a_graph_that_may_run_beside_a_call_has_its_own_state(scheduler, k
         async with scheduler.resident(graph) as resident:
             await resident.step()
     assert [set(users) for users in states] == [{"call"}, {"graph"}]
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_whatever_is_cancelled_or_fails_the_rest_run_in_order(pair, seed):
+    rng, log, jobs, gates = random.Random(seed), [], [], []
+
+    def note(name, n, _, fails):
+        log.append((name, n))
+        return 1 / (not fails)
+
+    works = {"a": lambda *args: note("a", *args), "b": aiogpu.function(setup=lambda: "b")(note)}
+    data = [pair.zeros(4, "float32") for _ in range(3)]
+    for n in range(80):
+        name, options = rng.choice("ab"), {"priority": rng.randrange(3), "device": rng.choice([0, 1, None])}
+        if rng.random() < 0.2:
+            gates.append(options.setdefault("after", gate()))
+        argument = rng.choice([rng.choice(data), read(rng.choice(data)), read("no array"), None, None, None])
+        jobs.append((name, pair.submit(works[name], n, argument, rng.random() < 0.1, **options)))
+        if rng.random() < 0.3:
+            rng.choice(jobs)[1].cancel()
+        if gates and rng.random() < 0.15:
+            gates.pop(rng.randrange(len(gates))).set_result(None)
+        if rng.random() < 0.2:
+            await asyncio.sleep(0)
+    for each in gates:
+        each.set_result(None)
+    outcomes = await soon(asyncio.gather(*(job for _, job in jobs), return_exceptions=True))
+    await soon(pair.barrier())
+    assert {n for n, outcome in enumerate(outcomes) if outcome == 1} <= {n for _, n in log}
+    assert len(log) == len(set(log)) > 5
+    for place in {(name, job.device) for name, job in jobs}:
+        ran = [n for name, n in log if (name, jobs[n][1].device) == place]
+        assert ran == sorted(ran)
+    assert [device.functions.of(work).calls for device in pair.devices for work in works.values()] == [0] * 4

@@ -24,6 +24,10 @@ def ones(size=SMALL):
     return np.ones(size, np.float32)
 
 
+def ramp(size):
+    return np.arange(size, dtype="float32")
+
+
 def add_one(scheduler, array, **options):
     return scheduler.submit(inc, array, array.size, threads=array.size, **options)
 
@@ -64,6 +68,23 @@ async def warm(scheduler):
         await asyncio.gather(*(double(scheduler, ones(size), device=device) for size in (SMALL, LARGE)))
         await add_one(scheduler, ones(), device=device)
         await scheduler.submit(int, device=device)  # On a GPU, this imports CuPy.
+
+
+async def dirty_pool(scheduler, size):
+    """Leaves blocks in the device's pool that hold no zeros."""
+    for data in [await scheduler.upload(7 * ones(size)) for _ in range(4)]:
+        await add_one(scheduler, data)
+        data.free()
+
+
+async def warm_pools(scheduler, size, count=3):
+    """Leaves blocks in the device's pool and pinned ones in the host's, as earlier calls of this size would."""
+    await warm(scheduler)
+    await dirty_pool(scheduler, size)
+    pinned, device = scheduler.devices[0].pinned, scheduler.devices[0]
+    blocks = [pinned.take(pinned.pool.block_size(4 * size)) for _ in range(count)]
+    for block in blocks:
+        await pinned.pin(block.slab.handle, device)
 
 
 @contextlib.asynccontextmanager

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scheduler_kit import LARGE, SMALL, add_one, double, gate, ones, warm
 
-from aiogpu import ArgumentError, DependencyError, Graph, Kernel, read
+from aiogpu import ArgumentError, DependencyError, Graph, Kernel, read, rw
 from aiogpu.arrays.interop import GpuArray
 from support import held, inc, latch, twice
 
@@ -61,12 +61,13 @@ async def test_a_refill_fails_the_job_and_another_row_may_be_filled(scheduler, t
 
 
 @on_gpu
-@pytest.mark.parametrize("use", ["kernel", "writer"])
-async def test_a_refill_before_the_await_of_a_lone_job(scheduler, to_gpu, use):
+@pytest.mark.parametrize("wrap", [read, rw])
+async def test_a_refill_before_the_await_of_a_lone_job(scheduler, to_gpu, wrap):
+    """A wrapped array keeps its job from being sent at `submit`."""
     x = to_gpu(ones())
     for _ in range(50):
-        await USES[use](scheduler, x)
-    job = USES[use](scheduler, x)
+        await scheduler.submit(inc, wrap(x), 0, threads=1)
+    job = scheduler.submit(inc, wrap(x), 0, threads=1)
     x[:] = -1
     x.tolist()
     with pytest.raises(ArgumentError, match="was written while"):

@@ -4,39 +4,32 @@ import asyncio
 
 import numpy as np
 import pytest
-from scheduler_kit import MEDIUM, SMALL, a_moment, add_one, all_held, double, eventually, ones, soon, warm
+from scheduler_kit import (
+    MEDIUM,
+    SMALL,
+    a_moment,
+    add_one,
+    all_held,
+    dirty_pool,
+    double,
+    eventually,
+    ones,
+    ramp,
+    soon,
+    warm,
+    warm_pools,
+)
 
 from aiogpu import ArgumentError, Graph, Kernel, Scheduler, out
-from aiogpu.device import stream_copies, transfers
+from aiogpu.device import staged_copies, stream_copies, transfers
 from costs import LONG, fix_cost
 from support import DEVICE, held, inc, latch, saxpy, twice
 
 SIZES = [65_537, 333_333, 1 << 20]  # in elements: just over small, several pieces with a rest, and the largest
 
 
-def ramp(size):
-    return np.arange(size, dtype="float32")
-
-
 def pinned_bytes(scheduler):
     return scheduler.stats()["pinned"]["used"]
-
-
-async def dirty_pool(scheduler, size):
-    """Leaves blocks in the device's pool that hold no zeros."""
-    for data in [await scheduler.upload(7 * ones(size)) for _ in range(4)]:
-        await add_one(scheduler, data)
-        data.free()
-
-
-async def warm_pools(scheduler, size, count=3):
-    """Leaves blocks in the device's pool and pinned ones in the host's, as earlier calls of this size would."""
-    await warm(scheduler)
-    await dirty_pool(scheduler, size)
-    pinned, device = scheduler.devices[0].pinned, scheduler.devices[0]
-    blocks = [pinned.take(pinned.pool.block_size(4 * size)) for _ in range(count)]
-    for block in blocks:
-        await pinned.pin(block.slab.handle, device)
 
 
 @pytest.fixture
@@ -44,11 +37,11 @@ def sent(monkeypatch):
     """The sizes of the arrays that are copied with no turn of the loop."""
     sizes, stage_and_upload = [], transfers.stage_and_upload
 
-    def record(submission, pinned, address, contents):
-        sizes.append(len(contents))
-        stage_and_upload(submission, pinned, address, contents)
+    def record(*arguments):
+        sizes.append(len(arguments[-1]))
+        stage_and_upload(*arguments)
 
-    for module in (transfers, stream_copies):
+    for module in (transfers, stream_copies, staged_copies):
         monkeypatch.setattr(module, "stage_and_upload", record)
     return sizes
 
@@ -107,6 +100,7 @@ async def test_an_input_that_is_refilled_fails_its_job(scheduler, work):
     await warm_pools(scheduler, MEDIUM)
     before, base = pinned_bytes(scheduler), ones(MEDIUM)
     alias = base[:]
+    await fix_cost(scheduler, LONG, twice)  # A short job would be sent at `submit`.
     job = work(scheduler, base[:])
     alias[:] = 5
     with pytest.raises(ArgumentError):

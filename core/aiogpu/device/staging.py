@@ -6,6 +6,7 @@ from aiogpu.base.arguments import ALIGNMENT
 
 JOB_STAGING: Final = 2 << 20  # the most that one job may take
 STAGING_SIZE: Final = 6 << 20
+_ROOMY = STAGING_SIZE - 2 * JOB_STAGING
 ZEROS: Final = memoryview(bytes(JOB_STAGING))
 
 
@@ -27,11 +28,18 @@ class StagingBuffer:
         self.used = 0
         self.has_room = True  # for one more job, and the rows of its batch
 
+    def reserve(self, nbytes: int) -> int:
+        """Returns the offset of `nbytes` that the caller is to fill, here or in the mirror."""
+        start = self.used
+        self.used = start + nbytes + -nbytes % ALIGNMENT
+        self.has_room = self.used < _ROOMY
+        return start
+
     def put(self, contents: bytes | memoryview) -> int:
         """Copies `contents` into the buffer, and returns their offset."""
         start = self.used
         stop = start + len(contents)
         self.view[start:stop] = contents
         self.used = stop + -stop % ALIGNMENT
-        self.has_room = stop < STAGING_SIZE - 2 * JOB_STAGING
+        self.has_room = stop < _ROOMY
         return start

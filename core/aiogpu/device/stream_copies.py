@@ -37,7 +37,8 @@ class StreamCopy:
         stream.bytes_out += nbytes * self._is_output
         if contents is None:
             return stream.send(submission, stream.queue.zero, address, nbytes)
-        return stage_and_upload(submission, self._pinned, address, contents)
+        staged = bytes_of(self._pinned, nbytes).data
+        return stage_and_upload(submission, staged, self._pinned.address, address, contents)
 
     def copy_out(self, queue: Queue) -> None:
         if self._is_output:

@@ -27,6 +27,7 @@ from aiogpu.kernels.cost import UNKNOWN
 MEDIUM = _CHUNK = 4 << 20  # the largest contiguous array that the loop copies itself
 _SMALLEST_CHUNK = 512 << 10
 _PACED_CHUNK = 16 << 20
+_BUS_SPEED = 20e9  # bytes a second, for an estimate
 _TRANSFERS, _SMALL_COPIES = attrgetter("transfers"), attrgetter("small_copies")
 
 _Piece = tuple[int, NDArray[Any]]  # a part of a host array, and its address on the device
@@ -71,18 +72,22 @@ def start_staged(device: Device, address: int, array: NDArray[Any], keep: object
         or (submission := device.lane(priority).transfers.start_now(_begin, priority)) is None
     ):
         return None
-    stage_and_upload(_as_copy(submission, (keep, pinned)), pinned, address, array.reshape(-1).view(np.uint8).data)
+    staged, contents = bytes_of(pinned, array.nbytes).data, array.reshape(-1).view(np.uint8).data
+    stage_and_upload(_as_copy(submission, (keep, pinned)), staged, pinned.address, address, contents)
     submission.stream.signal(submission)
+    submission.stream.expect(submission, array.nbytes / _BUS_SPEED)
     return submission
 
 
-def stage_and_upload(submission: Submission, pinned: Block, address: int, contents: bytes | memoryview) -> None:
-    """Uploads bytes by way of a pinned block. One piece crosses the bus while the next is copied there."""
-    stream, source = submission.stream, np.frombuffer(contents, np.uint8)
-    staged = bytes_of(pinned, len(source))
+def stage_and_upload(
+    submission: Submission, staged: memoryview, staged_at: int, address: int, contents: bytes | memoryview
+) -> None:
+    """Uploads bytes by way of the pinned memory `staged`. One piece crosses the bus while the next is copied there."""
+    stream, source = submission.stream, memoryview(contents)
     for start in range(0, len(source), _SMALLEST_CHUNK):
-        staged[start : start + _SMALLEST_CHUNK] = piece = source[start : start + _SMALLEST_CHUNK]
-        stream.send(submission, stream.queue.copy, address + start, pinned.address + start, len(piece))
+        piece = source[start : start + _SMALLEST_CHUNK]
+        staged[start : start + len(piece)] = piece
+        stream.send(submission, stream.queue.copy, address + start, staged_at + start, len(piece))
     stream.bytes_in += len(source)
 
 

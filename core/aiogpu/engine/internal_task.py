@@ -34,11 +34,14 @@ class InternalTask(Task):
     def enter(self) -> None:
         self.task_graph.enter(self)
 
-    def enter_as_job(self) -> Job:
+    def new_job(self) -> Job:
         self.recipient = job = Job(loop=self.task_graph.reactor.loop)
         job.task = self
-        self.enter()
         return job
+
+    def enter_as_job(self) -> Job:
+        self.enter()
+        return self.new_job()
 
     def advance(self) -> None:
         if not self.wait_for_predecessors():

@@ -68,6 +68,16 @@ class TaskGraph:
         if not self.reactor.awake and wake:
             self._wake()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no task is under way, and no array has a failure that a new one could inherit."""
+        return not (self.live or self.regions.any_written or self.pending_failures)
+
+    def enter_as_sent(self, task: Task) -> None:
+        """Adds a task to an idle graph. It has been sent to a stream already, so it does not advance."""
+        self.enter(task)
+        self.ready.remove(task)
+
     def _make_ready(self, task: Task) -> None:
         if task.priority > 0 and self.ready and self.ready[-1].priority < task.priority:
             bisect.insort(self.ready, task, key=_urgency)

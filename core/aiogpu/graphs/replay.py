@@ -1,124 +1,39 @@
-"""Replay of a graph as one job.
+"""Replay of a graph as one job."""
 
-The graph's ports and constants lie in one `Data`, the arena, so they are ordered and evicted like any other.
-"""
-
-import asyncio
 import weakref
-from collections import defaultdict
 from time import perf_counter as clock
 from typing import Any
 
+from numpy import ndarray
+
 from aiogpu.arrays.interop import GpuArray, adopt
-from aiogpu.backends.interface import GraphBuilder
-from aiogpu.base.arguments import Out, integer, layout, write
-from aiogpu.base.cache import BoundedCache
+from aiogpu.base.arguments import Out, integer, write
 from aiogpu.base.errors import ArgumentError
-from aiogpu.base.ordering import READ, READ_WRITE, WRITE, History
+from aiogpu.base.ordering import READ, READ_WRITE
 from aiogpu.device.device import Device
-from aiogpu.device.device_set import DeviceSet
 from aiogpu.device.flags import FlagUse
 from aiogpu.device.markers import LazyMarker
 from aiogpu.device.operands import DeviceArray
 from aiogpu.device.residency import Residency
+from aiogpu.device.staged_copies import StagedCopies, can_stage
 from aiogpu.device.stream import Stream, Submission
 from aiogpu.engine.job import Job
 from aiogpu.engine.job_arguments import REFERENCES, Pending, has_jobs, resolve
 from aiogpu.engine.operands import InPlace, Result
 from aiogpu.engine.task import Recipient, Task
 from aiogpu.engine.variable_order import VariableOrder
-from aiogpu.fusion.operations import Slot, is_function
-from aiogpu.fusion.series import SHORTEST, Series
-from aiogpu.graphs import nodes
-from aiogpu.graphs.compiled_graph import CompiledGraph, initial_image, lay_out
-from aiogpu.kernels.cost import UNKNOWN, Cost
-from aiogpu.kernels.kernel import Kernel
+from aiogpu.fusion.operations import Slot
+from aiogpu.fusion.series import SHORTEST
+from aiogpu.graphs.replayable import FEW_CALLS, Replayable
+from aiogpu.kernels.cost import UNKNOWN
 from aiogpu.local import kept, placement
 from aiogpu.local.data import Data
 from aiogpu.local.device_task import DeviceTask
 from aiogpu.local.executor import LocalExecutor
+from aiogpu.local.inline_launch import InlineJob
+from aiogpu.local.launch_at_submit import idle_stream
 from aiogpu.local.prologue import LaunchPrologue
 from aiogpu.spec.graph import Graph, Port, take_replay_options
-
-_UNROLLED_NODES = 256  # A node costs a fifth of a launch, so a small graph is repeated within a larger one.
-_FEW_CALLS = 7  # More could fill the launch queue, and block whoever makes them.
-_KEPT_EXECUTABLES = 8
-
-
-class Replayable:
-    """The state that a scheduler keeps for a graph between replays: its compiled form, arena and executables."""
-
-    def __init__(self, devices: DeviceSet, graph: Graph) -> None:
-        self.compiled_graph = compiled_graph = CompiledGraph(devices, graph)
-        self._devices = devices
-        self.version = graph.version
-        self.inputs, self.outputs = compiled_graph.ports_of("input"), compiled_graph.ports_of("output")
-        self.outside = [slot for slot in compiled_graph.slots if isinstance(slot.source, Residency | GpuArray)]
-        if any(slot.is_port("signal") for slot in compiled_graph.slots):
-            raise ArgumentError("the graph uses the signals of a resident, so it cannot be replayed")
-        if any(isinstance(slot.source, GpuArray) and slot.source.strides for slot in self.outside):
-            raise ArgumentError("a GPU array in a graph that is replayed must be contiguous")
-        self.pinned: list[tuple[Any, Slot]] = [
-            (slot.source, slot) for slot in compiled_graph.slots if slot.pages is not None and slot.flag is None
-        ]
-        # The kernels that are not known to be stateless.
-        self.kernels = list({step.spec.work: None for step in graph.steps if isinstance(step.spec.work, Kernel)})
-        self.flags = [slot.flag for slot in compiled_graph.slots if slot.flag is not None]
-        self.functions = [step.spec.work for step in graph.steps if not isinstance(step.spec.work, Kernel)]
-        self.history = History()
-        self.mode = READ_WRITE if compiled_graph.ports_of("buffer") else WRITE
-        self.is_open_ended = any(slot.pages is not None for slot in compiled_graph.slots)
-        self.costs: defaultdict[int, Cost] = defaultdict(Cost)  # by the magnitude of `times`
-        self.device: Device | None = None
-        self.compiling: asyncio.Task[None] | None = None
-        self.arena: Residency | None = None
-        self.offsets: dict[Slot, int] = {}
-        self.unroll = 1
-        self.prints = False
-        self.series: Series | None = None
-        # Keyed by the repeats, whether it is a series and is confined, and the addresses of the arena and other arrays.
-        self.executables = BoundedCache[tuple[int, ...], object](_KEPT_EXECUTABLES)
-
-    @property
-    def has_failed(self) -> bool:
-        return self.compiling is not None and self.compiling.done() and self.arena is None
-
-    async def compile(self, device: Device) -> None:
-        compiled_graph = self.compiled_graph
-        (operations,) = compiled_graph.programs
-        await compiled_graph.compile(device)
-        await nodes.wrap_fed_kernels(operations, device)
-        if not any(map(is_function, operations)):
-            self.unroll = max(_UNROLLED_NODES // max(len(operations), 1), 1)
-        if not self.is_open_ended:  # The host may count on seeing the writes of each kernel as it ends.
-            self.series = nodes.series_for(operations, device)
-        self.prints = any(each.loaded_kernel is not None and each.loaded_kernel.prints for each in operations)
-        outside = set(self.outside)
-        self.offsets, size = lay_out(
-            slot for slot in compiled_graph.slots if slot not in outside and slot.pages is None
-        )
-        arena = Residency(self._devices, layout(size, "uint8"))
-        arena.host = await device.reactor.helpers.run(initial_image, self.offsets, size)
-        self.arena = arena
-
-    async def build(self, device: Device, key: tuple[int, ...]) -> None:
-        repeats, is_series, is_confined, arena, *outside = key
-        addresses = {slot: arena + offset for slot, offset in self.offsets.items()}
-        addresses |= zip(self.outside, outside, strict=True)
-        (operations,) = self.compiled_graph.programs
-
-        def address(slot: Slot) -> int:
-            return addresses.get(slot) or slot.address
-
-        def fill(builder: GraphBuilder) -> None:
-            if is_series and self.series is not None:
-                return nodes.add_series(builder, self.series, operations, address, repeats)
-            last: list[object] = []
-            for _ in range(repeats):
-                last = nodes.add(builder, device, operations, address, last)
-            return None
-
-        self.executables[key] = await nodes.build(device, operations, fill, is_job=True, is_confined=bool(is_confined))
 
 
 class ReplayTask(DeviceTask):
@@ -137,6 +52,32 @@ class ReplayTask(DeviceTask):
     @property
     def steps(self) -> int:
         return self.times * len(self.plan.compiled_graph.programs[0])
+
+    def launch_at_submit(self, inputs: list[Any]) -> bool:
+        """As `launch_kernel`, for a short graph that changes nothing but its outputs."""
+        replayable, device, arena = self.plan, self.plan.device, self.plan.arena
+        if device is None or arena is None or arena.home is not device or not replayable.is_pure or self.times > 1:
+            return False
+        cost = replayable.costs[self.times.bit_length()]
+        if cost.seconds >= device.horizon or not replayable.ports_fit_staging or not self.task_graph.is_idle:
+            return False
+        if not all(type(each) is ndarray and can_stage(each) for each in inputs):
+            return False
+        self.arguments, self.modes = [arena], [READ_WRITE]
+        if (schedule := self._schedule(device)) is None or (stream := idle_stream(device, self.priority)) is None:
+            self.arguments, self.modes = [], []
+            return False
+        replayable.history.record(self, replayable.mode)
+        submission, places = stream.begin(cost, cost.seconds, True, (self,)), replayable.offsets
+        copies = StagedCopies(submission, self.devices.pinned, schedule)
+        for slot, array in zip(replayable.inputs.values(), inputs, strict=True):
+            copies.upload(array, arena.address + places[slot])
+        stream.send(submission, stream.queue.run, schedule[0][0])
+        outputs = replayable.outputs.values()
+        self.operands = [copies.download(Out(*slot.layout), arena.address + places[slot]) for slot in outputs]
+        copies.finish(self)
+        self._note_steps(device)
+        return True
 
     def bind_all(self, inputs: list[Any], variables: VariableOrder, *, keep: bool) -> None:
         replayable = self.plan
@@ -215,8 +156,7 @@ class ReplayTask(DeviceTask):
         if not self.arguments or self.arguments[-1] is not replayable.arena:
             self.arguments.append(replayable.arena)
             self.modes.append(READ_WRITE)
-            if replayable.series is not None and self.steps >= SHORTEST:
-                replayable.series.note(device, self.steps)
+            self._note_steps(device)
         if any(operand.is_late for operand in operands) and self.wait_for_predecessors():
             return None
         if replayable.is_open_ended and self.waits_for_loads(device):
@@ -229,6 +169,10 @@ class ReplayTask(DeviceTask):
         elif self.fetch(device) and not self.chain(device, False):
             self.enqueue(device.lane(self.priority).computes, self.submit_to)
         return None
+
+    def _note_steps(self, device: Device) -> None:
+        if self.plan.series is not None and self.steps >= SHORTEST:
+            self.plan.series.note(device, self.steps)
 
     async def _prepare(self, device: Device) -> None:
         if self.plan.series is not None:
@@ -289,7 +233,7 @@ class ReplayTask(DeviceTask):
                 submission.lazy_marker.record(stream.queue)
 
         prologue.keeps.append(schedule)
-        is_brief = len(ends) + sum(count for _, count in schedule) <= _FEW_CALLS
+        is_brief = len(ends) + sum(count for _, count in schedule) <= FEW_CALLS
         cost = replayable.costs[self.times.bit_length()] if is_brief and not replayable.is_open_ended else None
         submission = prologue.begin(cost, UNKNOWN if cost is None else cost.seconds, False, (self,))
         submission.rows, submission.open_ended, submission.prints = 1, replayable.is_open_ended, replayable.prints
@@ -322,7 +266,7 @@ class Replays:
         executor.make_replay = self.make
 
     def start(self, graph: Graph, times: Any, given: dict[str, Any]) -> Job:
-        job = Job(loop=self._executor.loop)
+        job = self._executor.inline_launch.new_job(loop=self._executor.loop)
         job.task = self.make(job, graph, times, given)
         return job
 
@@ -341,6 +285,9 @@ class Replays:
         task.modes, task.operands, task.kept = [], [], None
         try:
             resolved.apply(task)
+            is_plain = not (options.after or options.timeout or options.keep)
+            if is_plain and type(recipient) is InlineJob and task.launch_at_submit(inputs):
+                return task
             task.bind_all(inputs, executor.variables, keep=options.keep)
         except Exception as error:
             executor.task_graph.fail_later(task, error)

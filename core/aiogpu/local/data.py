@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from aiogpu.arrays.data import BaseData, as_array
 from aiogpu.arrays.interop import GpuArray
+from aiogpu.arrays.pages import Pages
 from aiogpu.base.arguments import SMALL, Layout, check_dtype
 from aiogpu.base.fairness import give_turn
 from aiogpu.base.locks import lock_for
@@ -104,21 +105,36 @@ class _Access(InternalTask):
             source = DeviceArray(array, READ, data.devices.on(array.ordinal))
         self.device = placement.only_choice(data.devices, [data, source])
         self.operands, self.plan = [source], lambda: self._write(source)
+        if self._may_send_at_once(array) and (submission := self._start_copy()):
+            data.record(self, WRITE)
+            self.task_graph.enter_as_sent(self)
+            submission.stream.commit(submission, [self], launches=0, release=False)
+            return self.new_job()
         source.borrow(self)
         if isinstance(source, DeviceArray):
             source.watch(self)
         data.record(self, WRITE)
         return self.enter_as_job()
 
+    def _may_send_at_once(self, array: NDArray[Any] | GpuArray) -> bool:
+        """Whether a `set` could stage its array now, which then needs no guard against a refill."""
+        data: Residency = self.arguments[0]
+        is_medium = isinstance(array, np.ndarray) and transfers.is_medium(array.nbytes) and not Pages.under(array)
+        return is_medium and data.exported_on is None and self.task_graph.is_idle
+
     def advance(self) -> None:
-        (data,) = self.arguments
-        home, is_ready = data.home, all(each.ended for each in self.predecessors or ())
-        if is_ready and (device := home or self._place_blank(data)) and (submission := self._send(data, device)):
-            if home is None:
-                data.keep_only(device)
+        if all(each.ended for each in self.predecessors or ()) and (submission := self._start_copy()):
             submission.stream.commit(submission, [self], launches=0, release=False)
         else:
             super().advance()
+
+    def _start_copy(self) -> Submission | None:
+        (data,) = self.arguments
+        device = (home := data.home) or self._place_blank(data)
+        submission = None if device is None else self._send(data, device)
+        if submission is not None and home is None:
+            data.keep_only(device)
+        return submission
 
     def _place_blank(self, data: Residency) -> Device | None:
         """Returns the only device, if this is the first `set` of medium data and that has got a block there."""

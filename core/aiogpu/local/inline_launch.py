@@ -77,7 +77,11 @@ class InlineLaunch:
         if not self._until:
             self._until = start + _STREAK
         ready = task_graph.ready
-        if start > self._until or not ready or ready[0] is not task or task_graph.pending_failures:
+        if start > self._until or task_graph.pending_failures:
+            return
+        if not ready or ready[0] is not task:
+            if not ready and task.submission is not None and len(task_graph.live) == 1:  # It was sent at `submit`.
+                self._flush(_LONGEST * task.device.short_time)
             return
         if task.priority > 0:
             if len(ready) == 1 or ready[1].priority <= 0:  # Several urgent jobs are sooner done as a batch.

@@ -22,7 +22,9 @@ from aiogpu.local.captured import CapturedTask
 from aiogpu.local.dynamic_batching import DynamicBatcher, enqueue
 from aiogpu.local.function import FunctionTask
 from aiogpu.local.host import HostTask
+from aiogpu.local.inline_launch import InlineJob
 from aiogpu.local.kernel import KeptKernelTask, KernelTask
+from aiogpu.local.launch_at_submit import launch_kernel
 from aiogpu.local.map_batch import launch_map_batch
 from aiogpu.local.plain_captured import submit_captured
 from aiogpu.local.plain_eager import submit_eager
@@ -100,6 +102,8 @@ class KernelFactory(_Factory):
             row, binder = None, plan.binder if self._binds_rows else None
             if binder is not None:
                 row = binder.bind_row(task.arguments, task_graph, task, SMALL, not task_graph.regions.any_written)
+                if row is None and type(recipient) is InlineJob and not self._keeps and launch_kernel(task, binder):
+                    return task
             if row is None and has_jobs(arguments):
                 task.arguments = resolve(task, task.arguments)
                 if binder is not None and not task.has_pending:

@@ -19,7 +19,7 @@ from aiogpu.device.device import Device
 from aiogpu.device.residency import Residency
 from aiogpu.engine.task import Task
 from aiogpu.graphs.engines import DeviceRange
-from aiogpu.graphs.replay import Replayable
+from aiogpu.graphs.replayable import Replayable
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.local.data import Data
 from aiogpu.local.plan import KernelPlan

@@ -7,7 +7,7 @@ from typing import Any
 from numpy import ndarray
 
 from aiogpu.arrays.data import ArrayArgument, BaseData
-from aiogpu.arrays.interop import is_array
+from aiogpu.arrays.interop import GpuArray, is_array
 from aiogpu.base.arguments import ALIGNMENT, Access, Out, holds_only_numbers
 from aiogpu.base.errors import ArgumentError
 from aiogpu.base.ordering import Node
@@ -31,12 +31,19 @@ class Binder:
         self.polls = polls  # whether it may watch a pinned array change, or the host watch it write one
 
     def bind_row(
-        self, arguments: Sequence[Any], owner: object, node: Node | None, room: int, takes_inputs: bool
+        self,
+        arguments: Sequence[Any],
+        owner: object,
+        node: Node | None,
+        room: int,
+        takes_inputs: bool,
+        copies_inputs: bool = True,
     ) -> list[Any] | None:
         """Returns one job's arguments with the state for each `Data`, and the bytes for each input, or else None.
 
         The `Data` must be `owner`'s, and the arrays fit in `room` bytes. `node` is ordered by each `Data` as it is
-        reached. It is one flat loop, since a call for each argument would add a tenth to a job's cost.
+        reached. Without `copies_inputs`, an input stays as it is, as a `GpuArray` always does. It is one flat loop,
+        since a call for each argument would add a tenth to a job's cost.
         """
         if len(arguments) != len(self.parameters):
             return None
@@ -74,8 +81,13 @@ class Binder:
                 if kind is ndarray:
                     if parameter.writes or not takes_inputs or (self.polls and argument.base is not None):
                         return None
-                    row[parameter.position] = argument.tobytes()
+                    if copies_inputs:
+                        row[parameter.position] = argument.tobytes()
                 continue
+            elif kind is GpuArray:
+                is_usable = argument.strides is None and (argument.is_writable or not parameter.writes)
+                if is_usable and argument.dtype is parameter.array_dtype and not argument.address % parameter.alignment:
+                    continue
             if not (converted := _scalars(parameter, (argument,))):
                 return None
             row[parameter.position] = converted[0]

@@ -20,7 +20,8 @@ from aiogpu.base.libraries import imported, torch_stream
 _PARAMETER_SPACE = 32 << 10
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 
-_launch, _launch_graph, _write_value = cu.cuLaunchKernel, cu.cuGraphLaunch, cu.cuStreamWriteValue64
+_launch, _launch_graph = cu.cuLaunchKernel, cu.cuGraphLaunch
+_copy, _write_value = cu.cuMemcpyAsync, cu.cuStreamWriteValue64
 _pointer = functools.lru_cache(maxsize=256)(cu.CUdeviceptr)
 
 
@@ -76,7 +77,8 @@ class CudaQueue:
             self._context.call(_launch_graph, executable.handle, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self._context.call(cu.cuMemcpyAsync, target, source, nbytes, self.stream)
+        if _copy(target, source, nbytes, self.stream)[0]:
+            self._context.call(_copy, target, source, nbytes, self.stream)
 
     def zero(self, address: int, nbytes: int) -> None:
         self._context.call(cu.cuMemsetD8Async, address, 0, nbytes, self.stream)

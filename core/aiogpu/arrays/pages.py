@@ -1,6 +1,7 @@
 """Host memory that devices can be given."""
 
 import contextlib
+import functools
 import mmap
 import weakref
 from typing import Any
@@ -11,17 +12,16 @@ from numpy.typing import NDArray
 from aiogpu.backends.interface import Backend
 from aiogpu.base.errors import OutOfMemoryError
 
-_results: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_roots: dict[int, tuple[bool, object, object]] = {}  # by id: whether it is a result, its block, and a weak reference
 
 
-def as_result(array: NDArray[Any]) -> NDArray[Any]:
-    """Marks an array as a result, which is pinned only for speed. To its owner it is an ordinary array."""
-    _results[id(array.base)] = array.base
-    return array
+def keep_while(root: NDArray[Any], block: object, *, is_result: bool) -> None:
+    """Keeps a block for as long as the array on it lives. A result is pinned only for speed, and is else ordinary."""
+    _roots[id(root)] = is_result, block, weakref.ref(root, functools.partial(_roots.pop, id(root)))
 
 
 def is_result(array: NDArray[Any]) -> bool:
-    return id(array.base) in _results
+    return id(array.base) in _roots and _roots[id(array.base)][0]
 
 
 class Pages(mmap.mmap):

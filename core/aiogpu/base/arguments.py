@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 from collections.abc import AsyncIterable, Iterable, Sequence
-from typing import Any, Final, NamedTuple, SupportsIndex
+from typing import Any, Final, NamedTuple, SupportsIndex, TypeVar
 
 import ml_dtypes  # noqa: F401  # Teaches NumPy the name "bfloat16".
 import numpy as np
@@ -20,6 +20,9 @@ ShapeLike = SupportsIndex | Sequence[SupportsIndex]
 SMALL: Final = 256 << 10  # the largest array that is copied at `submit`
 SCALARS = frozenset({int, float, bool, str, type(None)})  # the types of arguments that need no operand
 ALIGNMENT: Final = 256  # of every array on a device
+_INT = frozenset({int})
+
+L = TypeVar("L", bound="Layout")
 _MOST_AXES = 64  # NumPy's
 
 
@@ -72,14 +75,7 @@ def rw(array: object) -> Access:
 
 def out(shape: ShapeLike, dtype: DTypeLike) -> Out:
     """A new array of zeros for the job to fill. It comes back as the job's result."""
-    if type(shape) is int and type(dtype) is str:
-        return _flat_out(shape, dtype)
-    return Out(*layout(shape, dtype))
-
-
-@functools.lru_cache(maxsize=256)
-def _flat_out(size: int, dtype: str) -> Out:
-    return Out(*layout(size, dtype))
+    return _layout_as(Out, shape, dtype)
 
 
 def each(items: Iterable[Any] | AsyncIterable[Any]) -> Each:
@@ -94,6 +90,18 @@ def each(items: Iterable[Any] | AsyncIterable[Any]) -> Each:
 
 
 def layout(shape: Any, dtype: DTypeLike) -> Layout:
+    return _layout_as(Layout, shape, dtype)
+
+
+def _layout_as(kind: type[L], shape: Any, dtype: Any) -> L:
+    """Takes the usual ones from a cache. Others are no safe key: 2.0 equals 2, and a dtype one with other metadata."""
+    is_usual = type(shape) is int or (type(shape) is tuple and _INT.issuperset(map(type, shape)))
+    if is_usual and (type(dtype) is str or (isinstance(dtype, np.dtype) and dtype.isbuiltin == 1)):
+        return _cached_layout(kind, shape, dtype)  # type: ignore[arg-type,no-any-return]
+    return _new_layout(kind, shape, dtype)
+
+
+def _new_layout(kind: type[L], shape: Any, dtype: DTypeLike) -> L:
     lengths = tuple(integer("each length of a shape", each) for each in (shape if np.iterable(shape) else [shape]))
     try:
         dtype = np.dtype(dtype)
@@ -104,7 +112,10 @@ def layout(shape: Any, dtype: DTypeLike) -> Layout:
     # NumPy refuses lengths that are too large even if the array is empty.
     if len(whole) > _MOST_AXES or (nbytes or math.prod(filter(None, lengths)) * dtype.itemsize) >= 2**62:
         raise ArgumentError(f"no array can have the shape {show(whole)}")
-    return Layout(whole, dtype.base, nbytes)
+    return kind(whole, dtype.base, nbytes)
+
+
+_cached_layout = functools.lru_cache(maxsize=512, typed=True)(_new_layout)
 
 
 def check_dtype(dtype: np.dtype[Any]) -> None:

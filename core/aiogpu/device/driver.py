@@ -67,6 +67,8 @@ _gpus: dict[tuple[str, int], Gpu] = {}
 class Persistent(Protocol):
     """A kernel that stays on a device: a resident's `PersistentLaunch`."""
 
+    is_urgent: bool
+
     @property
     def has_ended(self) -> bool: ...
 

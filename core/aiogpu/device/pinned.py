@@ -1,7 +1,6 @@
 """The scheduler's pinned host memory: the arrays of `pinned`, flags, staging buffers and large results."""
 
 import asyncio
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arrays.pages import Pages, as_result
+from aiogpu.arrays.pages import Pages, keep_while
 from aiogpu.base.arguments import SMALL, Layout
 from aiogpu.base.errors import OutOfMemoryError
 from aiogpu.base.locks import is_locked, lock_for
@@ -79,7 +78,7 @@ class PinnedMemory:
 
     def result_in(self, block: Block, layout: Layout) -> NDArray[Any]:
         """Returns a result array that lies in a pinned block, and keeps it."""
-        return as_result(self.view(block, layout))
+        return self.view(block, layout, is_result=True)
 
     def take_pinned(self, nbytes: int, device: DeviceDriver) -> Block | None:
         """Returns a block that is pinned already, if there is one. For a size that recurs, it pins one for later."""
@@ -133,9 +132,8 @@ class PinnedMemory:
         return pool.take_from(pool.add(pages.address, size, pages))
 
     @staticmethod
-    def view(block: Block, layout: Layout) -> NDArray[Any]:
-        root = bytes_of(block, layout.nbytes)
-        weakref.finalize(root, id, block).atexit = False  # Every view keeps `root` alive, and this keeps the block.
+    def view(block: Block, layout: Layout, *, is_result: bool = False) -> NDArray[Any]:
+        keep_while(root := bytes_of(block, layout.nbytes), block, is_result=is_result)  # Every view keeps `root` alive.
         return root.view(layout.dtype).reshape(layout.shape)
 
     def pin_at_once(self, pages: Pages, device: DeviceDriver) -> bool:

@@ -37,7 +37,7 @@ class StagedCopies:
         """Copies an array to `address`, or else to the mirror. Returns where it is."""
         staging = self._submission.stream.staging
         offset = staging.reserve(array.nbytes)
-        address, contents = address or staging.mirror + offset, np.ravel(array).view(np.uint8).data
+        address, contents = address or staging.mirror + offset, array.ravel().view(np.uint8).data
         stage_and_upload(self._submission, staging.view[offset:], staging.address + offset, address, contents)
         return address
 

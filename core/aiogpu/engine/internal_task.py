@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 from aiogpu.base.errors import DependencyError
+from aiogpu.base.fairness import give_turn
 from aiogpu.base.state import SKIPPED, STARTED
 from aiogpu.engine.job import Job, peek
 from aiogpu.engine.task import BELOW_ALL, Task
@@ -40,8 +41,9 @@ class InternalTask(Task):
         return job
 
     def enter_as_job(self) -> Job:
+        job = self.new_job()
         self.enter()
-        return self.new_job()
+        return job
 
     def advance(self) -> None:
         if not self.wait_for_predecessors():
@@ -127,5 +129,7 @@ def awaited(job: asyncio.Future[T]) -> Coroutine[Any, Any, T]:
     return _await(job)
 
 
-async def _await(job: Awaitable[T]) -> T:
+async def _await(job: asyncio.Future[T]) -> T:
+    if job.done():
+        await give_turn()
     return await job

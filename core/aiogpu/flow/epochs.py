@@ -15,10 +15,15 @@ class Epochs:
     """An LRU cache of graphs, keyed by the sequence of tasks that each runs."""
 
     def __init__(self, room: Callable[[], int], step_of: Callable[[Task], Step]) -> None:
-        self._room = functools.cache(room)  # A graph needs all its data on one device at once.
+        self._find_room = room
         self._step_of = step_of
         self._graphs = BoundedCache[Hashable, Graph | None](_KEPT)
         self._by_first = BoundedCache[Task, tuple[list[Task], Graph]](_KEPT)  # for when the very same tasks come again
+
+    @functools.cached_property
+    def _room(self) -> int:
+        """The most bytes of a graph, which needs all its data on one device at once."""
+        return self._find_room()
 
     def graph_for(self, tasks: list[Task], *, will_repeat: bool) -> Graph | None:
         """Returns the tasks' graph. None if no graph can hold them, or if they are new and not `will_repeat`."""
@@ -35,7 +40,7 @@ class Epochs:
         return graph
 
     def _build(self, tasks: list[Task]) -> Graph | None:
-        if sum(data.nbytes for data in {data for task in tasks for data, _ in task.accesses}) > self._room():
+        if sum(data.nbytes for data in {data for task in tasks for data, _ in task.accesses}) > self._room:
             return None
         graph = Graph()
         for task in tasks:

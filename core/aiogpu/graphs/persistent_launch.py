@@ -21,6 +21,7 @@ from aiogpu.spec.resident_options import DEFAULT_LEASE, ResidentOptions
 
 _FOR_EVER = 2**63
 _SHORTEST_SLEEP = 0.0005
+_IDLE_AFTER = 1.0  # seconds with no iteration, after which an urgent resident leaves the device
 
 
 class PersistentLaunch:
@@ -36,7 +37,8 @@ class PersistentLaunch:
         keeps: object,
     ) -> None:
         self.device, lease = device, options.lease
-        self._call = device.call_urgently if options.priority > 0 else device.call
+        self.is_urgent = options.priority > 0
+        self._call = device.call_urgently if self.is_urgent else device.call
         self.words = words.data
         self.address: int = words.ctypes.data
         self.launches = self.sent = 0  # launches requested, and launches passed to the driver
@@ -95,7 +97,7 @@ class PersistentLaunch:
         self._launch_now(1)
         if stays:
             self.keep_running()
-        elif self._lease > DEFAULT_LEASE * 1e9:
+        elif self._lease > DEFAULT_LEASE * 1e9 or self.is_urgent:
             self._start_lease_thread()
 
     def keep_running(self) -> None:
@@ -174,16 +176,20 @@ class PersistentLaunch:
     def _watch_lease(self) -> None:
         """Runs the lease thread, which renews launches and cuts the lease short when other work needs the GPU.
 
-        Streams share a few hardware queues, so overdue work may be queued behind this resident.
+        Streams share a few hardware queues, so overdue work may be queued behind this resident. An urgent resident
+        that is in use has its next launch queued, so that no iteration waits for the host to make one.
         """
         short, gpu = min(self._lease, int(DEFAULT_LEASE * 1e9)), self.device.gpu
-        stalls = gpu.stalls
+        stalls, done, idle_at = gpu.stalls, self.words[DONE], monotonic() + _IDLE_AFTER
         while not self._ended.wait(max(short / 3e9, _SHORTEST_SLEEP)) and not self.words[TEAR_DOWN]:
             self.words[LEASE] = short if gpu.needs_gaps() else self._lease
             if stalls != gpu.stalls and self._lease > short:
                 with self._lock:
                     stalls, self.words[LEAVE] = gpu.stalls, self.launches
-            self.launch(up_to=self._launches_ahead)
+            if done != self.words[DONE]:
+                done, idle_at = self.words[DONE], monotonic() + _IDLE_AFTER
+            is_in_use = self.is_urgent and monotonic() < idle_at
+            self.launch(up_to=2 if is_in_use else self._launches_ahead)
 
     def fresh_error(self) -> Exception:
         return type(self.error)(*self.error.args)

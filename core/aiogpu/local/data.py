@@ -12,8 +12,9 @@ from aiogpu.arrays.interop import GpuArray
 from aiogpu.arrays.pages import Pages
 from aiogpu.base.arguments import SMALL, Layout, check_dtype
 from aiogpu.base.fairness import give_turn
-from aiogpu.base.locks import lock_for
+from aiogpu.base.locks import is_locked, lock_for
 from aiogpu.base.ordering import READ, WRITE
+from aiogpu.base.state import STARTED
 from aiogpu.device import dlpack_export, transfers
 from aiogpu.device.device import Device
 from aiogpu.device.device_set import DeviceSet
@@ -105,22 +106,33 @@ class _Access(InternalTask):
             source = DeviceArray(array, READ, data.devices.on(array.ordinal))
         self.device = placement.only_choice(data.devices, [data, source])
         self.operands, self.plan = [source], lambda: self._write(source)
-        if self._may_send_at_once(array) and (submission := self._start_copy()):
-            data.record(self, WRITE)
-            self.task_graph.enter_as_sent(self)
-            submission.stream.commit(submission, [self], launches=0, release=False)
-            return self.new_job()
+        if isinstance(array, np.ndarray) and data.exported_on is None and (job := self._set_at_once(array)):
+            return job
         source.borrow(self)
         if isinstance(source, DeviceArray):
             source.watch(self)
         data.record(self, WRITE)
         return self.enter_as_job()
 
-    def _may_send_at_once(self, array: NDArray[Any] | GpuArray) -> bool:
-        """Whether a `set` could stage its array now, which then needs no guard against a refill."""
+    def _set_at_once(self, array: NDArray[Any]) -> Job | None:
+        """Copies a small or medium array now, if no job is under way. It then needs no guard against a refill."""
         data: Residency = self.arguments[0]
-        is_medium = isinstance(array, np.ndarray) and transfers.is_medium(array.nbytes) and not Pages.under(array)
-        return is_medium and data.exported_on is None and self.task_graph.is_idle
+        if not self.task_graph.is_idle or is_locked(data):
+            return None
+        if data.nbytes <= SMALL and data is data.whole:
+            data.replace(np.array(array, order="C"))
+            submission = None
+        elif not transfers.is_medium(data.nbytes) or Pages.under(array) or not (submission := self._start_copy()):
+            return None
+        job = self.new_job()
+        data.record(self, WRITE)
+        self.task_graph.enter_as_sent(self)
+        if submission is None:
+            self.state = STARTED
+            self.task_graph.end(self, None)
+        else:
+            submission.stream.commit(submission, [self], launches=0, release=False)
+        return job
 
     def advance(self) -> None:
         if all(each.ended for each in self.predecessors or ()) and (submission := self._start_copy()):

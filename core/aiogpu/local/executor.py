@@ -52,7 +52,7 @@ class LocalExecutor(Executor):
             return ProcessedFactory(spec, self.resolve(spec), self.devices, self.batchers, self.processors)
         if spec.kernel is None:
             return FunctionFactory(spec, self.resolve(spec), self.devices, self.batchers)
-        return KernelFactory(spec, self.resolve(spec), self.devices, self.plans)
+        return KernelFactory(spec, self.resolve(spec), self.devices, self.plans, self.inline_launch)
 
     def after_external(self, thing: Any) -> Waiting | None:
         return stream_interop.after(self.devices, thing)
@@ -82,13 +82,18 @@ class LocalExecutor(Executor):
             is_spinning = (
                 pause == 0 and not unfinished and endings == task_graph.endings and shared.launches == launches
             )
-            if is_spinning and (Workers.under_way or shared.shares_the_gil):
+            if is_spinning and (Workers.under_way or shared.shares_the_gil or self._may_delay_a_resident()):
                 time.sleep(0)  # The loop would otherwise take the GIL back before a waiting thread has woken.
         finally:
             self._in_turn = False
         if self.fault is not None:
             self.abort(self.fault)
         return 0 if task_graph.ready or task_graph.pending_failures else pause
+
+    def _may_delay_a_resident(self) -> bool:
+        """Whether the loop is polling for jobs beside an urgent resident, which a thread may be stepping."""
+        streams = self._poller.streams
+        return any(each.is_urgent for stream in streams for each in stream.device.persistent_launches)
 
     def _send(self, deadline: float) -> bool:
         """Advances ready tasks and assigns streams to waiters. Returns whether the deadline cut that short."""

@@ -57,11 +57,11 @@ class UrgentFactory(TaskFactory):
 class InlineLaunch:
     """The fast path that launches a lone short kernel and spins until it completes, with no turn of the loop."""
 
-    __slots__ = ("_flush", "_shared", "_task_graph", "_until", "new_job")
+    __slots__ = ("_flush", "_task_graph", "_until", "new_job")
 
     def __init__(self, devices: DeviceSet, flush: Callable[[float], None]) -> None:
         self.new_job: type[Job] = Job
-        self._shared, self._task_graph = devices.shared, devices.shared.task_graph
+        self._task_graph = devices.shared.task_graph
         self._flush = flush
         self._until = 0.0
 
@@ -72,12 +72,16 @@ class InlineLaunch:
             is_open = ready == 1 == len(self._task_graph.live)
             self.new_job = InlineJob if is_open else Job
 
+    def has_time(self, now: float) -> bool:
+        """Whether one more job may run before the loop gets its turn."""
+        if not self._until:
+            self._until = now + _STREAK
+        return now <= self._until
+
     def run(self, task: Any) -> None:
         task_graph, start = self._task_graph, clock()
-        if not self._until:
-            self._until = start + _STREAK
         ready = task_graph.ready
-        if start > self._until or task_graph.pending_failures:
+        if not self.has_time(start) or task_graph.pending_failures:
             return
         if not ready or ready[0] is not task:
             if not ready and task.submission is not None and len(task_graph.live) == 1:  # It was sent at `submit`.
@@ -120,36 +124,54 @@ class InlineLaunch:
         self._flush(0 if task.device is None else task.device.short_time)
 
     def _send(self, task: KernelTask, loaded_kernel: LoadedKernel, stream: Stream, start: float) -> bool:
-        staging, queue, fence_value = stream.staging, stream.queue, stream.last_fence_value + 1
-        try:
-            given = [*task.arguments] if task.operands is None else task.place_operands(stream, staging.address)
-            values = task.pack_arguments(given, loaded_kernel.pointers, stream, staging.address)
-            if values is not None:
-                launch = nvtx.Named(task.label, queue.launch) if stream.is_named else queue.launch
-                launch(loaded_kernel.entries.plain, loaded_kernel.geometry, loaded_kernel.signature.pack(*values))
-        except Exception:  # Nothing was sent. The usual path will meet the same error, and handle it.
-            values = None
-        if values is None:
-            staging.reset()
+        if (submission := send_inline(task, task.arguments, loaded_kernel, stream)) is None:
             return False
-        stream.last_fence_value = fence_value
-        submission = Submission(stream, fence_value, loaded_kernel.cost, True)
-        stream.write_fence(submission)
-        # The device needs a few microseconds, so the rest of the bookkeeping is free.
         self._task_graph.ready.popleft()
-        stream.commit(submission, (task,))
-        counter, limit = stream.counter, start + loaded_kernel.cost.seconds + stream.device.short_time
-        while counter[0] < fence_value:
-            if clock() > limit:
-                submission.sent, submission.expected = start, loaded_kernel.cost.seconds
-                submission.launches, submission.rows, submission.reads_mapped = 1, 1, staging.used > 0
-                stream.adopt(submission)
-                return True
-            if self._shared.shares_the_gil:
-                sleep(0)
-        now = clock()
-        stream.complete(submission, now, now - start)
+        complete_inline(task, submission, start)
         return True
+
+
+def send_inline(task: KernelTask, values: list[Any], loaded_kernel: LoadedKernel, stream: Stream) -> Submission | None:
+    """Launches a task in an idle stream. `values` are its arguments, unless it has operands.
+
+    Returns None if nothing was sent. The usual path will then meet the same error, and handle it.
+    """
+    staging, queue, fence_value = stream.staging, stream.queue, stream.last_fence_value + 1
+    try:
+        given = [*values] if task.operands is None else task.place_operands(stream, staging.address)
+        packed = task.pack_arguments(given, loaded_kernel.pointers, stream, staging.address)
+        if packed is not None:
+            launch = nvtx.Named(task.label, queue.launch) if stream.is_named else queue.launch
+            launch(loaded_kernel.entries.plain, loaded_kernel.geometry, loaded_kernel.signature.pack(*packed))
+    except Exception:
+        packed = None
+    if packed is None:
+        staging.reset()
+        return None
+    stream.last_fence_value = fence_value
+    submission = Submission(stream, fence_value, loaded_kernel.cost, True)
+    stream.write_fence(submission)
+    submission.expected = loaded_kernel.cost.seconds
+    return submission
+
+
+def complete_inline(task: KernelTask, submission: Submission, start: float) -> bool:
+    """Spins until the task of `send_inline` has ended. Returns False if that takes so long that the poller must."""
+    stream = submission.stream
+    stream.commit(submission, (task,))  # The device needs a few microseconds, so this bookkeeping is free.
+    counter, fence_value = stream.counter, submission.fence_value
+    limit = start + submission.expected + stream.device.short_time
+    while counter[0] < fence_value:
+        if clock() > limit:
+            submission.sent, submission.reads_mapped = start, stream.staging.used > 0
+            submission.launches = submission.rows = 1
+            stream.adopt(submission)
+            return False
+        if stream.shared.shares_the_gil:
+            sleep(0)
+    now = clock()
+    stream.complete(submission, now, now - start)
+    return True
 
 
 def _is_simple(task: KernelTask, loaded_kernel: LoadedKernel) -> bool:

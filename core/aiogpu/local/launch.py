@@ -49,7 +49,7 @@ class LaunchTask(DeviceTask):
         self, values: list[Any], pointers: tuple[int, ...], stream: Stream, base: int
     ) -> list[Any] | None:
         """Replaces plain pointer arguments with addresses. None if this device is not the home of all its `Data`."""
-        self.outs = ()
+        self.outs, has_arrays = (), False
         for position in pointers:
             argument = values[position]
             kind = type(argument)
@@ -57,7 +57,12 @@ class LaunchTask(DeviceTask):
                 if argument.home is not stream.device:
                     return None
                 values[position] = argument.address
-            elif kind is bytes:
+            else:
+                has_arrays = True
+        for position in pointers if has_arrays else ():  # Only now, so that nothing is staged in vain.
+            argument = values[position]
+            kind = type(argument)
+            if kind is bytes:
                 values[position] = base + stream.staging.put(argument)
                 stream.bytes_in += len(argument)
             elif kind is Out:

@@ -4,7 +4,6 @@ Such arrays must otherwise be guarded against a refill, which takes longer than 
 before the caller runs again needs no guard.
 """
 
-from collections.abc import Sequence
 from time import perf_counter as clock
 from typing import Any
 
@@ -12,16 +11,16 @@ from numpy import ndarray
 
 from aiogpu.arrays.guards import current
 from aiogpu.arrays.interop import GpuArray, adopt, cuda_backend, is_tensor
-from aiogpu.base.arguments import Out
+from aiogpu.base.arguments import SMALL, Out
 from aiogpu.base.errors import ArgumentError
 from aiogpu.base.ordering import READ
 from aiogpu.device.device import Device
 from aiogpu.device.operands import DeviceArray
 from aiogpu.device.staged_copies import StagedCopies, can_stage
 from aiogpu.device.staging import STAGING_SIZE
-from aiogpu.device.stream import Stream
-from aiogpu.kernels.loaded import LoadedKernel
+from aiogpu.device.stream import Stream, Submission
 from aiogpu.local.data import Data
+from aiogpu.local.inline_launch import InlineLaunch, complete_inline, send_inline
 from aiogpu.local.kernel import KernelTask
 from aiogpu.spec.binder import Binder
 
@@ -30,61 +29,48 @@ _PLAIN = ndarray, Out, Data
 
 def idle_stream(device: Device, priority: int) -> Stream | None:
     """Returns a stream that has nothing in it, if the loop may call the driver itself."""
-    stream = device.lane(priority).computes.choose(None, priority) if device.driver_is_free else None
+    stream = device.lanes[priority > 0].computes.choose(None, priority) if device.driver_is_free else None
     return None if stream is None or stream.submissions else stream
 
 
-def launch_kernel(task: KernelTask, binder: Binder) -> bool:
+def launch_kernel(task: KernelTask, binder: Binder, inline_launch: InlineLaunch) -> bool:
     """Sends and enters a task that is bound no further than its `Data`. Returns False if it is to be bound in full."""
-    if not task.task_graph.is_idle or binder.polls or (arguments := _with_gpu_arrays(task.arguments, binder)) is None:
+    arguments, on_gpu = [*task.arguments], []
+    if not task.task_graph.is_idle or binder.polls or len(arguments) != len(binder.parameters):
         return False
-    on_gpu = [position for position in binder.pointers if type(arguments[position]) is GpuArray]
-    device = task.device or task.devices.only or (task.devices.on(arguments[on_gpu[0]].ordinal) if on_gpu else None)
-    if device is None or (loaded_kernel := task.plan.loaded_kernels[device.index]) is None:
-        return False
-    if not loaded_kernel.is_quiet or loaded_kernel.cost.seconds >= (device.short_time if on_gpu else device.horizon):
-        return False
-    row = binder.bind_row(arguments, task.task_graph, task, STAGING_SIZE, True, copies_inputs=False)
-    if row is None or not task.task_graph.is_idle or (stream := idle_stream(device, task.priority)) is None:
-        return False
-    if not all(_is_ready(row[position], device) for position in binder.pointers):
-        return False
-    task.device, task.arguments = device, row
-    _send(task, loaded_kernel, stream)
-    if on_gpu:
-        _protect(task, on_gpu)
-    return True
-
-
-def _with_gpu_arrays(given: Sequence[Any], binder: Binder) -> list[Any] | None:
-    """Returns the arguments with a `GpuArray` for each array on a GPU. None if a pointer takes anything unusual."""
-    if len(arguments := [*given]) != len(binder.parameters):
-        return None
     for position in binder.pointers:
         if type(arguments[position]) not in _PLAIN:
             try:
                 arguments[position] = array = adopt(arguments[position])
             except ArgumentError:  # The full binding reports it.
-                return None
+                return False
             if type(array) is not GpuArray:
-                return None
-    return arguments
+                return False
+            on_gpu.append(position)
+    if not on_gpu:
+        return _launch_with_copies(task, binder)
+    return inline_launch.has_time(start := clock()) and _launch_in_place(task, binder, arguments, on_gpu, start)
 
 
-def _is_ready(argument: Any, device: Device) -> bool:
-    """Whether a kernel on the device could use a pointer argument with no wait for other work."""
-    if (kind := type(argument)) is GpuArray:
-        if not device.backend.is_gpu or device.backend.ordinal != argument.ordinal:
+def _launch_with_copies(task: KernelTask, binder: Binder) -> bool:
+    device, task_graph = task.device or task.devices.only, task.task_graph
+    if device is None or (loaded_kernel := task.plan.loaded_kernels[device.index]) is None:
+        return False
+    if not loaded_kernel.is_quiet or loaded_kernel.cost.seconds >= device.horizon:
+        return False
+    row = binder.bind_row(task.arguments, task_graph, task, STAGING_SIZE, True, copies_inputs=False)
+    if row is None or not task_graph.is_idle or (stream := idle_stream(device, task.priority)) is None:
+        return False
+    for position in binder.pointers:
+        kind = type(argument := row[position])
+        if not (can_stage(argument) if kind is ndarray else kind is Out or argument.home is device):
             return False
-        return cuda_backend().are_idle(argument.streams, argument.ordinal)  # type: ignore[no-any-return]
-    return can_stage(argument) if kind is ndarray else kind is Out or argument.home is device
 
-
-def _send(task: KernelTask, loaded_kernel: LoadedKernel, stream: Stream) -> None:
+    task.device, task.arguments = device, row
     submission = stream.begin(loaded_kernel.cost, loaded_kernel.cost.seconds, True, (task,))
-    copies, values, outs = StagedCopies(submission, task.devices.pinned, task.arguments), [*task.arguments], []
-    for position in loaded_kernel.pointers:
-        if (kind := type(argument := values[position])) is ndarray:
+    copies, values, outs = StagedCopies(submission, task.devices.pinned, row), [*row], []
+    for position in binder.pointers:
+        if (kind := type(argument := row[position])) is ndarray:
             values[position] = copies.upload(argument)
         elif kind is Out:
             values[position] = address = copies.zeros(argument.nbytes)
@@ -96,29 +82,56 @@ def _send(task: KernelTask, loaded_kernel: LoadedKernel, stream: Stream) -> None
     if outs:
         task.operands, task.batch_key = [copies.download(*each) for each in outs], None
     copies.finish(task)
+    return True
 
 
-def _protect(task: KernelTask, positions: list[int]) -> None:
-    """Keeps later work off a sent task's GPU arrays until its kernel has ended. Most often it just waits for that."""
-    submission, device = task.submission, task.device
-    assert submission is not None and device is not None
+def _launch_in_place(task: KernelTask, binder: Binder, arguments: list[Any], on_gpu: list[int], start: float) -> bool:
+    """Runs a short kernel on GPU arrays to its end, as an inline launch does."""
+    task_graph, ordinal = task.task_graph, arguments[on_gpu[0]].ordinal
+    device = task.device or task.devices.only or task.devices.on(ordinal)
+    if (loaded_kernel := task.plan.loaded_kernels[device.index]) is None or not device.backend.is_gpu:
+        return False
+    if not loaded_kernel.is_quiet or loaded_kernel.cost.seconds >= device.short_time:
+        return False
+    row = binder.bind_row(arguments, task_graph, task, 0 if loaded_kernel.cost.mirrored_runs else SMALL, True)
+    if row is None or task_graph.pending_failures or (stream := idle_stream(device, task.priority)) is None:
+        return False
+    values = [*row]
+    streams: dict[int, object] = {}
+    for position in on_gpu:
+        array: GpuArray = row[position]
+        if array.ordinal != device.backend.ordinal:
+            return False
+        values[position] = array.address
+        streams |= array.streams
+    if not cuda_backend().are_idle(streams, ordinal):
+        return False
+    if (submission := send_inline(task, values, loaded_kernel, stream)) is None:
+        return False
+
+    task.device, task.arguments = device, row
+    for position in on_gpu:
+        if task.modes[position] != READ and is_tensor(row[position].owner):
+            current.guards.raise_version(row[position].owner, None)
+    task_graph.enter_as_sent(task)
+    if not complete_inline(task, submission, start):
+        _hold_arrays(task, on_gpu, submission)
+        stream.send(submission, _hold_streams, streams, ordinal, stream)
+    return True
+
+
+def _hold_arrays(task: KernelTask, positions: list[int], submission: Submission) -> None:
+    """Orders later jobs after a kernel that has outrun its estimate."""
+    assert task.device is not None
+    task.operands, task.batch_key, submission.keeps = [], None, task.arguments
     for position in positions:
-        if task.modes[position] != READ and is_tensor(tensor := task.arguments[position].owner):
-            current.guards.raise_version(tensor, None)
-    stream, limit = submission.stream, clock() + submission.expected + device.short_time
-    while not submission.has_ended and clock() < limit:
-        pass
-    if submission.has_ended and submission.error is None:
-        return
-    task.operands, task.batch_key = task.operands or [], None
-    for position in positions:
-        array: GpuArray = task.arguments[position]
-        task.operands.append(operand := DeviceArray(array, task.modes[position], device))
-        operand.given = array.owner
+        task.operands.append(operand := DeviceArray(task.arguments[position], task.modes[position], task.device))
+        operand.given = operand.array.owner
         operand.order(task, operand.mode)
-        for handle in array.streams:
-            stream.send(submission, _hold, handle, array.ordinal, stream)
 
 
-def _hold(handle: int, ordinal: int, stream: Stream) -> None:
-    cuda_backend().hold_external(handle, ordinal, [stream.queue.mark()])
+def _hold_streams(handles: dict[int, object], ordinal: int, stream: Stream) -> None:
+    """Orders the caller's own later work after it too."""
+    markers = [stream.queue.mark()]
+    for handle in handles:
+        cuda_backend().hold_external(handle, ordinal, markers)

@@ -22,7 +22,7 @@ from aiogpu.local.captured import CapturedTask
 from aiogpu.local.dynamic_batching import DynamicBatcher, enqueue
 from aiogpu.local.function import FunctionTask
 from aiogpu.local.host import HostTask
-from aiogpu.local.inline_launch import InlineJob
+from aiogpu.local.inline_launch import InlineJob, InlineLaunch
 from aiogpu.local.kernel import KeptKernelTask, KernelTask
 from aiogpu.local.launch_at_submit import launch_kernel
 from aiogpu.local.map_batch import launch_map_batch
@@ -73,8 +73,16 @@ class _Factory(TaskFactory):
 class KernelFactory(_Factory):
     """The factory of one kernel's tasks, at one launch shape and with one set of options."""
 
-    def __init__(self, spec: LaunchSpec, options: ResolvedOptions, devices: DeviceSet, plans: KernelPlanCache) -> None:
+    def __init__(
+        self,
+        spec: LaunchSpec,
+        options: ResolvedOptions,
+        devices: DeviceSet,
+        plans: KernelPlanCache,
+        inline_launch: InlineLaunch,
+    ) -> None:
         super().__init__(spec, options, devices)
+        self._inline_launch = inline_launch
         assert spec.kernel is not None and spec.request is not None
         self.plan = plans.find(spec.kernel, spec.request)
         # Whether nothing but a job's arguments and its kernel's variables can hold it up or set it apart.
@@ -102,7 +110,8 @@ class KernelFactory(_Factory):
             row, binder = None, plan.binder if self._binds_rows else None
             if binder is not None:
                 row = binder.bind_row(task.arguments, task_graph, task, SMALL, not task_graph.regions.any_written)
-                if row is None and type(recipient) is InlineJob and not self._keeps and launch_kernel(task, binder):
+                is_lone = row is None and type(recipient) is InlineJob and not self._keeps
+                if is_lone and launch_kernel(task, binder, self._inline_launch):
                     return task
             if row is None and has_jobs(arguments):
                 task.arguments = resolve(task, task.arguments)

@@ -20,8 +20,7 @@ from aiogpu.base.libraries import imported, torch_stream
 _PARAMETER_SPACE = 32 << 10
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 
-_launch, _launch_graph = cu.cuLaunchKernel, cu.cuGraphLaunch
-_copy, _write_value = cu.cuMemcpyAsync, cu.cuStreamWriteValue64
+_launch, _write_value = cu.cuLaunchKernel, cu.cuStreamWriteValue64
 _pointer = functools.lru_cache(maxsize=256)(cu.CUdeviceptr)
 
 
@@ -72,16 +71,19 @@ class CudaQueue:
             shape = (*geometry.grid, *geometry.block, geometry.shared_mem)
             call(cu.cuLaunchCooperativeKernel, function.handle, *shape, self.stream, ctypes.addressof(pointers))
 
+    def _call(self, function: Any, *arguments: object) -> None:
+        """Queues work in the stream. As for a launch, the context is made current only if the driver refuses."""
+        if function(*arguments)[0]:
+            self._context.call(function, *arguments)
+
     def run(self, executable: Any) -> None:
-        if _launch_graph(executable.handle, self.stream)[0]:
-            self._context.call(_launch_graph, executable.handle, self.stream)
+        self._call(cu.cuGraphLaunch, executable.handle, self.stream)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        if _copy(target, source, nbytes, self.stream)[0]:
-            self._context.call(_copy, target, source, nbytes, self.stream)
+        self._call(cu.cuMemcpyAsync, target, source, nbytes, self.stream)
 
     def zero(self, address: int, nbytes: int) -> None:
-        self._context.call(cu.cuMemsetD8Async, address, 0, nbytes, self.stream)
+        self._call(cu.cuMemsetD8Async, address, 0, nbytes, self.stream)
 
     def signal(self, address: int, value: int) -> None:
         if _write_value(self.stream, _pointer(address), value, 0)[0]:
@@ -92,7 +94,7 @@ class CudaQueue:
             return CudaMarker(self.stream)
 
     def wait_for(self, marker: Any) -> None:
-        self._context.call(cu.cuStreamWaitEvent, self.stream, marker.event[1], 0)
+        self._call(cu.cuStreamWaitEvent, self.stream, marker.event[1], 0)
 
     def synchronize(self) -> None:
         self._context.call(cu.cuStreamSynchronize, self.stream)

@@ -11,6 +11,7 @@ import pytest
 from graph_kit import N, a_moment, doubler, equal, eventually, frame, soon, spin, summer
 
 from aiogpu import ArgumentError, Graph, Kernel, Scheduler, each, out, read
+from aiogpu.graphs import persistent_launch
 from support import DEVICE, INDEX, ON_GPU, inc, twice
 
 _fresh = itertools.count(1)
@@ -74,6 +75,16 @@ async def test_an_idle_resident_stays_off_the_device_and_is_still_launched(sched
         assert {thread for thread in threading.enumerate() if "resident" in thread.name} <= threads
 
 
+async def test_an_urgent_resident_is_launched_ahead_until_it_is_idle(scheduler, engine, monkeypatch):
+    monkeypatch.setattr(persistent_launch, "_IDLE_AFTER", 60)
+    async with scheduler.resident(summer(), engine=engine, priority=1) as resident:
+        await eventually(lambda: resident.stats()["launches"] > 5)
+        monkeypatch.setattr(persistent_launch, "_IDLE_AFTER", 0)
+        assert equal((await resident.step(x=frame(1)))["y"], 2 * frame(1))
+        await eventually(lambda: not resident.stats()["on_device"])
+        assert equal((await resident.step(x=frame(1)))["y"], 4 * frame(1))
+
+
 async def test_with_no_lease_it_stays_put(scheduler, engine):
     async with scheduler.resident(doubler(), engine=engine, lease=None) as resident:
         await a_moment()
@@ -94,7 +105,7 @@ async def busy(scheduler, how, engine=None):
             await asyncio.sleep(0 if how == "traffic" else 0.005)
 
     async with scheduler.resident(
-        doubler(), engine=engine, lease={"no lease": None, "long": 60}.get(how, 0.01)
+        doubler(), engine=engine, lease={"no lease": None, "long": 60}.get(how, 0.01), priority=int(how == "urgent")
     ) as resident:
         if how == "addressed":
             assert resident.data_ready_device_address
@@ -109,7 +120,7 @@ async def busy(scheduler, how, engine=None):
                 await task
 
 
-@pytest.mark.parametrize("how", ["traffic", "addressed", "no lease", "long"])
+@pytest.mark.parametrize("how", ["traffic", "addressed", "urgent", "no lease", "long"])
 async def test_the_schedulers_own_work_finishes_beside_it(scheduler, engine, how):
     async with busy(scheduler, how, engine), asyncio.timeout(40):
         new = Kernel("__constant__ int c; __global__ void k(int* y) { *y = c; }", constants={"c": (n := next(_fresh))})
@@ -125,7 +136,7 @@ async def test_the_schedulers_own_work_finishes_beside_it(scheduler, engine, how
 
 
 @pytest.mark.gpu_only
-@pytest.mark.parametrize("how", ["traffic", "addressed"])
+@pytest.mark.parametrize("how", ["traffic", "addressed", "urgent"])
 async def test_other_libraries_load_free_and_synchronise_beside_it(scheduler, engine, how):
     import cupy
 

@@ -1,5 +1,6 @@
 """A lone job on medium NumPy arrays or on GPU arrays is sent by `submit`, and so sees its inputs as they were."""
 
+import asyncio
 import importlib
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from scheduler_kit import MEDIUM, SMALL, add_one, double, eventually, fail, gate, ones, ramp, soon, warm_pools
 
 from aiogpu import ArgumentError, DependencyError, Graph, Kernel, out
+from aiogpu.local import inline_launch
 from costs import LONG, SHORT, FixedCost, fix_cost
 from support import INDEX, inc, saxpy, twice
 
@@ -35,12 +37,17 @@ async def at_submit(scheduler, submit):
     await submit()
     await alone(scheduler)
     job = submit()
-    assert job.state == "running"
+    assert job.state != "queued"
     return job
 
 
 def submit_twice(scheduler, x, y):
     return scheduler.submit(twice, x, y, SMALL, threads=SMALL)
+
+
+@pytest.fixture(autouse=True)
+def _time_for_inline_launches(monkeypatch):
+    monkeypatch.setattr(inline_launch, "_STREAK", 60)
 
 
 @pytest.fixture(params=["cupy", "torch"])
@@ -112,12 +119,15 @@ async def test_a_bad_argument_gets_its_usual_error(scheduler):
         await double(scheduler, np.ones(MEDIUM))
 
 
-@pytest.mark.parametrize("reason", ["another job", "after", "long", "too large"])
+@pytest.mark.parametrize("reason", ["another job", "after", "long", "too large", "pinned", "strided"])
 async def test_other_jobs_stay_queued(scheduler, reason):
     await warm_pools(scheduler, MEDIUM)
     await alone(scheduler, twice)
     await fix_cost(scheduler, LONG if reason == "long" else SHORT, twice)
     x, release = ones(800_000 if reason == "too large" else MEDIUM), gate()
+    if reason == "pinned":
+        (x := scheduler.pinned(MEDIUM, "float32"))[:] = 1
+    x = ones(2 * MEDIUM)[::2] if reason == "strided" else x
     await double(scheduler, x)
     await alone(scheduler)
     other = add_one(scheduler, ones(), after=release) if reason == "another job" else None
@@ -147,6 +157,19 @@ async def test_a_replay(scheduler, size):
     assert (later["y"] == -4).all()
 
 
+async def test_a_replay_that_has_become_slow_is_measured_again(scheduler):
+    graph = Graph()
+    graph.add(slow_add, graph.input("x", 1, "float32"), graph.output("y", 1, "float32"), threads=1)
+    for _ in range(2):
+        await scheduler.replay(graph, x=ones(1))
+    await alone(scheduler)
+    (cost := scheduler._replays.known[graph].costs[1]).seconds = SHORT
+    job = scheduler.replay(graph, x=ones(1))
+    assert job.state == "running"
+    await job
+    assert cost.seconds > scheduler.devices[0].horizon
+
+
 async def test_the_array_of_an_upload_or_a_set_may_be_refilled_at_once(scheduler):
     await warm_pools(scheduler, MEDIUM)
     await alone(scheduler)
@@ -163,26 +186,46 @@ async def test_the_array_of_an_upload_or_a_set_may_be_refilled_at_once(scheduler
 
 
 @on_gpu
-async def test_a_gpu_array_may_be_refilled_at_once(scheduler, to_gpu):
+async def test_a_gpu_array_may_be_refilled_at_once(scheduler, to_gpu, monkeypatch):
     await alone(scheduler, twice)
+    monkeypatch.setattr(scheduler.devices[0], "short_time", 1)  # Other processes may be taking turns on the GPU.
     x, y = to_gpu(ramp(SMALL)), to_gpu(ones())
     job = await at_submit(scheduler, lambda: submit_twice(scheduler, x, y))
+    assert job.done()
     x[:] = -1
     await job
     assert y.tolist() == (2 * ramp(SMALL)).tolist()
 
 
-@on_gpu
-async def test_a_kernel_that_outruns_its_estimate_holds_back_the_callers_stream_and_later_jobs(scheduler, to_gpu):
+async def outrunning(scheduler, to_gpu):
+    """Returns a job that is still adding `x` to `y`, which it leaves at 4, and those arrays."""
     await alone(scheduler, slow_add, twice)
     x, y = to_gpu(ones()), to_gpu(ones())
     x[:] = 1  # This loads the library's own kernel.
     x.tolist()
-    job = await at_submit(scheduler, lambda: scheduler.submit(slow_add, x, y, threads=1))
+    return await at_submit(scheduler, lambda: scheduler.submit(slow_add, x, y, threads=1)), x, y
+
+
+@on_gpu
+async def test_a_kernel_that_outruns_its_estimate_comes_before_the_callers_stream_and_later_jobs(scheduler, to_gpu):
+    job, _, y = await outrunning(scheduler, to_gpu)
     later = scheduler.submit(twice, y, out(1, "float32"), 1, threads=1)
-    x[:] = -1
+    assert y.tolist()[0] == 4
     assert (await soon(later)).tolist() == [8]
     await job
+
+
+@on_gpu
+async def test_a_refill_from_any_stream_fails_a_kernel_that_outruns_its_estimate(scheduler):
+    cupy = importlib.import_module("cupy")
+    other = cupy.cuda.Stream(non_blocking=True)
+    job, x, _ = await outrunning(scheduler, cupy.asarray)
+    await asyncio.sleep(0.005)  # The first sample is taken in the stream that was current.
+    with other:
+        x[:] = -1
+    other.synchronize()
+    with pytest.raises(ArgumentError, match="was written while"):
+        await job
 
 
 @on_gpu

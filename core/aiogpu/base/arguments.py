@@ -94,9 +94,9 @@ def layout(shape: Any, dtype: DTypeLike) -> Layout:
 
 
 def _layout_as(kind: type[L], shape: Any, dtype: Any) -> L:
-    """Takes the usual ones from a cache. Others are no safe key: 2.0 equals 2, and a dtype one with other metadata."""
+    """Takes the usual ones from a cache. As a key, 2.0 equals 2; and the fields of a dtype can be renamed."""
     is_usual = type(shape) is int or (type(shape) is tuple and _INT.issuperset(map(type, shape)))
-    if is_usual and (type(dtype) is str or (isinstance(dtype, np.dtype) and dtype.isbuiltin == 1)):
+    if is_usual and (dtype.isalnum() if type(dtype) is str else isinstance(dtype, np.dtype) and dtype.isbuiltin == 1):
         return _cached_layout(kind, shape, dtype)  # type: ignore[arg-type,no-any-return]
     return _new_layout(kind, shape, dtype)
 

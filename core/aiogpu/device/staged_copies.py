@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiogpu.arrays.pages import Pages, is_result
 from aiogpu.base.arguments import SMALL, Layout, Out
 from aiogpu.device.pinned import PinnedMemory
 from aiogpu.device.pool import Block
@@ -18,8 +19,8 @@ from aiogpu.engine.task import Task
 
 
 def can_stage(array: NDArray[Any]) -> bool:
-    """Whether the loop can read the array's bytes quickly."""
-    return array.nbytes <= SMALL or array.flags.c_contiguous
+    """Whether an array is in one piece, and is no large one that the caller has pinned so that it needs no staging."""
+    return array.flags.c_contiguous and (array.nbytes <= SMALL or Pages.under(array) is None or is_result(array))
 
 
 class StagedCopies:
@@ -50,14 +51,14 @@ class StagedCopies:
 
     def download(self, out: Out, address: int) -> Result:
         """Copies a result to a pinned block that it can keep, or else to the staging buffer."""
-        stream, result = self._submission.stream, Result(out)
+        stream = self._submission.stream
         staging = stream.staging
         if out.nbytes > SMALL and (block := self._pinned.take_pinned(out.nbytes, stream.device)) is not None:
-            self._results.append((result, block))
+            self._results.append((result := Result(out), block))
             target = block.address
         else:
             is_mirrored = 0 <= (offset := address - staging.mirror) < staging.used
-            result.in_staging, result.offset = True, offset if is_mirrored else staging.reserve(out.nbytes)
+            result = Result.in_staging_at(out, offset if is_mirrored else staging.reserve(out.nbytes))
             target = staging.address + result.offset
         stream.send(self._submission, stream.queue.copy, target, address, out.nbytes)
         stream.bytes_out += out.nbytes

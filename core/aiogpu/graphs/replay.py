@@ -253,6 +253,9 @@ class ReplayTask(DeviceTask):
         arrays = (operand.array for operand in self.operands or () if type(operand) is Result)
         return dict(zip(self.plan.outputs, arrays, strict=True))
 
+    def forget_cost(self) -> None:
+        self.plan.costs[self.times.bit_length()].forget()
+
     def forget(self) -> None:
         self.plan = self.kept = None  # type: ignore[assignment]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from aiogpu.arrays.data import BaseData, as_array
 from aiogpu.arrays.interop import GpuArray
 from aiogpu.arrays.pages import Pages
-from aiogpu.base.arguments import SMALL, Layout, check_dtype
+from aiogpu.base.arguments import SMALL, Layout, check_dtype, with_padding
 from aiogpu.base.fairness import give_turn
 from aiogpu.base.locks import is_locked, lock_for
 from aiogpu.base.ordering import READ, WRITE
@@ -117,10 +117,10 @@ class _Access(InternalTask):
     def _set_at_once(self, array: NDArray[Any]) -> Job | None:
         """Copies a small or medium array now, if no job is under way. It then needs no guard against a refill."""
         data: Residency = self.arguments[0]
-        if not self.task_graph.is_idle or is_locked(data):
+        if not self.task_graph.is_idle or is_locked(data) or not array.flags.c_contiguous:
             return None
         if data.nbytes <= SMALL and data is data.whole:
-            data.replace(np.array(array, order="C"))
+            data.replace(np.array(with_padding(array)).view(data.dtype))
             submission = None
         elif not transfers.is_medium(data.nbytes) or Pages.under(array) or not (submission := self._start_copy()):
             return None

@@ -14,6 +14,7 @@ from aiogpu.arrays.interop import GpuArray, adopt, cuda_backend, is_tensor
 from aiogpu.base.arguments import SMALL, Out
 from aiogpu.base.errors import ArgumentError
 from aiogpu.base.ordering import READ
+from aiogpu.base.state import STARTED
 from aiogpu.device.device import Device
 from aiogpu.device.operands import DeviceArray
 from aiogpu.device.staged_copies import StagedCopies, can_stage
@@ -115,23 +116,28 @@ def _launch_in_place(task: KernelTask, binder: Binder, arguments: list[Any], on_
             current.guards.raise_version(row[position].owner, None)
     task_graph.enter_as_sent(task)
     if not complete_inline(task, submission, start):
-        _hold_arrays(task, on_gpu, submission)
-        stream.send(submission, _hold_streams, streams, ordinal, stream)
+        _guard_arrays(task, on_gpu, submission)
     return True
 
 
-def _hold_arrays(task: KernelTask, positions: list[int], submission: Submission) -> None:
-    """Orders later jobs after a kernel that has outrun its estimate."""
-    assert task.device is not None
-    task.operands, task.batch_key, submission.keeps = [], None, task.arguments
-    for position in positions:
-        task.operands.append(operand := DeviceArray(task.arguments[position], task.modes[position], task.device))
+def _guard_arrays(task: KernelTask, positions: list[int], submission: Submission) -> None:
+    """Orders and guards the GPU arrays of a kernel that has outrun its estimate.
+
+    A sample could not tell the caller's write from the kernel's. So if that writes, the caller's stream waits for it.
+    """
+    device, stream = task.device, submission.stream
+    assert device is not None
+    operands = [DeviceArray(task.arguments[position], task.modes[position], device) for position in positions]
+    task.operands, task.batch_key, task.state, submission.keeps = [*operands], None, STARTED, task.arguments
+    for operand in operands:
         operand.given = operand.array.owner
         operand.order(task, operand.mode)
+        if operand.mode == READ:
+            operand.watch(task)
+    for handle in {handle for each in operands if each.mode != READ for handle in each.array.streams}:
+        stream.send(submission, _make_wait, handle, stream)
+    task.release_successors()
 
 
-def _hold_streams(handles: dict[int, object], ordinal: int, stream: Stream) -> None:
-    """Orders the caller's own later work after it too."""
-    markers = [stream.queue.mark()]
-    for handle in handles:
-        cuda_backend().hold_external(handle, ordinal, markers)
+def _make_wait(handle: int, stream: Stream) -> None:
+    cuda_backend().hold_external(handle, stream.device.backend.ordinal, [stream.queue.mark()])

@@ -49,8 +49,9 @@ class _Traffic:
         """Orders a call after only those held calls whose parts of the data it conflicts with."""
         if not isinstance(self.held, Span):
             self.held = Span(Ranges(ALL_ELEMENTS[1], self.held), *ALL_ELEMENTS)
-        for part in parts:
-            self.held.ranges.record(entry, WRITE if part.writes else READ, part.start, part.stop)
+        for part in parts:  # An empty part is ordered as the whole, or its write would overtake every call on that.
+            elements = (part.start, part.stop) if part.start < part.stop else ALL_ELEMENTS
+            self.held.ranges.record(entry, WRITE if part.writes else READ, *elements)
 
 
 class _Entry:

@@ -66,8 +66,8 @@ class Residency(DataState):
         "exported_on",
         "exports",
         "first_device",
+        "fresh_for",
         "host",
-        "is_fresh",
         "needs_zeros",
         "outgoing",
     )
@@ -82,8 +82,9 @@ class Residency(DataState):
         self.attracts_readers = True  # whether placement should prefer its device for the next reader
         self.first_device: Device | None = None  # where the users of its views go while no device has it
         self.exports = self._holds = 0
-        self.is_fresh = False  # whether it is a job's result that has no value until that job is sent
-        self.needs_zeros = False  # whether that job is to fill it with zeros first
+        # The task whose result it is, until that is sent. To any other it is zeros, since that one may never run.
+        self.fresh_for: Task | None = None
+        self.needs_zeros = False  # whether that task is to fill it with zeros first
         self._is_moving = False
         if layout.nbytes > SMALL:
             devices.roomiest.memory.check_fit("this Data", [layout.nbytes])
@@ -139,10 +140,10 @@ class Residency(DataState):
         return self.copies.setdefault(device, Copy(block))
 
     def place_fresh(self, device: Device) -> bool:
-        """Gives fresh data a block, which needs no contents. Returns False if no memory is available at once."""
-        if (block := device.memory.take_at_once(self.nbytes)) is not None:
-            self.add_copy(device, block).valid = True
-        return block is not None
+        """Gives fresh data a block, valid only once its task is sent. False if no memory is available at once."""
+        if device not in self.copies and (block := device.memory.take_at_once(self.nbytes)) is not None:
+            self.add_copy(device, block)
+        return device in self.copies
 
     def place_blank(self, device: Device) -> bool:
         """Gives data that is still zeros a block, which its writer is to fill. False if none is at hand."""
@@ -186,8 +187,7 @@ class Residency(DataState):
             waits.append(copy.arrival)
         else:
             copy.arrival = None
-        if writes or self.is_fresh:
-            self.is_fresh = self.needs_zeros = False
+        if writes:
             keeps += self.copies.values()  # Earlier readers may still be running on other devices.
             self.keep_only(device)
         elif copy.arrival is None and self.host is None and len(self.copies) == 1:
@@ -246,10 +246,10 @@ class Residency(DataState):
         async with lock_for(self):
             if (copy := self.copies.get(device)) is None:  # Nothing orders an empty view, so the block may have gone.
                 return
-            if not copy.valid and not self.is_fresh:
+            if not copy.valid and self.fresh_for is not task:
                 async with self._moving():
                     await self._fill(device, await copy.arrived(), task)
-            copy.valid = True
+                copy.valid = True
 
     async def _fill(self, device: Device, block: Block, task: "Task") -> None:
         if (peer := next(filter(device.can_access, self.holders()), None)) is not None:
@@ -313,7 +313,7 @@ class Residency(DataState):
         return self._is_only_copy(device), self.history.latest.number
 
     def _is_only_copy(self, device: Device) -> bool:
-        return self.host is None and self.holders() == [device] and not self.is_fresh
+        return self.host is None and self.holders() == [device]
 
     def evict(self, device: Device) -> Coroutine[Any, Any, None] | None:
         """Starts to evict the copy on `device`, or returns None if it must stay.

@@ -35,7 +35,7 @@ class View(Residency):
         self.shape, self.dtype, self.nbytes = layout
         self.owner, self.devices, self.copies = whole.owner, whole.devices, whole.copies
         self.history = whole.span(start, layout.nbytes)
-        self._is_freed = self.needs_zeros = False
+        self._is_freed, self.fresh_for = False, None
         self._holds = 0
 
     @property

@@ -38,7 +38,8 @@ class DeviceTask(LocalTask):
 
     def prepare(self, device: Device) -> None:
         """Suspends the task until its device memory is ready. That work may overlap with its predecessors' kernels."""
-        if all(data.is_fresh or data.is_on(device) for data in self.data()) or not self.wait_for_predecessors():
+        is_in_place = all(data.fresh_for is self or data.is_on(device) for data in self.data())
+        if is_in_place or not self.wait_for_predecessors():
             self.state, self.memory, self.batch_key = PREPARING, device.memory, None
             self.task_graph.reactor.spawn(self._prepare(device)).add_done_callback(self._prepared)
 
@@ -243,14 +244,14 @@ class DeviceTask(LocalTask):
         for position, data in enumerate(self.arguments):
             if not isinstance(data, Residency) or data.home is device or data.is_on(device):
                 continue
-            if self.modes[position] != READ and data is data.whole and not data.is_fresh and data.place_blank(device):
-                continue
-            if (data := data.whole).is_fresh:
+            if data.fresh_for is self:
                 if data.place_fresh(device):
                     continue
                 self.prepare(device)
                 return False
-            small_copies = device.lane(self.priority).small_copies
+            if self.modes[position] != READ and data is data.whole and data.place_blank(device):
+                continue
+            data, small_copies = data.whole, device.lane(self.priority).small_copies
             (stream,) = small_copies.streams
             if data.is_one_small_copy() and not stream.has_room(device.horizon):
                 self.enqueue(small_copies, self._fetch_again)

@@ -104,7 +104,7 @@ class FunctionTask(PythonCall):
 
     def _send(self, stream: Stream, prologue: LaunchPrologue) -> None:
         blocks = [
-            prologue.block_of(argument, mode) if isinstance(argument, Residency) else _block_of(argument)
+            prologue.block_of(self, argument, mode) if isinstance(argument, Residency) else _block_of(argument)
             for argument, mode in zip(self.arguments, self.modes, strict=True)
         ]
         submission = prologue.begin(None, UNKNOWN, False, (self,))

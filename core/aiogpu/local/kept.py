@@ -26,7 +26,7 @@ def fresh(task: LocalTask, layout: Layout, *, zeroed: bool = False) -> Data:
     in the task's own stream, the task must write all of it.
     """
     state = Residency(task.devices, layout)
-    state.is_fresh, state.needs_zeros, state.history.writer = True, zeroed, task
+    state.fresh_for, state.needs_zeros, state.history.writer = task, zeroed, task
     return Data(state)
 
 

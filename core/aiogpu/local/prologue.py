@@ -45,11 +45,13 @@ class LaunchPrologue:
                     self.copies.append(operand.stream_copy)
         return True
 
-    def block_of(self, data: Residency, mode: int) -> Block:
+    def block_of(self, task: Task, data: Residency, mode: int) -> Block:
         copy = data.copies[self.device]
-        if data.needs_zeros or not copy.valid:
+        if is_fresh := data.fresh_for is task:
+            data.fresh_for = None
+        if not copy.valid and (data.needs_zeros or not is_fresh):
             self.blanks.append((copy.block, data.nbytes))
-        return data.use(self.device, mode != READ, self.waits, self.keeps)
+        return data.use(self.device, is_fresh or mode != READ, self.waits, self.keeps)
 
     def resolve(self, task: DeviceTask, base: int) -> list[Any]:
         """Returns the task's arguments, with an address for each `Data` and operand.
@@ -59,7 +61,7 @@ class LaunchPrologue:
         values = task.place_operands(self.stream, base)
         for position, argument in enumerate(values):
             if isinstance(argument, Residency):
-                values[position] = self.block_of(argument, task.modes[position]).address
+                values[position] = self.block_of(task, argument, task.modes[position]).address
         return values
 
     def begin(self, cost: Cost | None, expected: float, short: bool, tasks: Sequence[Task]) -> Submission:

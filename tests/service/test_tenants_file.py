@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 from aiogpu import ArgumentError
 from aiogpu_service.cli.commands import app
-from aiogpu_service.dispatch.tenants_file import add_tenant, read_tenants
+from aiogpu_service.dispatch import tenants_file
+from aiogpu_service.dispatch.tenants_file import TenantEntry, add_tenant, read_tenants
 
 HASH, OTHER = "ab" * 32, "cd" * 32
 
@@ -118,6 +119,59 @@ def test_remove_keeps_the_comments_that_follow_a_tenant(file, name):
     file.write_text(text)
     assert tenant(file, "remove", name).exit_code == 0
     assert file.read_text() == text.replace(tables[name], "")
+
+
+A, B = f'token_sha256 = "{HASH}"', f'token_sha256 = "{OTHER}"'
+STYLES = {
+    "dotted": f"version = 1\ntenants.a.{A}\ntenants.a.share = 2\n# Note\ntenants.b.{B}\n",
+    "interleaved": f"tenants.a.{A}\n# Note\ntenants.b.{B}\ntenants.a.share = 2\nversion = 1\n",
+    "dotted in a table": f"version = 1\n[tenants]\na.{A}\n# Note\nb.{B}\na.share = 2\n",
+    "inline in a table": f"version = 1\n[tenants]\na = {{{A}, share = 2}}\n# Note\nb = {{{B}}}\n",
+    "dotted and inline": f"version = 1\ntenants.a = {{{A}, share = 2}}\n# Note\ntenants.b = {{{B}}}\n",
+    "all inline": f"tenants = {{a = {{{A}, share = 2}}, b = {{{B}}}}}\n# Note\nversion = 1\n",
+    "dotted in inline": f"version = 1\n# Note\ntenants = {{ a.{A}, b.{B}, a.share = 2 }}\n",
+    "dotted and a table": f"version = 1\ntenants.a.{A}\n# Note\n[tenants.b]\n{B}\n",
+    "parent last": f"version = 1\n[tenants.a]\n{A}\n# Note\n[tenants]\nb.{B}\n",
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("is_from_windows", [False, True])
+@pytest.mark.parametrize("lines", ["add n.1,remove a,remove b,remove n.1", "remove b,remove a,add n.1", "remove a"])
+def test_every_style_of_toml_is_edited(file, style, is_from_windows, lines):
+    text = STYLES[style]
+    file.write_bytes(text.rstrip().replace("\n", "\r\n").encode("utf-8-sig") if is_from_windows else text.encode())
+    expected = read_tenants(file)
+    for verb, name in map(str.split, lines.split(",")):
+        result = tenant(file, verb, name)
+        assert result.exit_code == 0, result.stderr
+        if verb == "add":
+            digest = hashlib.sha256(result.stdout.strip().encode()).hexdigest()
+            expected[name] = TenantEntry(token_sha256=digest)
+        else:
+            del expected[name]
+        assert read_tenants(file) == expected
+        assert "# Note" in file.read_text()
+
+
+def test_a_file_that_an_editor_saved_empty_is_new(file):
+    file.write_bytes("\r\n".encode("utf-8-sig"))
+    assert tenant(file, "add", "new").exit_code == 0
+    assert [*read_tenants(file)] == ["new"]
+
+
+@pytest.mark.parametrize("wrong", ["[", "version = 1", VERSION_1, VERSION_1.partition("kernels")[0]], ids=len)
+def test_an_edit_that_goes_wrong_is_not_saved(file, monkeypatch, wrong):
+    file.write_text(VERSION_1, encoding="utf-8")
+    monkeypatch.setattr(tenants_file, "_without", lambda *_: wrong)
+    assert "cannot edit its style of TOML" in tenant(file, "remove", "search").stderr
+    assert file.read_text(encoding="utf-8") == VERSION_1
+
+
+def test_a_file_does_not_grow_beyond_what_can_be_read(file):
+    file.write_text(text := "version = 1\n".ljust(1 << 20, "#"))
+    assert "would be over the limit" in tenant(file, "add", "new").stderr
+    assert file.read_text() == text
 
 
 def test_another_encoding_is_named(file):

@@ -17,7 +17,8 @@ from typing import Annotated, Any
 
 import tomlkit
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
-from tomlkit.items import Table
+from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import InlineTable, Table
 
 from aiogpu import ArgumentError
 from aiogpu.base.values import show
@@ -74,7 +75,7 @@ def add_tenant(path: Path, name: str, **rights: Any) -> str:
     name, token = unicodedata.normalize("NFC", name), secrets.token_urlsafe(32)
 
     def add(document: Any) -> str:
-        tenants = document.setdefault("tenants", tomlkit.table(is_super_table=True))
+        tenants = document.get("tenants", {})
         if problem := _name_problem(name, {folded(each): each for each in tenants}):
             raise ArgumentError(problem)
         table = {"token_sha256": hash_token(token.encode()), **rights}
@@ -82,10 +83,13 @@ def add_tenant(path: Path, name: str, **rights: Any) -> str:
             TenantEntry.model_validate(table)
         except ValidationError as error:
             raise ArgumentError(_explain(error)[1]) from None
-        tenants[name] = table
-        return str(document.as_string())
+        if isinstance(tenants, InlineTable):  # No later line may add to one.
+            tenants[name] = table
+            return str(document.as_string())
+        # tomlkit would put the table among any dotted keys, and so make those that follow its own.
+        return f"{document.as_string().rstrip()}\n\n{tomlkit.dumps({'tenants': {name: table}})}"
 
-    _edit(path, add, may_create=True)
+    _edit(path, name, add, is_added=True)
     return token
 
 
@@ -96,7 +100,7 @@ def remove_tenant(path: Path, name: str) -> None:
             raise ArgumentError(f"{path} has no tenant {show(name)}")
         return _without(document, names[folded(name)])
 
-    _edit(path, remove, may_create=False)
+    _edit(path, name, remove, is_added=False)
 
 
 def _without(document: Any, name: str) -> str:
@@ -112,15 +116,16 @@ def _without(document: Any, name: str) -> str:
     return after[:place] + comments + after[place:]
 
 
-def _edit(path: Path, change: Callable[[Any], str], *, may_create: bool) -> None:
+def _edit(path: Path, name: str, change: Callable[[Any], str], *, is_added: bool) -> None:
     """Replaces the file whole, with the text that `change` makes of its document. Two editors take turns."""
     target = path.resolve()
     draft, folder = target.with_name(f".{target.name}.new"), os.open(target.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
-        is_new = may_create and not (target.exists() and target.stat().st_size)
-        _parse(path, text := f"version = {VERSION}\n" if is_new else _read(path))
-        _parse(path, changed := change(tomlkit.parse(text.replace("\r\n", "\n"))))
+        text = "" if is_added and not target.exists() else _read(path)
+        if is_added and not text.strip():
+            text = f"version = {VERSION}\n"
+        changed = _checked_change(path, text, name, change, is_added=is_added)
         with draft.open("w", encoding="utf-8", newline="\r\n" if "\r\n" in text else "\n") as file:
             file.write(changed)
             file.flush()
@@ -132,6 +137,24 @@ def _edit(path: Path, change: Callable[[Any], str], *, may_create: bool) -> None
         draft.replace(target)
     finally:
         os.close(folder)
+
+
+def _checked_change(path: Path, text: str, name: str, change: Callable[[Any], str], *, is_added: bool) -> str:
+    """Returns the changed text, or raises unless it is valid and differs from the old in that one tenant alone."""
+    before = _parse(path, text)
+    with contextlib.suppress(TOMLKitError):
+        changed = change(tomlkit.parse(text.replace("\r\n", "\n")))
+        if len(changed.encode()) > _LARGEST:
+            raise ArgumentError(f"{path} would be over the limit of {_LARGEST:,} bytes for a tenants file")
+        with contextlib.suppress(ArgumentError):  # It would name a line of a text that the user never sees.
+            after = _parse(path, changed)
+            more, fewer = (after, before) if is_added else (before, after)
+            if len(more) > len(fewer) and fewer == {it: more[it] for it in more if folded(it) != folded(name)}:
+                return changed
+    raise ArgumentError(
+        f"{path} is valid, but this command cannot edit its style of TOML, and has left it as it was; "
+        "write each tenant as a [tenants.NAME] table"
+    )
 
 
 def _read(path: Path) -> str:

@@ -17,17 +17,7 @@ from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Hello, Message
 from aiogpu_service import installed_version
 from aiogpu_service.ray.connection import helpers
-from aiogpu_service.ray.payloads import (
-    BATCH_DELAY,
-    DIRECT,
-    DISCARD,
-    END,
-    MOST_ROUND_TRIPS,
-    START,
-    Envelope,
-    Payload,
-    Sequencer,
-)
+from aiogpu_service.ray.payloads import DIRECT, DISCARD, END, MOST_ROUND_TRIPS, START, Envelope, Payload, Sequencer
 from aiogpu_service.transport.app_hello import AppHello
 from aiogpu_service.transport.children import AppVersion, Listener
 from aiogpu_service.transport.control import FromWorker
@@ -160,11 +150,7 @@ class ActorClient:
         for number, frame, attachments in self._sequencer.unpack_in_order(back):
             if (worker := self.workers.get(number)) is not None:
                 worker.receive(frame, attachments)
-        if self._sequencer.outbox:
-            self._flush()
-        elif not self._round_trips:  # Clients that were just answered may soon send more.
-            self._loop.call_later(BATCH_DELAY, self._flush)
-        return None
+        return self._flush()
 
     def end(self, error: BaseException) -> None:
         if not self.ended.done():

@@ -12,7 +12,6 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.channel import encode
 
 MOST_ROUND_TRIPS = 3  # under way at once, each on a thread of the actor
-BATCH_DELAY = 0.001  # seconds that a round trip waits for more messages; about the cost of one
 DIRECT = 1 << 20  # A larger payload goes through Ray's object store, which costs as much as three calls.
 # For the front and the actors only. Ray's own limit is 100 KiB, which 25 small jobs fill.
 RAY_SETTINGS = {"RAY_max_direct_call_object_size": str(DIRECT)}

@@ -25,17 +25,7 @@ from aiogpu.protocol.errors import describe
 from aiogpu.protocol.messages import Failed
 from aiogpu_service import installed_version
 from aiogpu_service.ray.archives import unpack
-from aiogpu_service.ray.payloads import (
-    BATCH_DELAY,
-    DISCARD,
-    END,
-    MOST_ROUND_TRIPS,
-    START,
-    Envelope,
-    Payload,
-    Sequencer,
-    numbers_of,
-)
+from aiogpu_service.ray.payloads import DISCARD, END, MOST_ROUND_TRIPS, START, Envelope, Payload, Sequencer, numbers_of
 from aiogpu_service.transport.arena import Arena
 from aiogpu_service.transport.children import AppVersion, Child, Children
 from aiogpu_service.transport.config import Config
@@ -103,7 +93,7 @@ def _make_folder(parent: str) -> str:
 
 
 class _Relay:
-    """The part of the actor that runs on the event loop: it passes requests to workers, and batches their replies."""
+    """The part of the actor that runs on the event loop: it passes requests to workers, and their replies back."""
 
     def __init__(self, config: Config, folder: str) -> None:
         self.outgoing: deque[Payload] = deque()  # The loop stops when there is one.
@@ -116,9 +106,6 @@ class _Relay:
         self._workers: dict[int, Child] = {}
         self._sequencer = Sequencer()
         self._waiting = 0  # round trips
-        self._wanted: deque[int] = deque()  # the sizes of their payloads
-        self._replies = 0  # in the outbox
-        self._timer: asyncio.TimerHandle | None = None
         self._tidy()
 
     @classmethod
@@ -127,9 +114,7 @@ class _Relay:
 
     def deliver(self, payload: Payload) -> None:
         self._waiting += 1
-        if envelopes := self._sequencer.unpack_in_order(payload):
-            self._wanted.append(len(envelopes))
-        for number, request, attachments in envelopes:
+        for number, request, attachments in self._sequencer.unpack_in_order(payload):
             if request.startswith(START):
                 version, for_tenant = msgspec.msgpack.decode(request.removeprefix(START))
                 self._starting[number] = asyncio.create_task(self._start(number, version, for_tenant))
@@ -141,9 +126,7 @@ class _Relay:
                 self._workers.pop(number).kill()
             else:
                 worker.send(msgspec.Raw(request), attachments and [_share(worker, each) for each in attachments])  # type: ignore[arg-type]
-        if len(envelopes) > 1 and self._waiting > len(self._wanted) and not self._replies:
-            self._wanted.appendleft(0)  # An empty round trip returns now, since heavy traffic needs all of them.
-        self._plan()
+        self._send_back()
 
     async def _start(self, number: int, version: int, for_tenant: bool) -> None:
         listener = _Listener(self, number)
@@ -157,29 +140,16 @@ class _Relay:
         listener.receive([worker.hello], ())
         return listener.lose(worker) if worker.is_closed else None
 
-    def enqueue(self, envelope: Envelope, replies: int) -> None:
+    def enqueue(self, envelope: Envelope) -> None:
         self._sequencer.outbox.append(envelope)
-        self._replies += replies
-        self._plan()
-
-    def _plan(self) -> None:
-        """Ends a round trip once there are as many replies as the oldest payload had requests, or else after a delay.
-
-        With no replies, one still ends if all are waiting here, since the front must always be able to send.
-        """
-        if self._waiting and self._replies >= (self._wanted[0] if self._wanted else 1):
-            self._send_back()
-        elif self._timer is None and self._waiting >= (1 if self._replies else MOST_ROUND_TRIPS):
-            self._timer = self._loop.call_later(BATCH_DELAY, self._send_back)
+        self._send_back()
 
     def _send_back(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        if self._wanted:
-            self._wanted.popleft()
-        self._timer, self._replies, self._waiting = None, 0, self._waiting - 1
-        self.outgoing.append(self._sequencer.pack_next())
-        self._loop.stop()
+        """Ends a round trip if there are replies, or if all are waiting here: the front must always be able to send."""
+        if self._waiting >= (1 if self._sequencer.outbox else MOST_ROUND_TRIPS):
+            self._waiting -= 1
+            self.outgoing.append(self._sequencer.pack_next())
+            self._loop.stop()
 
     def _tidy(self) -> None:
         self._arena.tidy()
@@ -201,7 +171,7 @@ class _Listener:
         self._number = number
 
     def receive(self, replies: list[Any], attachments: Sequence[Attachment]) -> None:
-        self._enqueue((self._number, encode(replies), attachments), len(replies))
+        self._enqueue((self._number, encode(replies), attachments))
 
     def lose(self, worker: object) -> None:
-        self._enqueue((self._number, END, ()), 1)
+        self._enqueue((self._number, END, ()))

@@ -17,17 +17,7 @@ from aiogpu.protocol.errors import rebuild
 from aiogpu.protocol.messages import Decoder, Hello, Message
 from aiogpu_service import installed_version
 from aiogpu_service.ray.connection import helpers
-from aiogpu_service.ray.payloads import (
-    BATCH_DELAY,
-    DIRECT,
-    DISCARD,
-    END,
-    MOST_ROUND_TRIPS,
-    START,
-    Envelope,
-    Payload,
-    Sequencer,
-)
+from aiogpu_service.ray.payloads import DIRECT, DISCARD, END, MOST_ROUND_TRIPS, START, Envelope, Payload, Sequencer
 from aiogpu_service.transport.app_hello import AppHello
 from aiogpu_service.transport.children import AppVersion, Listener
 from aiogpu_service.transport.control import FromWorker
@@ -139,7 +129,8 @@ class ActorClient:
     def _flush(self) -> None:
         while self._round_trips < (MOST_ROUND_TRIPS if self._sequencer.outbox else 1) and not self.ended.done():
             self._round_trips += 1
-            if isinstance(payload := self._sequencer.pack_next(), bytes) and len(payload) < DIRECT:
+            manifest, attachments = payload = self._sequencer.pack_next()
+            if not attachments and len(manifest) < DIRECT:
                 self._round_trip(payload)
             else:  # Ray copies it to the object store, and may wait for room there.
                 helpers.submit(self._round_trip, payload)
@@ -160,11 +151,7 @@ class ActorClient:
         for number, frame, attachments in self._sequencer.unpack_in_order(back):
             if (worker := self.workers.get(number)) is not None:
                 worker.receive(frame, attachments)
-        if self._sequencer.outbox:
-            self._flush()
-        elif not self._round_trips:  # Clients that were just answered may soon send more.
-            self._loop.call_later(BATCH_DELAY, self._flush)
-        return None
+        return self._flush()
 
     def end(self, error: BaseException) -> None:
         if not self.ended.done():

@@ -25,14 +25,16 @@ if os.path.exists(_marker := os.environ.get("FLAKY_APP_OVERRUNS", "")):
 
 @aiogpu.function
 def fail_next_store(method):
-    """`set` fails as the store is made, and `_write` as it runs."""
-    original = getattr(_Access, method)
+    """`set` fails as the store is made, and `_write` as it runs, as a store beside other jobs does."""
+    original, at_once = getattr(_Access, method), _Access._set_at_once
 
     def fail(*_):
         setattr(_Access, method, original)
+        _Access._set_at_once = at_once
         raise aiogpu.OutOfMemoryError("on purpose")
 
     setattr(_Access, method, fail)
+    _Access._set_at_once = lambda *_: None
 
 
 @aiogpu.function

@@ -197,6 +197,17 @@ async def test_a_gpu_array_may_be_refilled_at_once(scheduler, to_gpu, monkeypatc
     assert y.tolist() == (2 * ramp(SMALL)).tolist()
 
 
+@on_gpu
+async def test_strided_gpu_arrays_are_packed_and_unpacked(scheduler, to_gpu):
+    await alone(scheduler, saxpy)
+    x, y = to_gpu(ramp(3 * SMALL)), to_gpu(ones(2 * SMALL))
+    await (await at_submit(scheduler, lambda: scheduler.submit(saxpy, 1, x[::3], y[::2], SMALL, threads=SMALL)))
+    assert (y[::2].tolist(), set(y[1::2].tolist())) == ((1 + 6 * ramp(SMALL)).tolist(), {1})
+    await alone(scheduler)
+    with pytest.raises(ArgumentError, match="overlap"):
+        await scheduler.submit(saxpy, 1, x[::3], x[:SMALL], SMALL, threads=SMALL)
+
+
 async def outrunning(scheduler, to_gpu):
     """Returns a job that is still adding `x` to `y`, which it leaves at 4, and those arrays."""
     await alone(scheduler, slow_add, twice)

@@ -1,6 +1,5 @@
 """Construction of a task from a step whose arguments may be a flow's data."""
 
-import functools
 from collections.abc import Generator
 from typing import Any
 
@@ -16,7 +15,6 @@ from aiogpu.kernels.kernel import Kernel
 from aiogpu.spec.launch_spec import Step
 
 
-@functools.lru_cache(maxsize=1024)
 def default_modes(kernel: Kernel, count: int) -> tuple[int, ...]:
     """Returns the modes of a kernel's arguments where they have no wrappers."""
     return tuple(READ_WRITE if kernel.may_write(position) else READ for position in range(count))

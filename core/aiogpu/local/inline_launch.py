@@ -131,10 +131,17 @@ class InlineLaunch:
         return True
 
 
-def send_inline(task: KernelTask, values: list[Any], loaded_kernel: LoadedKernel, stream: Stream) -> Submission | None:
-    """Launches a task in an idle stream. `values` are its arguments, unless it has operands.
+def send_inline(
+    task: KernelTask,
+    values: list[Any],
+    loaded_kernel: LoadedKernel,
+    stream: Stream,
+    around: Callable[[Any], Any] | None = None,
+) -> Submission | None:
+    """Launches a task in an idle stream, with `values` as its arguments unless it has operands.
 
-    Returns None if nothing was sent. The usual path will then meet the same error, and handle it.
+    `around` decorates the launch. Returns None if nothing was sent. The usual path will then meet the same error, and
+    handle it.
     """
     staging, queue, fence_value = stream.staging, stream.queue, stream.last_fence_value + 1
     try:
@@ -142,6 +149,8 @@ def send_inline(task: KernelTask, values: list[Any], loaded_kernel: LoadedKernel
         packed = task.pack_arguments(given, loaded_kernel.pointers, stream, staging.address)
         if packed is not None:
             launch = nvtx.Named(task.label, queue.launch) if stream.is_named else queue.launch
+            if around is not None:
+                launch = around(launch)
             launch(loaded_kernel.entries.plain, loaded_kernel.geometry, loaded_kernel.signature.pack(*packed))
     except Exception:
         packed = None

@@ -45,7 +45,7 @@ class DeviceArray(Operand):
 
     is_copied = False
     sample: Any = None
-    is_resampled = False
+    has_pending_writer = is_resampled = False
 
     def __init__(self, array: GpuArray, mode: int, device: Device) -> None:
         """`device` is one through which the driver can be called about the array."""

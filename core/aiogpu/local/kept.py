@@ -25,9 +25,16 @@ def fresh(task: LocalTask, layout: Layout, *, zeroed: bool = False) -> Data:
     It gets a block when the task is sent, with no copy or fill in another stream. Unless it is `zeroed`, which happens
     in the task's own stream, the task must write all of it.
     """
-    state = Residency(task.devices, layout)
-    state.fresh_for, state.needs_zeros, state.history.writer = task, zeroed, task
+    state = _written_by(task, layout)
+    state.fresh_for, state.needs_zeros = task, zeroed
     return Data(state)
+
+
+def _written_by(task: LocalTask, layout: Layout) -> Residency:
+    """Returns the state of new data. A `get` of it has the priority of its writer."""
+    state = Residency(task.devices, layout)
+    state.history.writer = task
+    return state
 
 
 def keep_result(task: LocalTask) -> None:
@@ -43,7 +50,7 @@ def adopt_outs(task: LocalTask) -> None:
     assert task.device is not None
     for operand in task.operands or ():
         if type(operand) is Result and operand.block is not None:
-            state = Residency(task.devices, Layout(operand.shape, operand.dtype, operand.nbytes))
+            state = _written_by(task, Layout(operand.shape, operand.dtype, operand.nbytes))
             state.add_copy(task.device, operand.block)
             state.keep_only(task.device)
             operand.array, operand.mode = Data(state), READ  # type: ignore[assignment]
@@ -62,7 +69,7 @@ async def _convert(task: LocalTask, result: Any, arrays: dict[int, Any]) -> Any:
         refuse_mask(given, "kept as data")
         array = given if isinstance(given, np.ndarray) else adopt(given)
         if array is not None and not array.dtype.hasobject and array.dtype.itemsize:
-            state = Residency(task.devices, Layout(array.shape, array.dtype, array.nbytes))
+            state = _written_by(task, Layout(array.shape, array.dtype, array.nbytes))
             await (_copy_on_gpu(task, array, state) if isinstance(array, GpuArray) else _copy_on_host(array, state))
             kept[key] = Data(state)
     return replaced(result, lambda leaf: kept.get(id(leaf), leaf))

@@ -39,5 +39,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
             code = compile(source, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             if "import tritonclient" in source:
                 pytest.importorskip("tritonclient.http")
+            if RUNS[mark] and "from numba import" in source:
+                pytest.importorskip("numba.cuda")  # This also hides the warnings of its first import.
             if RUNS[mark] and inspect.iscoroutine(outcome := eval(code, names)):
                 runner.run(outcome)

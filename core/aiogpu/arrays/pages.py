@@ -16,7 +16,7 @@ _roots: dict[int, tuple[bool, object, object]] = {}  # by id: whether it is a re
 
 
 def keep_while(root: NDArray[Any], block: object, *, is_result: bool) -> None:
-    """Keeps a block for as long as the array on it lives. A result is pinned only for speed, and is else ordinary."""
+    """Keeps a block for as long as the array on it lives. A result counts as an array that is not pinned."""
     _roots[id(root)] = is_result, block, weakref.ref(root, functools.partial(_roots.pop, id(root)))
 
 

@@ -21,9 +21,9 @@ SMALL: Final = 256 << 10  # the largest array that is copied at `submit`
 SCALARS = frozenset({int, float, bool, str, type(None)})  # the types of arguments that need no operand
 ALIGNMENT: Final = 256  # of every array on a device
 _INT = frozenset({int})
+_MOST_AXES = 64  # NumPy's
 
 L = TypeVar("L", bound="Layout")
-_MOST_AXES = 64  # NumPy's
 
 
 class Access(NamedTuple):
@@ -94,7 +94,10 @@ def layout(shape: Any, dtype: DTypeLike) -> Layout:
 
 
 def _layout_as(kind: type[L], shape: Any, dtype: Any) -> L:
-    """Takes the usual ones from a cache. As a key, 2.0 equals 2; and the fields of a dtype can be renamed."""
+    """Returns a checked layout, from a cache if its lengths are ints and its dtype has no fields.
+
+    A length of 2.0 would find the entry of 2, and the fields of a shared dtype could be renamed.
+    """
     is_usual = type(shape) is int or (type(shape) is tuple and _INT.issuperset(map(type, shape)))
     if is_usual and (dtype.isalnum() if type(dtype) is str else isinstance(dtype, np.dtype) and dtype.isbuiltin == 1):
         return _cached_layout(kind, shape, dtype)  # type: ignore[arg-type,no-any-return]

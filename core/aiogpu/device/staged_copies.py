@@ -19,7 +19,7 @@ from aiogpu.engine.task import Task
 
 
 def can_stage(array: NDArray[Any]) -> bool:
-    """Whether an array is in one piece, and is no large one that the caller has pinned so that it needs no staging."""
+    """Whether an input may be staged: it is contiguous, and not a large array of `Scheduler.pinned`."""
     return array.flags.c_contiguous and (array.nbytes <= SMALL or Pages.under(array) is None or is_result(array))
 
 

@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import hypothesis
@@ -33,6 +34,19 @@ async def pair():
     """A scheduler with two devices."""
     async with Scheduler([DEVICE, DEVICE]) as scheduler:
         yield scheduler
+
+
+@pytest.fixture(params=["cupy", "torch"])
+def to_gpu(request):
+    """Copies an array to the GPU in each library, and leaves that library's stream idle."""
+    library = importlib.import_module(request.param)
+
+    def copy(array):
+        copied = library.asarray(array) if request.param == "cupy" else library.from_numpy(array).cuda()
+        copied.tolist()
+        return copied
+
+    return copy
 
 
 @pytest.fixture(scope="session")

@@ -16,12 +16,6 @@ from support import held, inc, latch, twice
 on_gpu = pytest.mark.gpu_only
 
 
-@pytest.fixture(params=["cupy", "torch"])
-def to_gpu(request):
-    library = importlib.import_module(request.param)
-    return library.asarray if request.param == "cupy" else lambda array: library.from_numpy(array).cuda()
-
-
 def replay(scheduler, x, **options):
     graph, n = Graph(), len(x)
     graph.add(twice, graph.input("x", n, "float32"), graph.output("y", n, "float32"), n, threads=n)
@@ -61,13 +55,21 @@ async def test_a_refill_fails_the_job_and_another_row_may_be_filled(scheduler, t
 
 
 @on_gpu
-@pytest.mark.parametrize("wrap", [read, rw])
-async def test_a_refill_before_the_await_of_a_lone_job(scheduler, to_gpu, wrap):
-    """A wrapped array keeps its job from being sent at `submit`."""
+@pytest.mark.parametrize(
+    "use",
+    [
+        USES["kernel"],
+        lambda scheduler, x: scheduler.submit(inc, read(x), 0, threads=1),
+        lambda scheduler, x: scheduler.submit(inc, rw(x), 1, threads=1),
+    ],
+    ids=["kernel", "reader", "writer"],
+)
+async def test_a_refill_before_the_await_of_a_lone_job(scheduler, to_gpu, use):
+    """A NumPy array that it writes, or a wrapper, keeps each of these jobs from being sent at `submit`."""
     x = to_gpu(ones())
     for _ in range(50):
-        await scheduler.submit(inc, wrap(x), 0, threads=1)
-    job = scheduler.submit(inc, wrap(x), 0, threads=1)
+        await use(scheduler, x)
+    job = use(scheduler, x)
     x[:] = -1
     x.tolist()
     with pytest.raises(ArgumentError, match="was written while"):

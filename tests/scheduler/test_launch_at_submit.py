@@ -50,18 +50,6 @@ def _time_for_inline_launches(monkeypatch):
     monkeypatch.setattr(inline_launch, "_STREAK", 60)
 
 
-@pytest.fixture(params=["cupy", "torch"])
-def to_gpu(request):
-    library = importlib.import_module(request.param)
-
-    def copy(array):
-        copied = library.asarray(array) if request.param == "cupy" else library.from_numpy(array).cuda()
-        copied.tolist()
-        return copied
-
-    return copy
-
-
 @pytest.mark.parametrize("size", [65_537, 333_333, 786_000])
 @pytest.mark.parametrize("is_pinned", [False, True], ids=["staged result", "pinned result"])
 async def test_an_input_may_be_refilled_at_once(scheduler, monkeypatch, size, is_pinned):

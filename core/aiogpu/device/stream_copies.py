@@ -1,7 +1,8 @@
 """Copies of a lone job's medium arrays, which are made in the job's own stream, around its launch.
 
 A transfer stream lets a copy overlap other jobs' kernels, and costs several turns of the loop. The staging buffer
-costs a fill and a copy of each result on the host. A job that is alone needs neither.
+costs a fill and a copy of each result on the host. A job that is alone needs neither. This is for
+those that cannot be sent at `submit`, such as one that writes a NumPy array in place.
 """
 
 from collections.abc import Sequence

@@ -92,7 +92,7 @@ def stage_and_upload(
 
 
 def is_medium(nbytes: int) -> bool:
-    """Whether an array is too large to be copied at `submit`, but small enough for the loop to stage."""
+    """Whether an array is too large for the stream of small copies, but small enough for the loop to stage."""
     return SMALL < nbytes <= MEDIUM
 
 

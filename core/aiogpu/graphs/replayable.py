@@ -70,8 +70,8 @@ class Replayable:
     @property
     def is_pure(self) -> bool:
         """Whether a replay is known to read only the graph's inputs and constants, and to write only its outputs."""
-        is_open = self.outside or self.kernels or self.functions or self.prints or self.is_open_ended
-        return self.mode == WRITE and not is_open
+        has_side_effects = self.outside or self.kernels or self.functions or self.prints or self.is_open_ended
+        return self.mode == WRITE and not has_side_effects
 
     @property
     def has_failed(self) -> bool:

@@ -113,8 +113,9 @@ def _launch_in_place(task: KernelTask, binder: Binder, on_gpu: dict[int, GpuArra
     row = binder.bind_row(arguments, task_graph, task, 0 if loaded_kernel.cost.mirrored_runs else SMALL, True)
     if row is None or task_graph.pending_failures or (stream := idle_stream(device, task.priority)) is None:
         return False
-    if not cuda_backend().are_idle(streams, ordinal):
-        return False
+    for handle in streams:
+        if cuda_backend().mark_external(handle, ordinal) is not None:  # The caller's stream has work to come first.
+            return False
 
     values = [*row]
     for position in on_gpu:

@@ -2,14 +2,13 @@
 
 from aiogpu.backends.cuda.backend import CudaBackend
 from aiogpu.backends.cuda.driver import context_of, count_gpus, current_ordinal, has_started, started_ordinals
-from aiogpu.backends.cuda.external_streams import are_idle, hold_external, mark_external
+from aiogpu.backends.cuda.external_streams import hold_external, mark_external
 from aiogpu.backends.cuda.queue import private_stream
 from aiogpu.backends.cuda.samples import Sample
 
 __all__ = [
     "CudaBackend",
     "Sample",
-    "are_idle",
     "context_of",
     "count_gpus",
     "current_ordinal",

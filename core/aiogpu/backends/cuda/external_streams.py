@@ -54,18 +54,6 @@ def mark_entered(stream: Any, ordinal: int) -> Marker | None:
     return None if is_done(cu.cuStreamQuery, stream) else CudaMarker(stream_behind(stream, context_of(ordinal)))
 
 
-def are_idle(handles: Iterable[int], ordinal: int) -> bool:
-    """Whether external streams have no work, and no capture."""
-    for handle in handles:
-        stream = enter(handle, ordinal)
-        try:
-            if is_capturing(stream) or not is_done(cu.cuStreamQuery, stream):
-                return False
-        finally:
-            cu.cuCtxPopCurrent()
-    return True
-
-
 def hold_external(handle: int, ordinal: int, markers: Iterable[CudaMarker]) -> None:
     """Makes an external stream wait for `markers`."""
     for marker in markers:

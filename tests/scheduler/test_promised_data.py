@@ -6,6 +6,7 @@ A job as an argument makes its consumer fail with it. These tests take the `Data
 import pytest
 from scheduler_kit import LARGE, SMALL, a_moment, all_held, dirty_pool, gate, ones, soon, warm
 
+import aiogpu
 from aiogpu import Graph, out, read, write
 from support import inc, twice
 
@@ -62,3 +63,35 @@ async def test_a_job_on_an_empty_view_may_overtake_it_and_leaves_it_its_zeros(sc
     await soon(scheduler.submit(len, read(result[:0])))
     opened.set_result(None)
     assert (await (await job).get()).tolist() == [1] + [0] * (size - 1)
+
+
+@sizes
+async def test_a_writer_finds_zeros_if_the_launch_failed(scheduler, size, monkeypatch):
+    def refuse(*_):
+        raise aiogpu.OutOfMemoryError("on purpose")
+
+    await dirty_pool(scheduler, size)
+    monkeypatch.setattr(type(scheduler.devices[0].streams[0].queue), "run", refuse)
+    job, result = replay(scheduler, size)
+    with pytest.raises(aiogpu.OutOfMemoryError, match="on purpose"):
+        await job
+    assert await scheduler.submit(largest, write(result)) == 0
+
+
+@pytest.mark.gpu_only
+@sizes
+async def test_so_it_does_if_a_captured_function_ran_eagerly_and_raised(scheduler, size):
+    @aiogpu.function(capture=True)
+    def add(x, y):
+        if is_broken:
+            raise ValueError("on purpose")
+        return x + y
+
+    is_broken, (x, y) = False, [await scheduler.upload(ones(size)) for _ in range(2)]
+    await scheduler.submit(add, x, y)
+    await dirty_pool(scheduler, size)
+    is_broken, job = True, scheduler.submit(add, x, x, keep=True)  # Arguments that overlap cannot be replayed.
+    result = job.task.promised
+    with pytest.raises(ValueError, match="on purpose"):
+        await job
+    assert await scheduler.submit(largest, write(result)) == 0

@@ -1,6 +1,7 @@
 """One stream of a device: its submissions in flight, and the counter that says which of them have completed."""
 
 import asyncio
+import contextlib
 import enum
 import math
 import threading
@@ -62,6 +63,7 @@ class Submission(Hazard):
         "signalled",
         "stream",
         "tasks",
+        "unfilled",
     )
 
     def __init__(self, stream: "Stream", fence_value: int, cost: Cost | None, short: bool) -> None:
@@ -75,6 +77,7 @@ class Submission(Hazard):
         self.is_copy = self.open_ended = self.prints = self.reads_mapped = False
         self.lazy_marker: LazyMarker | None = None
         self.keeps: object = None  # memory that must not be used again before it completes
+        self.unfilled: Sequence[tuple[int, int]] = ()  # the address and size of each new block that it must fill
         self.callbacks: list[Callable[[], object]] | None = None
         self.elapsed: float | None = None  # set when it completes
         # The thread that calls the driver sets these.
@@ -272,7 +275,10 @@ class Stream:
             return function(*args)
         except BaseException as error:
             submission.error = submission.error or deliverable(error)
-            return None
+        for address, nbytes in submission.unfilled:  # Later jobs must not find what the blocks held before.
+            with contextlib.suppress(Exception):  # The context is lost, and its memory with it.
+                self.queue.zero(address, nbytes)
+        return None
 
     def signal(self, submission: Submission) -> None:
         """Ends a submission by queueing the write of its fence value."""

@@ -18,7 +18,7 @@ from aiogpu.local.device_task import DeviceTask
 class LaunchPrologue:
     """The event waits, zero fills and copies that one launch needs first, and the memory to hold until it completes."""
 
-    __slots__ = ("blanks", "copies", "device", "keeps", "stream", "waits")
+    __slots__ = ("blanks", "copies", "device", "keeps", "stream", "unfilled", "waits")
 
     def __init__(self, device: Device, stream: Stream) -> None:
         self.stream = stream
@@ -26,6 +26,7 @@ class LaunchPrologue:
         self.waits: list[Submission] = []
         self.keeps: list[Any] = []
         self.blanks: list[tuple[Block, int]] = []  # to be zeroed, with their sizes
+        self.unfilled: list[tuple[int, int]] = []  # to be zeroed only if the launch fails
         self.copies: list[StreamCopy] = []
 
     def accept(self, task: DeviceTask) -> bool:
@@ -51,6 +52,8 @@ class LaunchPrologue:
             data.fresh_for = None
         if not copy.valid and (data.needs_zeros or not is_fresh):
             self.blanks.append((copy.block, data.nbytes))
+        elif not copy.valid:
+            self.unfilled.append((copy.block.address, data.nbytes))
         return data.use(self.device, is_fresh or mode != READ, self.waits, self.keeps)
 
     def resolve(self, task: DeviceTask, base: int) -> list[Any]:
@@ -80,6 +83,7 @@ class LaunchPrologue:
                 cost, expected, short = None, expected + ahead, False
         lazy_markers = [other.lazy_marker(submission) for other, submission in latest.items()]
         submission = stream.begin(cost, expected, short, tasks)
+        submission.unfilled = self.unfilled
         for lazy_marker in lazy_markers:
             stream.send(submission, lazy_marker.hold, stream.queue)
         for block, nbytes in self.blanks:

@@ -37,9 +37,6 @@ class StagingBuffer:
 
     def put(self, contents: bytes | memoryview) -> int:
         """Copies `contents` into the buffer, and returns their offset."""
-        start = self.used
-        stop = start + len(contents)
-        self.view[start:stop] = contents
-        self.used = stop + -stop % ALIGNMENT
-        self.has_room = stop < _ROOMY
+        start = self.reserve(len(contents))
+        self.view[start : start + len(contents)] = contents
         return start

@@ -166,6 +166,35 @@ async def test_a_result_that_a_later_job_has_taken_is_refused(scheduler):
         await soon(second)
 
 
+@pytest.mark.parametrize("options", [{}, {"capture": True}, {"max_batch": 4}, {"capture": True, "max_batch": 4}])
+@pytest.mark.parametrize("keep", [False, True])
+async def test_a_preprocessed_call_feeds_a_job_that_is_older_than_its_arrays(scheduler, options, keep):
+    embed = aiogpu.function(preprocess=lambda text: ones(len(text))[None], **options)(times_two)
+    for _ in range(3):
+        first = scheduler.submit(embed, "abc", keep=keep)
+        assert await scheduler.submit(lambda a: float(a.sum()), read(first)) == 6
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize("keep", [False, True])
+async def test_a_consumer_never_sees_what_a_later_call_puts_in_its_producers_buffer(scheduler, size, keep):
+    @aiogpu.function(setup=dict)
+    def model(state, x):
+        buffer = state.setdefault("buffer", x.copy())
+        buffer[:] = x
+        return buffer
+
+    def submit(n):
+        first = scheduler.submit(model, read(n * ones(size)), keep=keep)
+        return scheduler.submit(lambda a: time.sleep(0.002) or float(a[-1]), read(first))
+
+    await submit(-1)
+    outcomes = await asyncio.gather(*map(submit, range(5)), return_exceptions=True)
+    is_copied = keep or (size == SMALL and DEVICE == "cpu")
+    for n, outcome in enumerate(outcomes):
+        assert outcome == n or (not is_copied and isinstance(outcome, ArgumentError | DependencyError)), outcomes
+
+
 async def test_jobs_give_scalars_lists_and_items(scheduler):
     numbers = [scheduler.submit(float, n) for n in range(3)]
     size = scheduler.submit(lambda: {"n": 3})

@@ -308,11 +308,15 @@ async def test_an_urgent_call_waits_for_no_batch_that_is_forming(scheduler):
         release.set()
 
 
-async def test_an_urgent_host_function_waits_for_no_thread(scheduler):
+@pytest.mark.parametrize("urgency", ["own", "inherited at once", "inherited as it waits"])
+async def test_an_urgent_host_function_waits_for_no_thread(scheduler, urgency):
     release = threading.Event()
     bulk = [scheduler.submit(release.wait, DEADLINE, device="host") for _ in range(70)]
     try:
-        assert await soon(scheduler.submit(abs, -1, device="host", priority=1)) == 1
+        job = scheduler.submit(abs, -1, device="host", priority=int(urgency == "own"))
+        if urgency == "inherited as it waits":
+            await a_moment()
+        assert await soon(job if urgency == "own" else scheduler.submit(abs, job, priority=1)) == 1
         assert not any(job.done() for job in bulk)
     finally:
         release.set()

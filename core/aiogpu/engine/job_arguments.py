@@ -209,7 +209,8 @@ def _refuse_later_users(consumer: Consumer, result: Any, pending: Pending) -> No
     for leaf in filter(is_array, leaves(result)):
         for history in _histories(consumer.task_graph, leaf):
             users = (history.writer, *(() if pending.mode == READ else history.readers))
-            if later := next((user for user in users if user.number > consumer.number), None):
+            others = (user for user in users if user is not pending.producer.part)
+            if later := next((user for user in others if user.number > consumer.number), None):
                 raise ArgumentError(
                     f"{pending.label} returned an array that {later.label} also takes, so {consumer.label} cannot "
                     "have it in order; return a copy, or pass the array itself"

@@ -109,6 +109,7 @@ class Task:
     jobs = 1  # how many jobs it counts as, in limits and statistics
     obeys_barriers: ClassVar[bool] = True
     number: int  # in order of submission
+    part: "Task | None" = None  # a later task that does some of its work
 
     def __init__(
         self,

@@ -69,6 +69,13 @@ class HostTask(PythonCall):
     def _host_arrays(self) -> list[HostArray]:
         return [operand for operand in self.operands or () if type(operand) is HostArray]
 
+    def has_instance(self) -> bool:
+        assert self.instances is not None
+        if self.instance is None and self.priority > 0:  # It may have inherited that since `submit`.
+            self.instances.leave(None)
+            self.instances = self.devices.host_functions.of(self.plan, self.priority).enter()
+        return super().has_instance()
+
     def advance(self) -> None:
         if self.state is STARTED:  # Its thread has put it back in the ready queue.
             self.task_graph.end(self, self._finish())

@@ -134,8 +134,12 @@ class PlainEagerCall(Task):
                 self.task_graph.resume(later)
 
     def shares_queue_with(self, later: "PlainEagerCall") -> bool:
-        """Whether it has been sent, and to the queue that a later call needs."""
-        return self.submission is not None and self.submission.stream.is_urgent == (later.priority > 0)
+        """Whether it has been sent, and to the queue that a later call needs.
+
+        Consumers of its result must take that first, since it may be a buffer that the later call fills again.
+        """
+        is_there = self.submission is not None and self.submission.stream.is_urgent == (later.priority > 0)
+        return is_there and self.dependents is None
 
     def join(self, earlier: "PlainEagerCall") -> None:
         """Takes the instance of the call before it. If it is cancelled, it still ends only after that one."""

@@ -66,6 +66,8 @@ def test_a_reload_replaces_only_those_that_have_changed_or_been_lost(tmp_path):
         refused(server.post("/v2/models/total/infer", REQUEST), 410, "DataLostError", "load it again")
         assert server.post("/v2/repository/models/total/load").status == 200
         assert (infer(server, "total"), count_residents(server)) == (101, 2)
+        kinds = {each["name"]: each["kind"] for each in server.get("/v1/status").body["models"]}
+        assert kinds == {"model": "function", "scale": "graph", "total": "graph"}
 
         assert server.post("/v2/repository/models/total/unload").status == 200
         app.write(3, more=graphs(start=200) + "del scale")

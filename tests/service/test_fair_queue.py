@@ -110,6 +110,18 @@ async def test_one_long_job_after_another_takes_no_more_than_its_share(monkeypat
     assert (await device.run(10))[0] < 0.12
 
 
+@pytest.mark.parametrize(("share", "longest"), [(1, 0.1), (3, 1.1)])
+async def test_a_long_job_does_not_lock_its_tenant_out(monkeypatch, share, longest):
+    device = Device(monkeypatch, light := Team(1, 5, 1, start=2), Team(share, 0.002))
+    await device.run(2)
+    light.seconds = 1e-4
+    while len(light.waits) < 3:
+        await device.run(1)
+    assert light.waits[0] > 5
+    assert light.waits[1] < longest
+    assert light.waits[2] < 0.1
+
+
 async def test_an_endless_job_holds_up_the_next_turn_only_briefly(monkeypatch):
     device = Device(monkeypatch, stuck := Team(1, 0.002), Team(1, 0.002))
     await device.run(1)

@@ -80,6 +80,7 @@ def test_load_and_unload(server, folder, connect, triton):
     assert (tenant.is_model_ready(new), tenant.is_server_ready(), server.get("/readyz").status) == (False, True, 200)
     with pytest.raises(Refused, match="has been unloaded"):
         tenant.run(new, {"x": ""})
+    refused(server.post("/v1/jobs", {"function": new, "args": [""]}), 404, "NotFoundError", "has been unloaded")
 
     write_app(folder, "1", new)
     operator.load_model(new)
@@ -104,6 +105,9 @@ def test_tenants_call_the_operators_graphs_unless_they_have_their_own(server, to
     assert plain.run("g", X).as_numpy("y").tolist() == [2, 4, 6]
     seen = [each.json("get_inference_statistics", "g")["model_stats"][0] for each in (own, connect(over_http))]
     assert [each["inference_count"] for each in seen] == [1, 2]
+
+    listed = [(each["name"], each["kind"], each["done"]) for each in server.get("/v1/status").body["models"]]
+    assert ("g", "graph", 2) in listed
 
     zeros = doubling_graph(None) | {"steps": []}
     assert server.call("PUT", "/v1/models/g", zeros, **as_own).status == 201

@@ -49,6 +49,10 @@ _OURS = {
 }
 
 
+def unloaded_error(model: str) -> NotFoundError:
+    return NotFoundError(f"the model {model!r} has been unloaded")
+
+
 def describe(error: BaseException) -> tuple[str, str]:
     """Returns the error's type name and message, as they are sent."""
     return type(error).__name__, str(error).encode(errors="replace").decode()

@@ -10,7 +10,7 @@ from aiogpu.base.values import show
 from aiogpu.protocol.arrays import spell
 from aiogpu.protocol.bodies import Body, DType, KernelInfo
 from aiogpu_service.api.http_request import HttpRequest
-from aiogpu_service.api.models import GraphModel, Model
+from aiogpu_service.api.models import Model, ModelKind
 from aiogpu_service.api.replies import Response
 from aiogpu_service.api.rest import Routes
 from aiogpu_service.api.results import JobState, RestCall
@@ -60,7 +60,7 @@ class ListedModel(Body):
     """A model, which is one of the operator's functions or a graph that a client has put."""
 
     name: str
-    kind: Literal["function", "graph"]
+    kind: ModelKind
     is_ready: bool
 
 
@@ -107,8 +107,7 @@ async def list_models(http_request: HttpRequest) -> Response:
     """The models that the caller may use, by name."""
 
     def describe(model: Model) -> ListedModel:
-        kind: Literal["function", "graph"] = "graph" if isinstance(model, GraphModel) else "function"
-        return ListedModel(model.name, kind, model.is_ready(http_request.admission))
+        return ListedModel(model.name, model.kind, model.is_ready(http_request.admission))
 
     last = _cursor(http_request, lambda text: bytes.fromhex(text).decode()) or ""
     models = http_request.rest.models

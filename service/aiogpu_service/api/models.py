@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from time import perf_counter as clock
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment, from_numbers, pack, spell, to_layout, unpack
 from aiogpu.protocol.bodies import Array, FunctionInfo, Graph, Job, Port, Source, Tensor
 from aiogpu.protocol.channel import encode
-from aiogpu.protocol.errors import CancelledError, ForbiddenError, NotFoundError
+from aiogpu.protocol.errors import CancelledError, ForbiddenError, NotFoundError, unloaded_error
 from aiogpu.protocol.values import unpack_result
 from aiogpu_service.api import text
 from aiogpu_service.api.inline import InlineKernels
@@ -32,6 +32,7 @@ from aiogpu_service.dispatch.records import find
 from aiogpu_service.transport.app_hello import AppHello
 
 Outputs = dict[str, tuple[tuple[int, ...], Any]]  # the shape and the binary form of each
+ModelKind = Literal["function", "graph"]
 
 _NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _SHORT_HEADER = 2048
@@ -40,6 +41,7 @@ _SHORT_HEADER = 2048
 class Model:
     """The base of what `/v2` serves: a name, declared tensors, and a way to run a request from HTTP or gRPC."""
 
+    kind: ClassVar[ModelKind]
     max_batch = 0
 
     def __init__(self, name: str, platform: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, Tensor]) -> None:
@@ -94,6 +96,8 @@ def _contents(array: Array, attachments: Sequence[Attachment]) -> tuple[Any, Any
 
 class FunctionModel(Model):
     """One of the operator's functions. It is ready once a worker has run its setup."""
+
+    kind = "function"
 
     def __init__(self, name: str, function: FunctionInfo) -> None:
         super().__init__(name, "aiogpu_function", function.inputs, function.outputs)
@@ -153,6 +157,8 @@ class GraphModel(Model):
 
     Its ids are those of `owner`, whoever calls it. If it is lost, the error advises `remedy`: to put or load it again.
     """
+
+    kind = "graph"
 
     def __init__(self, name: str, graph: Graph, owner: Admission, inline: InlineKernels, remedy: str = "put") -> None:
         if graph.lifetime is not None:
@@ -308,7 +314,7 @@ class Models(Mapping[str, Model]):
 
     def missing(self, name: str) -> NotFoundError:
         if name in self.unloaded:
-            return NotFoundError(f"the model {show(name)} has been unloaded")
+            return unloaded_error(name)
         return NotFoundError(f"there is no model {show(name)}; the server has {show(sorted(self))}")
 
     def get(self, name: str, default: Any = None) -> Any:

@@ -9,6 +9,7 @@ time equally between them, and each one's timings include the other's.
 import asyncio
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Hashable
 from time import perf_counter as clock
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -20,7 +21,7 @@ from aiogpu_service.dispatch.tenant import Tenant
 _WINDOW_TIME = 0.005  # of calls in flight, beyond those that can run at once
 _SATURATING_TIME = 0.001  # of GPU work in a tenant's windows, beyond one job or batch
 _TURN_TIME = 0.02  # by which a tenant may get ahead. Each change of turn leaves the GPU idle for a round trip.
-_PATIENCE = 1.0  # after which a call that is overdue no longer holds up the next turn
+_PATIENCE = 1.0  # for a call that is overdue and holds up the next turn, and of a light tenant that is paused
 _LARGEST_WINDOW = 4096
 _MOST_IDLE_QUEUES = 1024  # of a tenant, which are kept for their timings
 
@@ -51,7 +52,7 @@ class _WorkQueue:
         self.work = work
         self.waiting: list[tuple[int, int, Any]] = []  # a heap, by priority and age
         self.in_flight = self.count = 0
-        self.interval = float("inf")  # between replies
+        self.interval = math.inf  # between replies
         self.gpu_time = self.duration = self.answered = 0.0
 
     @property
@@ -75,6 +76,8 @@ class _Backlog:
         self.idle_queues = BoundedCache[Hashable, _WorkQueue](_MOST_IDLE_QUEUES)
         self.in_flight: dict[Waiter, tuple[_WorkQueue, float]] = {}  # each with the time that it was sent
         self.virtual_time = self.charged_until = self.overdue_at = 0.0
+        self.prepaid = 0.0  # virtual time that it has been given since its calls in flight began to count
+        self.excused_at = math.inf  # when it is let off, if it is paused though it does not saturate
         self.last_elapsed: float | None = None
         self.is_paused = False
 
@@ -93,6 +96,19 @@ class _Backlog:
             total += calls * queue.gpu_time
             largest = max(largest, min(calls, queue.work.batch) * queue.gpu_time)
         return total - largest >= _SATURATING_TIME
+
+    def catch_up(self, virtual_time: float) -> None:
+        """Raises its virtual time. A call in flight is charged only at its end, and must not pay for this again."""
+        if virtual_time > self.virtual_time:
+            self.prepaid += virtual_time - self.virtual_time if self.in_flight else 0
+            self.virtual_time = virtual_time
+
+    def pause_if_past(self, limit: float, now: float) -> None:
+        """Pauses it while it is far ahead, but only briefly, so that one long job does not lock it out for as long."""
+        if now >= self.excused_at:
+            self.virtual_time = min(self.virtual_time, limit)
+        self.is_paused = self.virtual_time > limit
+        self.excused_at = min(self.excused_at, now + _PATIENCE) if self.is_paused else math.inf
 
     def charge(self, sent: float, now: float, elapsed: float | None) -> float:
         """Returns the GPU time of a call that has ended. Time in which several of the tenant's ran counts once."""
@@ -139,7 +155,9 @@ class FairQueue(Generic[W]):
         if has_run:
             queue.note_reply(sent, now, used := backlog.charge(sent, now, elapsed))
             tenant.gpu_time += used
-            backlog.virtual_time += used / tenant.share
+            backlog.virtual_time += max(used / tenant.share - backlog.prepaid, 0)
+        if has_run or not backlog.in_flight:
+            backlog.prepaid = 0
         queue.in_flight -= 1
         self._plan()
 
@@ -183,14 +201,14 @@ class FairQueue(Generic[W]):
         times = [each.virtual_time for each in saturating or backlogs]
         self._virtual_time = max(self._virtual_time, (min if saturating else max)(times, default=0))
         for each in backlogs:  # Time that a tenant did not want is not saved up.
-            each.virtual_time = max(each.virtual_time, self._virtual_time - 2 * _TURN_TIME)
+            each.catch_up(self._virtual_time - 2 * _TURN_TIME)
         behind = min(saturating, key=lambda each: each.virtual_time, default=None)
-        limit = float("inf") if behind is None else behind.virtual_time + _TURN_TIME
+        limit = math.inf if behind is None else behind.virtual_time + _TURN_TIME
         if self._holder is None or self._holder not in saturating or self._holder.virtual_time > limit:
             self._holder = behind
         is_draining = any(each.in_flight for each in saturating if each is not self._holder)
         for each in backlogs:
             if each in saturating:
-                each.is_paused = is_draining or each is not self._holder
+                each.is_paused, each.excused_at = is_draining or each is not self._holder, math.inf
             else:
-                each.is_paused = each.virtual_time > limit + 2 * _TURN_TIME
+                each.pause_if_past(limit + 2 * _TURN_TIME, now)

@@ -277,5 +277,5 @@ class WorkerSlot(CallQueue):
         self._advance()
 
     def _serve(self, worker: Worker) -> None:
-        worker.send(control.Serve(0, self._models))
+        worker.send(control.Serve(0, self._models, self.spares.release.unloaded))
         self.is_steady.set()

@@ -7,6 +7,7 @@ from typing import Any
 from aiogpu.protocol.bodies import Body
 from aiogpu.protocol.messages import Compile, Stats
 from aiogpu_service.api.http_request import RestState
+from aiogpu_service.api.models import ModelKind
 from aiogpu_service.dispatch.meter import FailureRecord, TickSummary
 from aiogpu_service.dispatch.supervisor import Supervisor
 from aiogpu_service.dispatch.tallies import Counts, NameSummary
@@ -31,9 +32,10 @@ class TenantStatus(Body):
 
 
 class ModelStatus(Body):
-    """A model under `/v2`. `tenant` has put it, or is null for a function. `mean` is a request's time in the server."""
+    """A model under `/v2`. `tenant` has put it, or is null for the app's. `mean` is a request's time in the server."""
 
     name: str
+    kind: ModelKind
     tenant: str | None
     is_ready: bool
     done: int
@@ -125,15 +127,13 @@ def _tenant(state: RestState, counts: AllCounts) -> TenantStatus:
 
 
 def _models(rest: RestState, counts: AllCounts) -> Iterator[ModelStatus]:
-    """Yields each tenant's graphs, and once each of the operator's functions, with the calls of all tenants."""
+    """Yields each model once, with the calls of all the tenants for which its name means that model."""
     for tenant, state in rest.peers.items():
         for name, model in state.models.items():
-            if (is_graph := name in state.models.graphs) or state is rest:
-                own = [
-                    counts[key] for each in ([tenant] if is_graph else rest.peers) if (key := (each, name)) in counts
-                ]
+            if (is_put := name in state.models.graphs) or state is rest:
+                callers = (each for each, peer in rest.peers.items() if peer.models.get(name) is model)
+                own = [counts[key] for each in callers if (key := (each, name)) in counts]
                 done, failed = sum(each.successes for each in own), sum(each.failures for each in own)
                 mean = sum(each.time_in_server for each in own) / done if done else None
-                yield ModelStatus(
-                    name, tenant if is_graph else None, model.is_ready(state.admission), done, failed, mean
-                )
+                is_ready = model.is_ready(state.admission)
+                yield ModelStatus(name, model.kind, tenant if is_put else None, is_ready, done, failed, mean)

@@ -9,6 +9,7 @@ class Serve(Message):
     """From the front: this worker takes calls now. It is to load these models, and retry any that fail."""
 
     models: list[str]
+    unloaded: frozenset[str]  # whose calls it is to refuse, since one would load the model again
 
 
 class Loaded(Message):

@@ -16,6 +16,7 @@ from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, unpack
 from aiogpu.protocol.bodies import Array, Job
 from aiogpu.protocol.channel import encode
+from aiogpu.protocol.errors import unloaded_error
 from aiogpu.protocol.values import pack_result
 from aiogpu_service.dispatch.ids import new_id
 from aiogpu_service.worker.arguments import to_arguments, to_call
@@ -40,6 +41,7 @@ class Jobs:
         self.prepared = BoundedCache[tuple[Any, ...], _Prepared](_MOST_PREPARED)
         self.catalog = catalog
         self.tracebacks = Tracebacks()
+        self.unloaded = frozenset[str]()
         self._control, self._watchdog, self._start_time = control, watchdog, start_time
 
     def submit(self, request: wire.Submit, attachments: Sequence[Attachment]) -> None:
@@ -48,6 +50,8 @@ class Jobs:
         if self.failed_writes:
             self.failed_writes.check((job,))
         try:
+            if job.function in self.unloaded:
+                raise unloaded_error(job.function)
             if request.compiles:
                 return self._compile(request, attachments)
             factory, parameters = (not job.uses and self.prepared.get(key)) or self._prepare(job, key)

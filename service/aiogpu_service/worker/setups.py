@@ -64,7 +64,7 @@ class Setups:
         return self.jobs.calls.send(Warmed(0, footprint, reasons or None, lacks_memory))
 
     def serve(self, request: Serve, _: object) -> None:
-        self._is_serving = True
+        self._is_serving, self.jobs.unloaded = True, request.unloaded
         self._loaded.update(name for name in request.models if _has_nothing_to_load(self.functions[name]))
         self._report()
         self.control.spawn(self._keep_loading(request.models))

@@ -63,9 +63,9 @@ function drawTenants(tenants) {
 }
 
 function drawModels(models) {
-  const describe = ({ name, tenant, is_ready, done, failed, mean }) => [
+  const describe = ({ name, kind, tenant, is_ready, done, failed, mean }) => [
     `${tenant} ${name}`,
-    ...[name, tenant ?? "operator", tenant ? "graph" : "function", is_ready ? "ready" : "not ready"],
+    ...[name, tenant ?? "operator", kind, is_ready ? "ready" : "not ready"],
     ...[count(done), count(failed), seconds(mean)],
   ];
   fillTable($("#models"), models, describe, (row, { is_ready }) => row.classList.toggle("unready", !is_ready));

@@ -36,6 +36,8 @@ IGNORED = {
     'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run_int); }',
     "directives in a body": "void unrolled(int n) {\n#pragma unroll\nfor (;;) {\n#if CUBLAS_VERSION\nif (n) {\n"
     "#else\nif (!n) {\n#endif\nhost(); } } }",
+    "libraries to link": '#pragma comment(lib, "cublas.lib")\n_Pragma("comment(lib, \\"cufft\\")")\n'
+    '#pragma comment(linker, "/STACK:2000000")\n',
     "a scope": 'namespace a::b { extern "C" { int shown(void) { return host(); } } }',
     "an instantiation": "template <class T> void launch(T* y) { k<<<1, 1>>>(y); } template void launch<int>(int*);",
 }

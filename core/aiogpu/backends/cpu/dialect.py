@@ -19,6 +19,9 @@ _DYNAMIC_SHARED = re.compile(r"\b(?:extern\b[^{};]*?\bthread_local|thread_local\
 _ARRAY = re.compile(r"(\w+)((?:\s*\[[^\]]*\])+)")
 # A host compiler may take `__restrict__` to mean that nothing changes across a barrier.
 _DROPPED = re.compile(rf"__global__\b|{_BOUNDS.pattern}|__restrict(?:__)?\b(?=\s+\w)", re.DOTALL)
+# The count of an `unroll` may be a macro, which the preprocessor leaves unexpanded and then forgets. A `comment` asks
+# the linker for a library of the host's.
+_DROPPED_PRAGMAS = ("unroll", "comment")
 
 _ASSEMBLY = re.compile(r'\b(?:asm|__asm|__asm__)\b[\w\s]*\((?!\s*""\s*[:)])')
 _GRID_Z = re.compile(r"\b(?:blockIdx|gridDim)\b(?!\s*\.\s*[xy]\b)|\b(?:this_grid|grid_group|group_index)\b")
@@ -95,8 +98,7 @@ class Source:
         for match in _DROPPED.finditer(self._code):
             yield *match.span(), ""
         for each in cpp.directives(self._text):
-            # Its count may be a macro, which the preprocessor leaves unexpanded and then forgets.
-            if (each.name, each.first_word) == ("pragma", "unroll"):
+            if each.name == "pragma" and each.first_word in _DROPPED_PRAGMAS:
                 yield each.start, each.end, ""
         for head in self._kernel_heads:
             bounds, body = " ".join("".join(_BOUNDS.findall(head.text)).split()), head.start + len(head.text) + 1

@@ -38,6 +38,11 @@ IGNORED = {
     "#else\nif (!n) {\n#endif\nhost(); } } }",
     "libraries to link": '#pragma comment(lib, "cublas.lib")\n_Pragma("comment(lib, \\"cufft\\")")\n'
     '#pragma comment(linker, "/STACK:2000000")\n',
+    "function-try-blocks": "int run() try { return host(); } catch (const std::exception& e) { return 1; }"
+    "catch (...) { throw; } auto late() noexcept -> int try { return host(); } catch (...) { return 1; }"
+    "struct Guard { Guard(); int a, b; }; Guard::Guard() try : a{host()}, b(1) {} catch (...) {}",
+    "handlers from macros": "#define ON(type) catch (type&)\n#define OR_ELSE catch (...) { host(); }\n"
+    "void guarded() try { host(); } ON(Failure) { host(); } OR_ELSE\n",
     "a scope": 'namespace a::b { extern "C" { int shown(void) { return host(); } } }',
     "an instantiation": "template <class T> void launch(T* y) { k<<<1, 1>>>(y); } template void launch<int>(int*);",
 }
@@ -86,6 +91,10 @@ REACHED = {
     "the name of a wrapper": "__device__ int f(int) { return 1; } at::Tensor f(at::Tensor x) { return x; } @ f(0)",
     "host methods": "struct S { int v; __device__ S() : v(1) {} S(int n) : v{n} { cudaMalloc(&v, n); } void show();"
     "friend std::ostream& operator<<(std::ostream& o, S) { return o; } }; void S::show() { host(); } @ S().v",
+    "host methods that catch": "struct S { int v; __device__ S() : v(1) {} S(int n) try : v{host(n)} {} catch (...) {}"
+    "void show() const try { host(); } catch (...) {} }; @ S().v",
+    "the name of a function that catches": "int sum() try { return host(); } catch (...) { return 0; }"
+    "@ [] { int sum = 1; return sum; }()",
     "types from a framework": "#include <torch/extension.h>\ntypedef unsigned uint;"
     "@ std::min<int64_t>(sizeof(half), 1)",
     "a macro of an unused header": "#include <cuda/std/cmath>\n@\n#ifdef FP_NAN\n1\n#else\n0\n#endif\n",
@@ -237,6 +246,7 @@ def test_an_undeclared_name_points_to_the_ignored_headers():
         *("(", "{", "{}", "a<", "a::", "a ", "a(", "a;", " ", "operator ", "static ", "namespace a {", "namespace "),
         *("f() : a{} ", "struct a {", "struct a {};", "\n#if 1\n{", "\n#if A\n", "\n#else\n", "\n#include <vector>\n"),
         *("\n#define A A A\nA ", "F(", "F(a) ", "int a;k(a);", "__device__ int v; void k() { v; }", "a = {}, "),
+        *("f() try {} ", "catch (...) {} ", "f() {} catch "),
     ],
 )
 def test_time_to_prune_is_linear(piece):

@@ -11,9 +11,9 @@ from aiogpu.backends.pruning.macros import TOKEN, WORD
 
 KEYWORDS = frozenset(
     """auto bool char class const consteval constexpr constinit double enum explicit extern final float friend inline
-    int long mutable noexcept override register short signed static struct template thread_local typedef typename union
-    unsigned using virtual void volatile namespace __host__ __device__ __global__ __constant__ __shared__ __managed__
-    __forceinline__ __noinline__ __inline__ __inline __restrict__ __restrict""".split()  # noqa: SIM905
+    int long mutable noexcept override register short signed static struct template thread_local try typedef typename
+    union unsigned using virtual void volatile namespace __host__ __device__ __global__ __constant__ __shared__
+    __managed__ __forceinline__ __noinline__ __inline__ __inline __restrict__ __restrict""".split()  # noqa: SIM905
 )
 # The words whose parentheses hold no parameters.
 _SPECIFIERS = frozenset(

@@ -16,7 +16,9 @@ _BRACE = re.compile(r"[{}]")
 _MARK = re.compile(r"[(){};]")
 _GAP = re.compile(r"(?:\s++|(?:public|protected|private)\s*+:)*+")
 _SCOPE = re.compile(r'(?:inline\s++)?namespace\b\s*+(\w*+)[\w:\s]*+|extern\s*+"\s*+"\s*+')
-_INITIALIZERS = re.compile(r"\)\s*+(?:noexcept\s*+)?(:)(?!:)")
+_INITIALIZERS = re.compile(r"\)\s*+(?:noexcept\s*+)?(?:try\s*+)?(:)(?!:)")
+_TRY = re.compile(r"\btry\b")
+_CATCH = re.compile(r"\s*+catch\b")
 _CONTINUES = re.compile(r"\s*+[;,>{.]")
 _DEVICE = frozenset({"__device__", "__global__", "__constant__", "__shared__", "__managed__", "constexpr", "consteval"})
 _UNKNOWN = Head(Kind.UNKNOWN)
@@ -28,7 +30,7 @@ class Declaration:
 
     start: int
     end: int
-    body: int  # where a function's body or member initialisers start; else `end`
+    body: int  # where a function's `try`, member initialisers or body start; else `end`
     heads: list[Head]  # several if macros make several, or may mean several things
     text: str  # of the heads, with macros expanded
     members: list["Declaration"] = dataclasses.field(default_factory=list)
@@ -149,7 +151,10 @@ class _Reader:
             initializers = _INITIALIZERS.search(code, start, stop)
             while initializers and code.startswith((",", "{", "."), _skip_gap(code, end, limit)):
                 end = self._closing.get(self._next(end, limit, "{"), limit - 1) + 1
-            return Declaration(start, end, initializers.start(1) if initializers else stop, heads, text)
+            body = initializers.start(1) if initializers else stop
+            if keyword := _TRY.search(code, start, body):
+                body = keyword.start()
+            return Declaration(start, self._past_handlers(end, limit, depth), body, heads, text)
         has_declarators = all(not CLASS_KEYS.isdisjoint(head.words) for head in heads)
         if Kind.UNKNOWN in kinds or not (has_declarators or _CONTINUES.match(code, end)):
             if re.search(r"\b(?:namespace|requires)\b", text) or not text.rstrip().endswith((")", "const")):
@@ -169,6 +174,16 @@ class _Reader:
             with contextlib.suppress(UnclearError):  # The class then stays or goes as a whole.
                 members = list(self.declarations(stop + 1, tail - 1, depth + 1))
         return Declaration(start, end, end, heads, text, members)
+
+    def _past_handlers(self, end: int, limit: int, depth: int) -> int:
+        """The end of the `catch` clauses, written out or made by macros, that follow a body which ends at `end`."""
+        while word := WORD.match(self._code, _skip_gap(self._code, end, limit), limit):
+            meanings = [word[0], *(each.body for each in self._macros.definitions.get(word[0], ()))]
+            if not any(map(_CATCH.match, meanings)):
+                break
+            call = self._macro_call(word.start(), limit, depth)
+            end = call.end if call else self._closing.get(self._next(word.end(), limit, "{"), limit - 1) + 1
+        return end
 
     def _heads(self, written: str) -> tuple[list[Head], str]:
         texts = self._expanded(written)

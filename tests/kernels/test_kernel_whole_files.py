@@ -160,6 +160,17 @@ async def test_whole_files_are_fused(scheduler):
         assert await resident.step() == {"a": 2, "b": 3}
 
 
+async def test_fused_sources_each_have_the_names_of_their_headers(scheduler):
+    graph = Graph()
+    for name, case in (
+        ("a", "#include <stdlib.h>\n@ u_int8_t(258)"),
+        ("b", "#include <cstdlib>\n@ u_int8_t(RAND_MAX)"),
+    ):
+        graph.add(kernel_of(case), graph.output(name, 1, "int32"), threads=1)
+    async with scheduler.resident(graph, engine="fused") as resident:
+        assert await resident.step() == {"a": 2, "b": 255}
+
+
 @pytest.mark.parametrize(
     "writer",
     [

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from aiogpu.backends import cpp, elf, pruning, traits
+from aiogpu.backends import cpp, elf, header_macros, pruning, traits
 from aiogpu.backends.cache import compiler_modules
 from aiogpu.backends.cpu import calls, dialect, gimple, llvm
 from aiogpu.backends.cpu.compiler import find_compiler, run
@@ -51,7 +51,7 @@ _BUILT_IN = (
 )
 _STANDARD_LIBRARY = ("array", "cmath", "complex", "cstddef", "cstdint", "limits", "tuple", "type_traits", "utility")
 _STAND_INS = {
-    **dict.fromkeys(_BUILT_IN, ""),
+    **{name: header_macros.definitions(name) for name in _BUILT_IN},
     **{
         f"cuda/std/{name}": f"#include <{name}>\nnamespace cuda {{ namespace std = ::std; }}\n"
         for name in _STANDARD_LIBRARY

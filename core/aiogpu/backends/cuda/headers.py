@@ -2,13 +2,14 @@
 
 import functools
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 
 from cuda import pathfinder
 
-from aiogpu.backends import cpp
+from aiogpu.backends import cpp, header_macros
 from aiogpu.backends.includes import INTEGER_TYPE, Include
 
 # NVRTC searches the folder in a text's name. This one cannot exist, so the working directory has no say in a compile.
@@ -25,12 +26,19 @@ _FORWARDED = {
     "aiogpu_algorithm.cuh": ("algorithm",),
 }
 _FROM_LIBCUDACXX = ("array", "complex", "functional", "limits", "tuple", "type_traits", "utility")
+# The headers that have the macros of another.
+_SAME_MACROS = {
+    **{f"c{name}": (f"{name}.h",) for name in ("float", "stdint", "stdio", "stdlib")},
+    **dict.fromkeys(("inttypes.h", "cinttypes"), ("inttypes.h", "stdint.h")),
+}
+_WITH_BSD_INTEGERS = ("sys/types.h", "stdlib.h", "cstdlib")
+_BSD_INTEGER = re.compile(r"u_(?:int\d+_t|char|short|int|long)")
 
 
 @functools.cache
 def stand_ins() -> dict[str, str]:
     files = resources.files(__package__).joinpath("include").iterdir()
-    return {
+    texts = {
         **{f"aiogpu_{file.name}": file.read_text(encoding="utf-8") for file in files},
         **dict.fromkeys(_BUILT_IN, "\n"),
         **{name: f'#include "{target}"\n' for target, names in _FORWARDED.items() for name in names},
@@ -39,6 +47,11 @@ def stand_ins() -> dict[str, str]:
             for name in _FROM_LIBCUDACXX
         },
     }
+    for name in texts:
+        texts[name] += "".join(map(header_macros.definitions, _SAME_MACROS.get(name, (name,))))
+    for name in _WITH_BSD_INTEGERS:
+        texts[name] += '#include "aiogpu_bsd_integers.cuh"\n'
+    return texts
 
 
 def in_memory(headers: Mapping[str, str], includes: Sequence[Include]) -> dict[str, str]:
@@ -56,14 +69,18 @@ def in_memory(headers: Mapping[str, str], includes: Sequence[Include]) -> dict[s
     return texts
 
 
-def prelude(texts: Iterable[str]) -> list[str]:
-    """The headers that stand for what nvcc includes implicitly.
+def prelude(texts: Iterable[str]) -> str:
+    """The lines that stand for what nvcc includes implicitly.
 
     The integer types are left out if a text defines any itself, as sources written for NVRTC often do, and differently.
     """
-    if any(INTEGER_TYPE.fullmatch(name) for text in texts for name in (*cpp.type_names(text), *cpp.macro_names(text))):
-        return ["aiogpu_macros.cuh"]
-    return ["aiogpu_macros.cuh", "aiogpu_integers.cuh"]
+    own = {name for text in texts for name in (*cpp.type_names(text), *cpp.macro_names(text))}
+    lines = '#include "aiogpu_macros.cuh"\n'
+    if not any(map(INTEGER_TYPE.fullmatch, own)):
+        lines += '#include "aiogpu_integers.cuh"\n'
+    if any(map(_BSD_INTEGER.fullmatch, own)):
+        lines += "#define AIOGPU_OWN_BSD_INTEGERS\n"
+    return lines
 
 
 @functools.cache

@@ -61,7 +61,7 @@ class Nvrtc:
         texts = [unit.source, *unit.headers.values()]
         includes = list(find_includes(texts, unit.options))
         files = {each.path: each.text for each in includes}
-        prelude = "".join(f'#include "{name}"\n' for name in headers.prelude([*texts, *files.values()]))
+        prelude = headers.prelude([*texts, *files.values()])
         named = {name: f"&{name}" for name in (*unit.entries, *unit.variables)}
         queries = [f"aiogpu_answer<{query}>" for query in unit.queries]
         program = _create(f"{prelude}{_ANSWER}#line 1\n{unit.source}", headers.in_memory(unit.headers, includes))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from aiogpu.backends import elf
+from aiogpu.backends import elf, header_macros
 from aiogpu.backends.includes import Bundle
 from aiogpu.backends.interface import Binary, SourceError, Unit
 from aiogpu.backends.pruning.libraries import is_for_host
@@ -78,7 +78,13 @@ def _versions(unit: Unit, has_host_library: bool) -> Iterator[tuple[Unit, Pruned
     """Yields the unit pruned by NVRTC's rule of what is device code, then by nvcc's, and then as written.
 
     Where pruning is in doubt, a version that keeps more goes first. The flag is false for all that keep more.
+    Each fails if it lacks a header's macro that an `#if` tests: any `#if`, until pruning tells which matter.
     """
+
+    def checked(version: Unit) -> Unit:
+        return replace(version, source=version.source + header_macros.checks(tested))
+
+    tested = set[str]()
     roots = frozenset(WORD.findall(_OUR_NAME.sub(" ", " ".join((*unit.entries, *unit.variables, *unit.queries)))))
     lead = match[0] if (match := _OUR_INCLUDE.match(unit.source)) else ""
     ours = {name: text for name, text in unit.headers.items() if _OUR_HEADER.fullmatch(name)}
@@ -86,17 +92,20 @@ def _versions(unit: Unit, has_host_library: bool) -> Iterator[tuple[Unit, Pruned
     with contextlib.suppress(UnclearError, OSError, ArgumentError):
         bundle = Bundle(unit.source.removeprefix(lead), unit.headers, unit.options)
         headers = tuple((name, text) for name, text in bundle.headers.items() if name not in ours)
+        tested = header_macros.tested((bundle.source, *(text for _, text in headers)))
         if sum(len(text) for _, text in headers) > _LIBRARY_SIZE:
-            yield unit, _AS_WRITTEN, False
+            yield checked(unit), _AS_WRITTEN, False
         if defines := [match for option in unit.options if (match := _DEFINE.fullmatch(option))]:
             headers += (
                 ("", "".join(f"#define {name} {value or 1}\n" for name, value in map(re.Match.groups, defines))),
             )
         for is_strict in (False, True) if unit.entries else ():
             pruned = prune(bundle.source, headers, roots, has_host_library=has_host_library, is_strict=is_strict)
+            if not is_strict:
+                tested.intersection_update(pruned.reached)
             if pruned.is_unsure:
-                yield unit, _AS_WRITTEN, False
+                yield checked(unit), _AS_WRITTEN, False
             for each in filter(None, (pruned.cautious, pruned)):
                 version = replace(unit, source=lead + each.source, headers=bundle.headers | each.headers)
-                yield version if each.headers or each.source != bundle.source else unit, each, each is pruned
-    yield unit, _AS_WRITTEN, False
+                yield checked(version if each.headers or each.source != bundle.source else unit), each, each is pruned
+    yield checked(unit), _AS_WRITTEN, False

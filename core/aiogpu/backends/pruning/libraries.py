@@ -6,6 +6,8 @@ Any other header may define a macro or an overload that changes device code, so 
 import re
 from typing import NamedTuple
 
+from aiogpu.backends import header_macros
+
 
 class Library(NamedTuple):
     """A family of headers. They are ignored unless device code or an `#if` has one of their names."""
@@ -96,9 +98,13 @@ NOT_THEIRS = re.compile(
 )
 
 _INCLUDES_NUMBERS = r"(?:torch|ATen|cub|thrust|cuda)/.+ | (?:cu(?:blas|sparse|fft|solver)\w*|mma|cuda_fp[468])\.h"
+_INCLUDES_DRIVER = r"(?:torch|ATen|c10|THC)/.+ | (?:cufile|cupti|cudaE?GL|helper_cuda_drvapi)\.h"
 # The headers that those above include in turn: which of them do, and the names for which device code may count on it.
 IMPLIED = {
-    "stdint.h": _library(".+", r"u?int(?:\d+|ptr)_t"),
+    "stdint.h": _library(".+", "|".join((r"u?int(?:\d+|ptr)_t", *header_macros.names("stdint.h")))),
+    **{name: _library(".+", "|".join(header_macros.names(name))) for name in ("stdio.h", "stdlib.h", "time.h")},
+    "sys/types.h": _library(".+", r"u_int\d+_t"),
+    "cuda.h": _library(_INCLUDES_DRIVER, "|".join(header_macros.names("cuda.h"))),
     "cuda_fp16.h": _library(_INCLUDES_NUMBERS, r"(?:__)?half2?(?:_raw)? | __\w*(?:2half|half2)\w*"),
     "cuda_bf16.h": _library(_INCLUDES_NUMBERS, r"(?:__)?nv_bfloat162?(?:_raw)? | __\w*bfloat16\w*"),
     "cuComplex.h": _library(_INCLUDES_NUMBERS, r"(?:make_)?cu(?:Float|Double)?Complex"),

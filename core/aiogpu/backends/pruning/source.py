@@ -27,6 +27,7 @@ class Pruned(NamedTuple):
     uses: dict[str, str | None]  # for each well-known header, the name for which it stays, or None if it is ignored
     cautious: "Pruned | None" = None  # a version that also keeps what device code might use, if there is any such thing
     is_unsure: bool = False  # whether even that may lack a declaration
+    reached: Collection[str] = ()  # the names that device code, or an `#if` around it, may use
 
 
 @functools.lru_cache(maxsize=4)  # A kernel's plain and batched units ask the same, one after the other.
@@ -51,7 +52,7 @@ def prune(
         with contextlib.suppress(UnclearError):
             cautious = _pruned(main, included, macros, reach, has_host_library, keeps_headers=keeps_headers)
             pruned = pruned._replace(cautious=cautious)
-    return pruned._replace(is_unsure=macros.has_skipped_combinations)
+    return pruned._replace(is_unsure=macros.has_skipped_combinations, reached=reach.names)
 
 
 def _pruned(

@@ -1,5 +1,6 @@
 // Cooperative groups: the grid, the block, and any set of lanes in a warp.
 #pragma once
+#define _COOPERATIVE_GROUPS_H_
 
 namespace cooperative_groups {
 

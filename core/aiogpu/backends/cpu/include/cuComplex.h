@@ -1,4 +1,5 @@
 #pragma once
+#define CU_COMPLEX_H_
 
 #define AIOGPU_COMPLEX(Complex, Real, suffix)                                                                  \
     typedef Real##2 Complex;                                                                                   \

@@ -1,4 +1,6 @@
 #pragma once
+#define __CUDA_FP16_H__
+#define __CUDA_FP16_TYPES_EXIST__
 
 #include "aiogpu/narrow.h"
 

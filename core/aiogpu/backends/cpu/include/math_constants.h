@@ -1,5 +1,6 @@
 // The commonly used part of CUDA's header.
 #pragma once
+#define __MATH_CONSTANTS_H__
 
 #define CUDART_INF HUGE_VAL
 #define CUDART_INF_F INFINITY

@@ -1,8 +1,12 @@
-// The macros of the C library, which nvcc gives to every source and NVRTC to none.
+// The macros of the C library and CUDA's runtime, which nvcc gives to every source.
 #pragma once
 
 #ifdef __CUDACC_RTC__
 #pragma nv_diag_suppress 47  // libcu++ defines many of these again, and the warnings would bury the user's error.
+#endif
+
+#ifndef CUDART_VERSION
+#define CUDART_VERSION (__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)
 #endif
 
 #ifndef NULL

@@ -8,7 +8,16 @@
 #define __CUDACC_RTC__ 1
 #define __CUDACC_VER_MAJOR__ 13
 #define __CUDACC_VER_MINOR__ 0
+#define __CUDACC_VER_BUILD__ 88
 #define __CUDA_ARCH__ 900
+#define __CUDA_ARCH_LIST__ 900
+#define __CUDART_API_VERSION CUDART_VERSION
+
+// Sources test the include guards of CUDA's headers, to learn what is declared.
+#define __CUDA_RUNTIME_H__
+#define __CUDA_RUNTIME_API_H__
+#define __DRIVER_TYPES_H__
+#define __VECTOR_TYPES_H__
 
 #ifdef __clang__
 constexpr int aiogpu_clang = __clang_major__;  // The toolchain looks for this, to know which IR to ask for.

@@ -34,6 +34,11 @@ def echo(*values):
 
 
 @aiogpu.function
+def type_names(*values):
+    return [type(each).__name__ for each in values]
+
+
+@aiogpu.function
 def masked():
     return np.ma.masked_less([1, 2], 2)
 

@@ -83,6 +83,7 @@ class RemoteExecutor(Executor):
         self._token = token
         self._connecting: asyncio.Task[Connection] | None = None
         self._compiling: dict[str, asyncio.Task[Compiled]] = {}
+        self._planned_for: Hello | None = None
 
     @property
     def hello(self) -> Hello | None:
@@ -104,6 +105,9 @@ class RemoteExecutor(Executor):
         if self.connection is not None and self.connection.is_closed:
             self.connection = None
             self.kernels.clear()
+            self.factories.clear()
+        if self._planned_for is not self.hello:  # A reload may have changed what the functions declare.
+            self._planned_for = self.hello
             self.factories.clear()
         if self.task_graph.ready:
             self.wake()

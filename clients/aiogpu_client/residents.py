@@ -8,7 +8,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu import ClosedError, DataLostError, Graph, Job, Port
+from aiogpu import ArgumentError, ClosedError, DataLostError, Graph, Job, Port
+from aiogpu.arrays.data import BaseData
 from aiogpu.engine.guarded_inputs import GuardedInputs
 from aiogpu.engine.internal_task import InternalTask
 from aiogpu.protocol.arrays import Attachment, pack
@@ -124,6 +125,8 @@ class RemoteResident:
     def _check(self, inputs: dict[str, Any]) -> dict[str, NDArray[Any]]:
         if inputs.keys() != self._inputs.keys():
             check_inputs(self._inputs, inputs)
+        for name in (name for name, values in inputs.items() if isinstance(values, BaseData)):
+            raise ArgumentError(f"on a server, a resident's input {name!r} cannot be data; get it first, or use replay")
         return {name: self._inputs[name].check(values) for name, values in inputs.items()}
 
     def _guard_inputs(self, arrays: Collection[NDArray[Any]]) -> GuardedInputs:

@@ -26,6 +26,7 @@ def result(rig, source, **keywords):
     [
         ("", f"CUDART_VERSION == {VERSION} && __CUDART_API_VERSION >= 12000 && !defined(CUDA_VERSION)"),
         ("", "defined(__CUDACC_VER_BUILD__) && __CUDA_ARCH_LIST__ == __CUDA_ARCH__"),
+        ("", "__BYTE_ORDER__ != __ORDER_BIG_ENDIAN__ && __SIZEOF_POINTER__ == 8 && __CHAR_BIT__ == 8"),
         ("cuda_runtime.h", "defined(__CUDA_RUNTIME_H__) && defined(__DRIVER_TYPES_H__) && defined(__VECTOR_TYPES_H__)"),
         ("cuda.h", f"CUDA_VERSION == {VERSION} && CUDA_VERSION >= 12000"),
         ("ATen/cuda/CUDAContext.h", "CUDA_VERSION >= 12000"),
@@ -83,7 +84,7 @@ def test_an_option_gives_a_macro_its_value(rig):
 @pytest.mark.parametrize(
     ("before", "condition", "name"),
     [
-        ("#include <cuda.h>", "!defined(CU_TENSOR_MAP_NUM_QWORDS)", "CU_TENSOR_MAP_NUM_QWORDS"),
+        ("#include <cuda.h>", "CU_TENSOR_MAP_NUM_QWORDS < 1", "CU_TENSOR_MAP_NUM_QWORDS"),
         ("", "RAND_MAX < 40000", "RAND_MAX"),
         ("#ifdef _WIN32\n#define PATH_MAX 260\n#endif", "PATH_MAX < 1", "PATH_MAX"),
         ("#define LIMIT PATH_MAX", "LIMIT < 1", "PATH_MAX"),
@@ -94,6 +95,18 @@ def test_an_option_gives_a_macro_its_value(rig):
 def test_an_if_that_tests_a_macro_which_is_missing_is_an_error(toolchain, before, condition, name):
     with pytest.raises(CompileError, match=f"an #if tests {name}, .* -D{name}="):
         build(Kernel(branching(before, condition)), toolchain, batched=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "condition"),
+    [
+        ("", "!defined(__BYTE_ORDER) || __BYTE_ORDER != __BIG_ENDIAN"),
+        ("#ifdef CUDART_DEBUG\nwrong branch\n#endif", "!defined INT_FAST7_MAX"),
+        ("#ifndef CUDART_PI_F\nconstexpr float CUDART_PI_F = 3;\n#endif", "1"),
+    ],
+)
+def test_a_source_that_asks_whether_a_macro_is_defined_may_do_without_it(rig, before, condition):
+    assert result(rig, branching(before, condition)) == 1
 
 
 def test_an_if_in_host_code_may_test_any_macro(rig):

@@ -95,6 +95,8 @@ async def test_local_data_is_refused(scheduler):
 
 async def test_a_resident_by_hand(scheduler):
     async with scheduler.resident(doubling_graph()) as resident:
+        with pytest.raises(ArgumentError, match="cannot be data"):
+            await resident.step(x=scheduler.zeros(1, "float32"))
         assert not await resident.result_ready()
         first = asyncio.ensure_future(resident.result())
         assert await resident.data_ready(x=[1, 2]) == 1

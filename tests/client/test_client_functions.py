@@ -32,6 +32,12 @@ async def test_values_arrive_and_return_as_they_are(scheduler):
     assert await scheduler.submit("echo", nest(MOST_DEPTH - 1)) == (nest(MOST_DEPTH - 1),)
 
 
+async def test_a_numpy_number_keeps_its_dtype(scheduler):
+    numbers = np.int32(2), np.uint64(2**64 - 1), np.float16(0.5), np.float64("inf"), np.True_, 2, 0.5
+    assert await scheduler.submit("type_names", *numbers) == [type(each).__name__ for each in numbers]
+    assert await scheduler.submit("echo", [*numbers]) == ([*numbers],)
+
+
 async def test_a_container_is_taken_as_it_is_at_submit(scheduler):
     given, opened = {"a": [1]}, asyncio.Future()
     job = scheduler.submit("echo", given, after=opened)

@@ -111,6 +111,8 @@ REACHED = {
     "constexpr int v =\n#endif\n1; __device__ int f() { return v; } } @ n::f()",
     "a keyword's macro": "__device__ int abs(char) { return 1; }\n#define double abs\n@ double('a')",
     "packing in a body": 'void f() { _Pragma("pack(1)") } struct S { char c; int i; }; @ sizeof(S) == 5',
+    "packing by a macro": '#define PACK _Pragma("pack(1)")\nPACK void f() {} struct S { char c; int i; };'
+    "@ sizeof(S) == 5",
     "a namespace with a library's name": "namespace my::cv { __device__ int abs(char) { return 1; } }"
     "using namespace my; using namespace cv; @ abs('a')",
     "its line": "void host() {\nk<<<1, 1>>>(\n/*\n*/ \\\n);\n} @ __LINE__ == 6",

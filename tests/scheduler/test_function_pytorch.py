@@ -108,10 +108,17 @@ async def test_autograd_sees_the_write_of_a_function(scheduler, device):
         loss.backward()
 
 
-async def test_a_batched_function_refuses_a_gradient(scheduler):
-    function, x = aiogpu.function(max_batch=2)(lambda x: 2 * x), torch.ones(1, requires_grad=True)
-    with pytest.raises(ArgumentError, match="gradient"):
-        await scheduler.submit(function, x)
+@pytest.mark.parametrize("option", ["max_batch", "preprocess", "postprocess", "keep"])
+@pytest.mark.parametrize("is_result", [False, True])
+async def test_an_option_that_would_lose_a_gradient_refuses_it(scheduler, option, is_result):
+    options = {"max_batch": {option: 2}, "keep": {}}.get(option, {option: lambda x: x})
+    function, x = aiogpu.function(**options)(lambda x: 2 * x), torch.ones(1, requires_grad=True)
+
+    def submit():
+        return scheduler.submit(function, scheduler.submit(lambda: x) if is_result else x, keep=option == "keep")
+
+    with pytest.raises(ArgumentError, match=f"has {option}.* gradient"):
+        await submit()
     with torch.no_grad():
-        job = scheduler.submit(function, x)
-    assert await job == [2]
+        job = submit()
+    assert (await (await job).get() if option == "keep" else await job).tolist() == [2]

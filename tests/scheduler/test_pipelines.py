@@ -195,6 +195,23 @@ async def test_a_consumer_never_sees_what_a_later_call_puts_in_its_producers_buf
         assert outcome == n or (not is_copied and isinstance(outcome, ArgumentError | DependencyError)), outcomes
 
 
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("is_seen", [False, True])
+async def test_a_failed_writer_of_a_result_fails_its_later_readers(scheduler, keep, is_seen):
+    await warm(scheduler)
+    target = scheduler.submit(ones, after=(opened := gate()), keep=keep)
+    writer = scheduler.submit(twice, scheduler.submit(fail), target, SMALL, threads=SMALL)
+    reader = scheduler.submit(len, read(target))
+    await eventually(writer.done)
+    if is_seen:
+        writer.exception()
+    opened.set_result(None)
+    with pytest.raises(DependencyError):
+        await reader
+    assert isinstance(writer.exception(), DependencyError)
+    assert await scheduler.submit(len, read(target)) == SMALL
+
+
 async def test_jobs_give_scalars_lists_and_items(scheduler):
     numbers = [scheduler.submit(float, n) for n in range(3)]
     size = scheduler.submit(lambda: {"n": 3})

@@ -18,7 +18,7 @@ class Team:
     def __init__(self, share, seconds, callers=200, start=0.0, stop=float("inf"), pause=0.0):
         self.tenant, self.seconds, self.stop, self.pause = Tenant("team", share=share), seconds, stop, pause
         self.due, self.running = collections.deque([start] * callers), collections.deque()
-        self.used, self.waits = 0.0, []
+        self.used, self.waits, self.work = 0.0, [], Work("kernel", 1, 4)
 
 
 class Job:
@@ -26,18 +26,19 @@ class Job:
 
     def __init__(self, team, now):
         self.team, self.left, self.submitted, self.started = team, team.seconds, now, None
+        self.work = team.work
 
 
 class Device:
     """Each team has a process, and those that have work get equal slices, as on a GPU."""
 
     def __init__(self, monkeypatch, *teams):
-        self.teams, self.now, self.work = teams, 1.0, Work("kernel", 1, 4)
+        self.teams, self.now = teams, 1.0
         self.queue = FairQueue(self.send)
         monkeypatch.setattr(fair_queue, "clock", lambda: self.now)
 
     def send(self, job):
-        self.queue.note_sent(job, job.team.tenant, self.work)
+        self.queue.note_sent(job, job.team.tenant, job.work)
         job.arrival = self.now + ROUND_TRIP
         job.team.running.append(job)
 
@@ -48,7 +49,7 @@ class Device:
             for team in self.teams:
                 while team.due and team.due[0] <= self.now < team.stop:
                     team.due.popleft()
-                    if not self.queue.holds(job := Job(team, self.now), team.tenant, self.work, 0):
+                    if not self.queue.holds(job := Job(team, self.now), team.tenant, job.work, 0):
                         self.send(job)
             self.queue._plan()  # in the place of its timer
             await asyncio.sleep(0)
@@ -105,16 +106,17 @@ async def test_a_light_tenant_never_waits_for_a_turn(monkeypatch):
     assert max(light.waits) < 1e-3
 
 
-async def test_one_long_job_after_another_takes_no_more_than_its_share(monkeypatch):
-    device = Device(monkeypatch, Team(1, 0.05, 1), Team(9, 0.002))
-    assert (await device.run(10))[0] < 0.12
+@pytest.mark.parametrize(("seconds", "in_all"), [(0.05, 10), (0.3, 30)])
+async def test_one_long_job_after_another_takes_no_more_than_its_share(monkeypatch, seconds, in_all):
+    device = Device(monkeypatch, Team(1, seconds, 1), Team(9, 0.002))
+    assert (await device.run(in_all))[0] < 0.12
 
 
 @pytest.mark.parametrize(("share", "longest"), [(1, 0.1), (3, 1.1)])
 async def test_a_long_job_does_not_lock_its_tenant_out(monkeypatch, share, longest):
     device = Device(monkeypatch, light := Team(1, 5, 1, start=2), Team(share, 0.002))
     await device.run(2)
-    light.seconds = 1e-4
+    light.seconds, light.work = 1e-4, Work("another")
     while len(light.waits) < 3:
         await device.run(1)
     assert light.waits[0] > 5

@@ -10,7 +10,7 @@ from service_kit import refused
 from typer.testing import CliRunner
 
 import aiogpu_client
-from aiogpu import DataLostError, Graph, Kernel, out
+from aiogpu import DataLostError, DeviceFaultError, Graph, Kernel, out
 from aiogpu_service.cli.commands import app
 from serving import TOKEN, Server, eventually
 from support import DEVICE
@@ -137,3 +137,14 @@ def test_a_model_is_not_launched_again_behind_its_users_back(server, source):
     assert server.get("/v2/models/counter/ready").status == 400
     server.create("kernels?afresh=1", kernel)
     assert server.post("/v2/models/counter/infer", {"inputs": []}).body["outputs"][0]["data"] == [11]
+
+
+async def test_a_fault_is_reported_though_its_suspects_cannot_run_again(server):
+    step = Kernel("""__device__ int steps;
+    __global__ void step(int bad) { if (bad) *(volatile int*)0 = 1; steps++; }""")
+    async with aiogpu_client.connect(server.url, TOKEN) as client:
+        await client.submit(step, 0, threads=1)
+        jobs = [client.submit(step, bad, threads=1) for bad in (1, 0)]
+        first, second = await asyncio.gather(*jobs, return_exceptions=True)
+    assert isinstance(first, DeviceFaultError)
+    assert isinstance(second, DataLostError)

@@ -141,6 +141,19 @@ async def test_a_connected_client_keeps_its_data_and_learns_of_new_functions(app
             assert (await data.get(), "gate" in client.functions) == (2, True)
 
 
+async def test_a_connected_client_follows_what_a_function_declares(app):
+    app.write(1, more="double = aiogpu.function(name='double', max_batch=2)(lambda x: 2 * x)")
+    with Server(**app.settings) as server:
+        async with aiogpu_client.connect(server.url, server.token) as client:
+            x = np.ones(1)
+            assert await client.submit("double", x) == 2
+            app.write(2, more="@aiogpu.function\ndef double(x): x *= 2")
+            assert server.post(LOAD).status == 200
+            await client.stats()  # The server's news comes ahead of this reply.
+            await client.submit("double", x)
+            assert x == 2
+
+
 def test_a_tenants_own_worker_keeps_its_data(app):
     with serve_tenants({"ann": {"kernels": True}}, **app.settings) as tenants:
         with under_load(tenants.ann) as versions:

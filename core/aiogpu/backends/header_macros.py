@@ -1,6 +1,5 @@
 """The macros of the headers that a toolchain stands in for: the values that we give, and the names that we do not."""
 
-import itertools
 import re
 from collections.abc import Iterable
 
@@ -59,11 +58,12 @@ _OTHERS = re.compile(
     | CU_(?:MEM_(?:POOL_)?CREATE|MEMHOST[A-Z]+|STREAM_ATTRIBUTE|TENSOR_MAP|TRS[AF])_\w+
     | CU_(?:DEVICE_(?:CPU|INVALID)|STREAM_(?:LEGACY|PER_THREAD))
     | cuda(?:Array|Cpu|Device|Event|External|Graph|Host|Invalid|Ipc|KernelNode|Mem|Occupancy|Peer|Stream)[A-Z]\w+
-    | cuda(?:Surface|Texture)Type\w+ | __CUDA_(?:ARCH_HAS_FEATURE__|HAS_ARCH_\w+)""",
+    | cuda(?:Surface|Texture)Type\w+ | E(?:DOM|RANGE|ILSEQ|INVAL|NOMEM|AGAIN)
+    | __CUDA_(?:ARCH_HAS_FEATURE__|HAS_ARCH_\w+)""",
     re.VERBOSE,
 )
 _WORD = re.compile(r"\w+")
-_DEFAULT = re.compile(r"(?:ifndef|if !\s*+defined)[\s(]++(\w++)[\s)]++\1")  # a test, and the name defined next
+_DEFINED = re.compile(r"\bdefined[\s(]++(\w++)")
 
 
 def names(header: str) -> list[str]:
@@ -82,18 +82,23 @@ _GIVEN = frozenset(name for header in VALUES.keys() - {"cuda.h"} for name in nam
 
 
 def tested(texts: Iterable[str]) -> set[str]:
-    """The macros that a device may lack and that an `#if` tests, directly or not, other than to give them a default."""
+    """The macros that a device may lack, and whose value an `#if` uses, directly or not.
+
+    A source that asks whether one is defined is prepared for its absence, in all of that condition.
+    """
     directives = [each for text in texts if "#" in text for each in cpp.directives(text)]
-    conditions = " ".join(
-        each.argument
-        for each, after in itertools.pairwise(directives)
-        if each.name.startswith(("if", "elif"))
-        and not (after.name == "define" and _DEFAULT.fullmatch(f"{each.name} {each.argument} {after.first_word}"))
-    )
+    conditions = [each.argument for each in directives if each.name in ("if", "elif")]
+    optional = {each.first_word for each in directives if each.name in ("ifdef", "ifndef", "undef")}
+    for condition in conditions:
+        if any(map(_is_known, _DEFINED.findall(condition))):
+            optional.update(_WORD.findall(condition))
     defines = (each for each in directives if conditions and each.name == "define")
     uses = graph_of((each.first_word, word) for each in defines for word in _WORD.findall(each.argument))
-    found = closure(_WORD.findall(conditions), uses) - {each.first_word for each in directives if each.name == "undef"}
-    return {name for name in found if name in _GIVEN or _OTHERS.fullmatch(name)}
+    return {*filter(_is_known, closure(_WORD.findall(" ".join(conditions)), uses) - optional)}
+
+
+def _is_known(name: str) -> bool:
+    return name in _GIVEN or bool(_OTHERS.fullmatch(name))
 
 
 def checks(macros: Iterable[str]) -> str:

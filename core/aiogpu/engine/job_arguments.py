@@ -6,6 +6,7 @@ order of their submission.
 """
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -39,11 +40,16 @@ class Consumer(Protocol):
     @property
     def label(self) -> str: ...
 
+    @property
+    def ended(self) -> bool: ...
+
     def follow(self, earlier: Any, needs_output: int) -> None: ...
 
     def bind_result(self, position: int, argument: Any) -> None: ...
 
     def rearrange(self) -> None: ...
+
+    def note_unwritten(self, array: Any, mode: int) -> None: ...
 
 
 class Pending:
@@ -152,19 +158,18 @@ class _AwaitedResults(Wait):
 
     def add(self, job: Job, keys: tuple[Any, ...]) -> Pending:
         self._positions[pending := Pending(job.task, keys)] = None
-        job.pass_on(functools.partial(self._deliver, pending))
+        job.pass_on(functools.partial(self._deliver, self._consumer, pending))
         self.follow(job.task, False)
         if len(self._positions) == 1:
             self._consumer.follow(self, False)
             self.enter()
         return pending
 
-    def _deliver(self, pending: Pending, result: Any) -> None:
-        consumer = self._consumer
-        if consumer is None or consumer.error is not None:
-            return
+    def _deliver(self, consumer: Any, pending: Pending, result: Any) -> None:
+        has_failed = self._consumer is None or consumer.error is not None
         try:
-            if (position := self._take_position(pending)) is None:  # Binding has failed.
+            if has_failed or (position := self._take_position(pending)) is None:  # It has none if binding has failed.
+                _note_unwritten(consumer, result, pending)
                 return
             value = select(result, pending.keys, pending.producer)
             _refuse_later_users(consumer, value, pending)
@@ -199,6 +204,15 @@ class _AwaitedResults(Wait):
     def forget(self) -> None:
         self.task_graph.awaited_results.pop(self._consumer, None)
         self._consumer = None
+
+
+def _note_unwritten(consumer: Consumer, result: Any, pending: Pending) -> None:
+    """Makes a consumer that has failed the writer of a result, so that later readers of that fail too."""
+    if pending.mode != READ and not consumer.ended:
+        with contextlib.suppress(Error):
+            for leaf in leaves(select(result, pending.keys, pending.producer)):
+                if is_array(leaf) or isinstance(leaf, BaseData):
+                    consumer.note_unwritten(leaf, pending.mode)
 
 
 def _refuse_later_users(consumer: Consumer, result: Any, pending: Pending) -> None:

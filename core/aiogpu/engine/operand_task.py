@@ -136,6 +136,11 @@ class OperandTask(Task):
             self.task_graph.fail_later(self, error)
             return None, mode
 
+    def note_unwritten(self, array: Any, mode: int) -> None:
+        """Binds an array that the task was to write, and has got only since it failed."""
+        if isinstance(bound := self.bind_argument(array, mode)[0], Operand):
+            bound.note_failure(self)
+
     def bind_host(self, array: NDArray[Any], mode: int, hidden: bool) -> HostArray:
         return InPlace(array, mode, self.pages_of(array)) if hidden else HostArray(array, mode)
 

@@ -213,9 +213,9 @@ class Task:
             self.task_graph.promote(earlier, self.priority)
 
     def inherit(self, failures: Sequence[Failure]) -> None:
-        """Fails this task in the next turn if the caller has yet to see one of `failures`."""
+        """Fails this task in the next turn if the caller had yet to see one of `failures` when it was submitted."""
         for failure in failures:
-            if not failure.is_seen:
+            if getattr(self, "number", self.task_graph.entered + 1) <= failure.seen_at:
                 self.task_graph.fail_later(self, failure.error())
 
     def see_failure(self, *, with_dependents: bool = False) -> None:

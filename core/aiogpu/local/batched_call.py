@@ -106,12 +106,10 @@ class BatchedCall(LocalTask):
                 f"{self.label} is batched, so {self._name_of(position)} must be a number, a string, "
                 f"or an array that it only reads, got {show(given)}"
             )
-        if self.torch_modes.grad and getattr(bound, "tensor", None) is not None and given.requires_grad:
-            raise ArgumentError(
-                f"{self.label} is batched, so the gradient of {self._name_of(position)} "
-                "would be lost; detach it, or submit it under torch.no_grad()"
-            )
         return bound
+
+    def gradient_lost_to(self) -> str | None:
+        return "max_batch" if self.torch_modes.grad else None
 
     def _name_of(self, position: int) -> str:
         keyword = position - len(self.arguments) + len(self.keywords)

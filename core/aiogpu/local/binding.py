@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from aiogpu.arrays.interop import GpuArray
 from aiogpu.arrays.pages import Pages
 from aiogpu.base.arguments import ALIGNMENT, SMALL, Access
+from aiogpu.base.errors import ArgumentError
 from aiogpu.base.ordering import READ, READ_WRITE
 from aiogpu.device.device import Device
 from aiogpu.device.device_set import DeviceSet
@@ -66,7 +67,17 @@ class LocalTask(OperandTask):
             self.operands = self.operands or []
         elif type(bound) is DeviceArray and not hidden:
             bound.watch(self)
+        tensor = getattr(bound, "tensor", None) if self.is_function else None
+        if tensor is not None and tensor.requires_grad and (option := self.gradient_lost_to()):
+            raise ArgumentError(
+                f"{self.label} has {option}, so the gradient of its argument would be lost; "
+                "detach that, or submit it under torch.no_grad()"
+            )
         return bound, mode
+
+    def gradient_lost_to(self) -> str | None:
+        """The option of a function's job through which no gradient flows, if its caller records gradients."""
+        return None
 
     def bind_flag(self, flag: Mapped) -> object:
         return flag

@@ -190,6 +190,9 @@ class ProcessedCall(Call):
         self.modes.append(READ)
         return Placeholder(len(self.arguments) - 1)
 
+    def gradient_lost_to(self) -> str | None:
+        return "preprocess" if self.torch_modes.grad else None
+
     def bind_uses(self, uses: list[Any]) -> None:
         raise self._refusal("uses=")
 

@@ -48,6 +48,11 @@ class PythonCall(FunctionArguments):
         self.instances: Instances | None = None
         self.instance: Instance | None = None
 
+    def gradient_lost_to(self) -> str | None:
+        if not self.torch_modes.grad:
+            return None
+        return "postprocess" if self.copies_result else "keep=True" if self in self.task_graph.conversions else None
+
     def follow_the_caller(self, device: Device) -> dict[int, object]:
         """Orders the task after the caller's current streams, and returns them.
 

@@ -20,17 +20,20 @@ MOST_DEPTH = 64
 Convert = Callable[[Any], Any]
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_NUMBERS = {dtype.name: dtype.type for dtype in map(np.dtype, "?BHILbhilefd")}
 
 
 def pack_value(value: Any, other: Convert, is_exact: bool = False, depth: int = 0) -> Any:
     """Returns the wire form of a value, which shares no container with it. `other` converts each other leaf.
 
-    With `is_exact`, a named tuple is such a leaf, since it would arrive without its names.
+    With `is_exact`, a named tuple is such a leaf, since it would arrive without its names, and a NumPy number keeps its
+    dtype, on which the dtype of a result may depend.
     """
     if type(value) in _SCALARS:
         return value
     if isinstance(value, np.generic) and value.dtype.kind in "biufSU":
-        return value.item()
+        keeps_dtype = is_exact and value.dtype.name in _NUMBERS
+        return {"$number": [value.dtype.name, value.item()]} if keeps_dtype else value.item()
     if isinstance(value, int | float | str | bytes | bytearray):
         return bytes(value) if isinstance(value, bytes | bytearray) else value
     if (
@@ -68,11 +71,13 @@ def unpack_value(value: Any, markers: Mapping[str, Convert], leaf: Convert | Non
             return tuple(unpack_value(content, markers, leaf, depth))
         case "$dict", list() if all(type(each) is list and len(each) == 2 for each in content):
             return {_key(key): unpack_value(each, markers, leaf, _deeper(depth)) for key, each in content}
+        case "$number", [str() as dtype, int() | float() as number] if dtype in _NUMBERS:
+            return _to_number(dtype, number)
         case "$bytes", str():
             return _from_base64(content)
         case str(), int() if name in markers:
             return markers[name](content)
-    known = ", ".join(("$tuple", "$dict", "$bytes", *markers))
+    known = ", ".join(("$tuple", "$dict", "$bytes", "$number", *markers))
     raise ArgumentError(f"expected string keys that do not start with $, or just one of {known}, got {show(value)}")
 
 
@@ -113,6 +118,13 @@ def _key(key: Any) -> Any:
     if not isinstance(key, str) and type(key) is not int:
         raise ArgumentError(f"a dictionary can be sent only if its keys are strings or integers, got {show(key)}")
     return key
+
+
+def _to_number(dtype: str, number: float) -> Any:
+    try:
+        return _NUMBERS[dtype](number)
+    except (OverflowError, ValueError):
+        raise ArgumentError(f"{dtype} cannot hold {show(number)}") from None
 
 
 def _from_base64(text: str) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from aiogpu.protocol.messages import Drive
+from aiogpu_service.dispatch.quarantine import fault_source
 from aiogpu_service.dispatch.records import Call
 
 _MOST_INTERRUPTIONS = 2
@@ -28,6 +29,16 @@ def find_cause(calls: Sequence[Call], named: Collection[int], residents: set[str
         if call.interruptions >= _MOST_INTERRUPTIONS:  # Alone, it gets to its end whatever others send.
             call.is_suspect = True
     return cause
+
+
+def find_likely_cause(calls: Sequence[Call], named: Collection[int], residents: set[str]) -> Call | None:
+    """Returns the first suspect, if all are one client's, and its data is lost so that it cannot run again."""
+    suspects = [call for call in calls if call.request.call in named]
+    if residents or len(suspects) != len(set(named)) or len({*map(fault_source, suspects)}) != 1:
+        return None
+    first = suspects[0]
+    is_lost = any(record.is_lost for record in first.needs) or any(each.are_lost for each in first.variables)
+    return first if is_lost else None
 
 
 def _graph_of(call: Call) -> set[str]:

@@ -104,8 +104,8 @@ class _Backlog:
             self.virtual_time = virtual_time
 
     def pause_if_past(self, limit: float, now: float) -> None:
-        """Pauses it while it is far ahead, but only briefly, so that one long job does not lock it out for as long."""
-        if now >= self.excused_at:
+        """Pauses it while it is far ahead. Short calls wait only briefly, or one long job would lock them out."""
+        if now >= self.excused_at and any(it.waiting and it.gpu_time < _TURN_TIME for it in self.queues.values()):
             self.virtual_time = min(self.virtual_time, limit)
         self.is_paused = self.virtual_time > limit
         self.excused_at = min(self.excused_at, now + _PATIENCE) if self.is_paused else math.inf

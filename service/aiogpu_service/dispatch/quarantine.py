@@ -34,31 +34,31 @@ class Quarantine:
 
         It counts as a fault only if its work has to be stopped, and by then the call is gone.
         """
-        self._timeouts[call.request.call] = _fault_source(call)
+        self._timeouts[call.request.call] = fault_source(call)
 
     def record_timeouts(self, numbers: Iterable[int]) -> None:
-        for fault_source in {self._timeouts[number] for number in numbers if number in self._timeouts}:
-            self._record_fault(fault_source)
+        for source in {self._timeouts[number] for number in numbers if number in self._timeouts}:
+            self._record_fault(source)
         self._timeouts.clear()
 
     def record_fault(self, call: Call) -> None:
-        self._record_fault(_fault_source(call))
+        self._record_fault(fault_source(call))
 
-    def _record_fault(self, fault_source: Hashable) -> None:
+    def _record_fault(self, source: Hashable) -> None:
         now = monotonic()
         self._faults = {who: entry for who, entry in self._faults.items() if now - entry[1] < _MEMORY}
-        count = self._faults.get(fault_source, (0, now))[0]
-        self._faults[fault_source] = count + 1, now
+        count = self._faults.get(source, (0, now))[0]
+        self._faults[source] = count + 1, now
         if delay := _DELAYS[min(count, len(_DELAYS) - 1)]:
-            self._quarantined.add(fault_source)
-            asyncio.get_running_loop().call_later(delay, self._release, fault_source)
+            self._quarantined.add(source)
+            asyncio.get_running_loop().call_later(delay, self._release, source)
 
     def wants(self, call: Call) -> bool:
         """Whether the call must be held back: its source is in quarantine, or it must not overtake a held call."""
         if not self._quarantined:
             return False
         follows = not self._data.isdisjoint(_data_of(call)) or (bool(self._calls) and type(call.request) is Barrier)
-        return follows or _fault_source(call) in self._quarantined
+        return follows or fault_source(call) in self._quarantined
 
     def take(self, call: Call) -> bool:
         if has_room := len(self._calls) < self._room:
@@ -70,8 +70,8 @@ class Quarantine:
         calls, self._calls, self._data = self._calls, [], set()
         return calls
 
-    def _release(self, fault_source: Hashable) -> None:
-        self._quarantined.discard(fault_source)
+    def _release(self, source: Hashable) -> None:
+        self._quarantined.discard(source)
         self._readmit(self.clear())
 
 
@@ -81,7 +81,7 @@ def _data_of(call: Call) -> set[str]:
     }
 
 
-def _fault_source(call: Call) -> Hashable:
+def fault_source(call: Call) -> Hashable:
     """Returns the key under which a call's faults are counted.
 
     A WebSocket is one client. A REST address may be many, so there the key includes the tenant and the work.

@@ -9,7 +9,7 @@ from time import monotonic
 from aiogpu import ClosedError, DeviceFaultError, Error, JobTimeoutError
 from aiogpu.protocol.errors import describe
 from aiogpu.protocol.messages import Failed, Fault, Hello, Stats, Submit
-from aiogpu_service.dispatch.blame import find_cause
+from aiogpu_service.dispatch.blame import find_cause, find_likely_cause
 from aiogpu_service.dispatch.call_queue import CallQueue
 from aiogpu_service.dispatch.handover import Handover
 from aiogpu_service.dispatch.limits import run_time_limit
@@ -220,9 +220,11 @@ class WorkerSlot(CallQueue):
         self._discard_handover()
         self.generation.end(fault)
         self.generation = WorkerGeneration(self._forget_soon)
-        if (call := find_cause(calls, fault.suspects, residents)) is not None:
+        proven = find_cause(calls, fault.suspects, residents)
+        if (call := proven or find_likely_cause(calls, fault.suspects, residents)) is not None:
             self._quarantine.record_fault(call)
             cause = fault.error.partition("; ")[0]  # The rest is advice for those who have no supervisor.
+            cause += "" if proven else ", in this job or in a later one of its client's"
             self._settle(call, Failed(0, fault.type, f"{cause}; the server has replaced its worker", True), ())
         self._requeue([call for call in calls if call.request is not None])
         self._start_next_worker()

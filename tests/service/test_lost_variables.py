@@ -137,6 +137,7 @@ def test_a_model_is_not_launched_again_behind_its_users_back(server, source):
     assert server.get("/v2/models/counter/ready").status == 400
     server.create("kernels?afresh=1", kernel)
     assert server.post("/v2/models/counter/infer", {"inputs": []}).body["outputs"][0]["data"] == [11]
+    assert server.call("DELETE", "/v1/models/counter").status == 204
 
 
 async def test_a_fault_is_reported_though_its_suspects_cannot_run_again(server):

@@ -112,7 +112,7 @@ class GraphEncoder:
             return pack(on_host(argument), self.attachments)
         if is_kernel and isinstance(argument, list | tuple):
             return pack_value([*argument], _refuse_nested)
-        return to_argument(pack_value(argument, _refuse_nested, is_exact=True))
+        return to_argument(pack_value(argument, _refuse_nested, is_exact=not is_kernel))
 
 
 def _refuse_nested(value: Any) -> Any:

@@ -359,3 +359,13 @@ async def test_it_is_a_task_of_a_repeat(scheduler):
         async with flow.repeat(5):
             flow.submit(captured(double), data)
     np.testing.assert_array_equal(x, 32 * ramp())
+
+
+async def test_small_batches_stay_right_once_they_are_warm(scheduler):
+    """By then they take the path of a plain call, which must neither count as a job nor wait for a barrier."""
+    double = aiogpu.function(capture=True, max_batch=4)(lambda x: 2 * x)
+    for n in range(40):
+        jobs = [scheduler.submit(double, np.float32([[n + row]])) for row in range(1 + n % 2)]
+        await scheduler.barrier()
+        assert [job.result().item() for job in jobs] == [2 * (n + row) for row in range(len(jobs))]
+    assert scheduler.stats()["jobs"]["done"] == 60

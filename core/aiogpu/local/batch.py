@@ -17,6 +17,7 @@ from aiogpu.base.functions import library_of
 from aiogpu.base.ordering import READ
 from aiogpu.base.state import STARTED
 from aiogpu.base.workers import deliverable, release_frames
+from aiogpu.device.captures import key_as_given
 from aiogpu.device.device import Device
 from aiogpu.device.operands import DeviceArray, resample
 from aiogpu.device.shared import COPY_THREADS
@@ -27,6 +28,7 @@ from aiogpu.engine.wait_queue import WaitList
 from aiogpu.local import captured, function_work
 from aiogpu.local.batched_call import BatchedCall
 from aiogpu.local.function import FunctionTask
+from aiogpu.local.plain_captured import PlainBatchCall, submit_captured
 from aiogpu.local.python_call import presented
 from aiogpu.local.stacking import left_on_device, padded_rows, split, stack
 
@@ -271,7 +273,7 @@ class CapturedBatch(Batch):
         self.task_graph.reactor.check()
         outcome, count = asyncio.Future[Any](), len(values) - len(self.keywords)
         kwargs = dict(zip(self.keywords, values[count:], strict=True))
-        self._running = captured.inner_call(
+        self._running = self._plain_call(outcome, values) or captured.inner_call(
             self.devices,
             outcome,
             self.function,
@@ -283,6 +285,17 @@ class CapturedBatch(Batch):
             timeout=self.timeout,
         )
         return outcome
+
+    def _plain_call(self, outcome: asyncio.Future[Any], values: list[Any]) -> Task | None:
+        """Enters the call of a small batch of NumPy arrays by the fast path, or returns None."""
+        if self.keywords or self.timeout is not None or self.stays_on_device:
+            return None
+        devices, function, key = self.devices, self.function, key_as_given(values, (), self.torch_modes.autocast)
+        signature = devices.captures.of(function).as_given.get(key)
+        if signature is None or signature.bytes_in + signature.bytes_out > _BRIEF:
+            return None
+        name, priority = self.label, self.priority
+        return submit_captured(devices, self.device, function, key, outcome, values, name, priority, PlainBatchCall)
 
     def _copy(self, work: Callable[[dict[object, Any]], Any], calls: list[BatchedCall]) -> asyncio.Future[Any]:
         self.task_graph.reactor.check()

@@ -31,6 +31,9 @@ class PlainCapturedCall(Task):
     instance: Instance | None
     instances: Instances
 
+    def take_turn(self) -> None:
+        self.instances.order(self)
+
     def advance(self) -> None:
         if (self.predecessors and self.wait_for_predecessors()) or not (self.instance or self.instances.acquire(self)):
             return
@@ -65,6 +68,17 @@ class PlainCapturedCall(Task):
         del self.plan, self.buffer, self.instance, self.instances
 
 
+class PlainBatchCall(PlainCapturedCall):
+    """The call of a small batch. Its jobs have passed their barriers, and an older task may be waiting for one."""
+
+    __slots__ = ()
+    jobs = 0
+    obeys_barriers = False
+
+    def take_turn(self) -> None:
+        """Does nothing: it waits only for an instance."""
+
+
 def submit_captured(
     devices: DeviceSet,
     device: Device | None,
@@ -74,6 +88,7 @@ def submit_captured(
     arguments: Sequence[Any],
     name: str,
     priority: int,
+    kind: type[PlainCapturedCall] = PlainCapturedCall,
 ) -> PlainCapturedCall | None:
     """Enters a plain call, or returns None with no effect. `key` is that of `key_as_given`."""
     task_graph, signature = devices.shared.task_graph, devices.captures.of(function).as_given.get(key)
@@ -89,13 +104,13 @@ def submit_captured(
     if not signature.free_buffers:
         signature.add_buffer_soon(device, 2 * function.instances * len(devices.all) + 2)
         return None
-    task = PlainCapturedCall(task_graph, recipient, signature, (), (), device, name)
+    task = kind(task_graph, recipient, signature, (), (), device, name)
     task.operands, task.instance, task.instances = (), None, instances.enter()
     task.priority = priority
     task.buffer = buffer = signature.free_buffers.pop()
     for target, array in zip(buffer.arguments, arrays, strict=False):
         target[...] = array
-    instances.order(task)
+    task.take_turn()
     if not can_wait:
         instances.acquire(task)
     task_graph.enter(task)

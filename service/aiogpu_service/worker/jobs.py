@@ -20,7 +20,7 @@ from aiogpu.protocol.errors import unloaded_error
 from aiogpu.protocol.values import pack_result
 from aiogpu_service.dispatch.ids import new_id
 from aiogpu_service.worker.arguments import to_arguments, to_call
-from aiogpu_service.worker.calls import Answer, Calls
+from aiogpu_service.worker.calls import Answer, Calls, Deferred
 from aiogpu_service.worker.catalog import Catalog, layout_of
 from aiogpu_service.worker.failed_writes import FailedWrites
 from aiogpu_service.worker.tracebacks import Tracebacks
@@ -137,7 +137,7 @@ class Jobs:
     def report_failure(self, run: "_Run", error: Exception) -> None:
         if isinstance(error, JobTimeoutError) and (run.task.started or run.task.is_active):
             self._watchdog.follow(run.call, run.task, error)
-        elif isinstance(run, _JobRun) and (function := run.steps[0].function) is not None:
+        elif isinstance(run, _JobRun) and (function := run.steps[0].function) and not isinstance(error, Deferred):
             self.tracebacks.log(function, error, has_started=run.task.started)
         self.failed_writes.add(run.call, run.uses())
         self.calls.fail(run.call, self.catalog.explain(error, run.uses()), may_have_run=run.task.started)

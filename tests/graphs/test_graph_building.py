@@ -8,7 +8,7 @@ from graph_kit import N, agree, doubler, equal, flip, frame, summer
 
 import aiogpu
 from aiogpu import ArgumentError, CompileError, Graph, Kernel, each, out, read, write
-from support import ON_GPU, inc, saxpy, twice
+from support import ON_GPU, held, inc, saxpy, twice
 
 
 @pytest.fixture(params=["replay", "resident"])
@@ -310,3 +310,17 @@ async def test_a_pinned_array_from_before_a_close_is_refused(scheduler, once):
     await scheduler.start()
     with pytest.raises(ArgumentError, match="before it was closed"):
         await once(graph)
+
+
+async def test_no_graph_is_destroyed_beside_a_long_kernel(scheduler, monkeypatch):
+    """That holds the driver's lock until the kernel ends, so nothing could be launched or saved meanwhile."""
+    backend, sweeps, x = scheduler.devices[0].backend, [], np.ones(N, "float32")
+    destroy = backend.destroy_unused_graphs
+    monkeypatch.setattr(backend, "destroy_unused_graphs", lambda: sweeps.append(destroy()))
+    await scheduler.replay(doubler(), x=x)
+    gc.collect()
+    async with held(scheduler):
+        equal((await scheduler.replay(doubler(), x=x))["y"], 2 * x)
+        assert len(sweeps) == 1
+    await scheduler.replay(doubler(), x=x)
+    assert len(sweeps) == 2

@@ -323,6 +323,11 @@ class Backend(Protocol):
     def create_capturer(self) -> Capturer:
         """Only a GPU has one."""
 
+    def count_unused_graphs(self) -> int: ...
+
+    def destroy_unused_graphs(self) -> None:
+        """Destroys the executables that have been dropped. As a module load does, it may wait for every kernel."""
+
     def create_graph(self, *, is_confined: bool = False) -> GraphBuilder: ...
 
     def load(self, binary: Binary) -> Module: ...

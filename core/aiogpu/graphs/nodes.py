@@ -23,6 +23,8 @@ from aiogpu.graphs.compiled_graph import blaming
 from aiogpu.local.function import set_up
 from aiogpu.local.python_call import presented
 
+_MOST_UNUSED = 64  # graphs that may wait for an idle device to be destroyed
+
 
 async def wrap_fed_kernels(operations: Iterable[Operation], device: Device) -> None:
     """Compiles a wrapper that reads the port for each kernel that takes one as a scalar: node arguments are fixed."""
@@ -57,6 +59,9 @@ async def build(
     """Returns the executable of a graph whose nodes `fill` adds. With `is_job`, it runs in order with other jobs."""
 
     def build_now() -> object:
+        # Beside a kernel that never ends, this would hold the driver's lock for good, and no data could be saved.
+        if has_waited or not (device.gpu.long_submissions() or device.persistent_launches):
+            device.backend.destroy_unused_graphs()
         with contextlib.closing(device.backend.create_graph(is_confined=is_confined)) as builder:
             fill(builder)
             return builder.finish()
@@ -69,7 +74,8 @@ async def build(
             shared = device.functions.of(work).all[0] if is_job and work.instances == 1 else None
             operation.instance = instances.setdefault(work, operation.instance or shared or Instance())
             await set_up(work, device, operation.instance)
-    if any(map(is_function, operations)):  # CuPy may load kernels.
+    may_load = any(map(is_function, operations))  # CuPy does, at the first use of an operation.
+    if has_waited := may_load or device.backend.count_unused_graphs() >= _MOST_UNUSED:
         await device.wait_until_idle()
     return await device.offload(build_now)
 

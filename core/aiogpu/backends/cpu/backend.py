@@ -68,6 +68,12 @@ class CpuBackend:
     def create_capturer(self) -> Capturer:
         raise NotImplementedError("the CPU device calls a captured function each time")
 
+    def count_unused_graphs(self) -> int:
+        return 0
+
+    def destroy_unused_graphs(self) -> None:
+        """Does nothing: an executable goes with its last reference."""
+
     def create_graph(self, *, is_confined: bool = False) -> GraphBuilder:
         return CpuGraph()
 

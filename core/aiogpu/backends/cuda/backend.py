@@ -116,6 +116,12 @@ class CudaBackend:
     def create_capturer(self) -> Capturer:
         return CudaCapturer(self._context)
 
+    def count_unused_graphs(self) -> int:
+        return len(self._context.unused_graphs)
+
+    def destroy_unused_graphs(self) -> None:
+        self._context.destroy_unused_graphs()
+
     def create_graph(self, *, is_confined: bool = False) -> GraphBuilder:
         return CudaGraphBuilder(self._context, green=self._green if is_confined else None)
 

@@ -24,7 +24,7 @@ class CudaExecutable:
 
     def __init__(self, context: Context, handle: Any, keeps: list[object]) -> None:
         self.handle = handle
-        # Whichever thread drops it must not call the driver, so the next build destroys it.
+        # Whichever thread drops it must not call the driver, so a later build destroys it.
         weakref.finalize(self, context.unused_graphs.append, (handle, keeps)).atexit = False
 
 
@@ -43,7 +43,6 @@ class CudaGraphBuilder:
         self._keeps = [] if keeps is None else keeps
         self._graph = graph
         if graph is None:
-            context.destroy_unused_graphs()
             self._graph = context.call(cu.cuGraphCreate, 0)
 
     def launch(self, function: Any, geometry: Geometry, arguments: bytes, after: Sequence[Any]) -> Any:

@@ -79,7 +79,7 @@ async def test_small_jobs_share_a_call():
     for _ in range(32):
         actor_client.enqueue((0, bytes(4200), ()))
     await asyncio.sleep(0)
-    assert [len(manifest) // 4200 for manifest, _ in loads] == [32]
+    assert [len(load) // 4200 for load in loads] == [32]
 
 
 async def test_a_reply_is_freed_without_the_collector():
@@ -87,7 +87,7 @@ async def test_a_reply_is_freed_without_the_collector():
     kept = weakref.ref(futures[0])
     actor_client = ActorClient(actor_with([], lambda: futures[0]))
     actor_client._on_payload = arrived.append
-    actor_client._round_trip((b"", []))
+    actor_client._round_trip(b"")
     gc.disable()
     try:
         futures.pop().set_result(b"reply")

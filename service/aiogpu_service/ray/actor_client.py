@@ -129,8 +129,7 @@ class ActorClient:
     def _flush(self) -> None:
         while self._round_trips < (MOST_ROUND_TRIPS if self._sequencer.outbox else 1) and not self.ended.done():
             self._round_trips += 1
-            manifest, attachments = payload = self._sequencer.pack_next()
-            if not attachments and len(manifest) < DIRECT:
+            if isinstance(payload := self._sequencer.pack_next(), bytes) and len(payload) < DIRECT:
                 self._round_trip(payload)
             else:  # Ray copies it to the object store, and may wait for room there.
                 helpers.submit(self._round_trip, payload)

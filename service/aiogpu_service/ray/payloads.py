@@ -21,7 +21,7 @@ START = b"start "  # The number of a version of the app follows it, and whether 
 DISCARD = b"discard "  # A snapshot's name follows it.
 # A worker's number, with a request for it, a frame from it, or one of those.
 Envelope = tuple[int, bytes, Sequence[Attachment]]
-Payload = tuple[bytes, list[Attachment]]  # the manifest, and the attachments of all its envelopes
+Payload = bytes | tuple[bytes, list[Attachment]]  # Bare bytes are spared Ray's pickling.
 
 _decode = msgspec.msgpack.Decoder(tuple[int, int, list[tuple[int, bytes, int]]]).decode
 _decode_head = msgspec.msgpack.Decoder(tuple[int, int, msgspec.Raw]).decode
@@ -29,7 +29,7 @@ _decode_head = msgspec.msgpack.Decoder(tuple[int, int, msgspec.Raw]).decode
 
 def numbers_of(payload: Payload) -> tuple[int, int]:
     """Returns the payload's sequence number, and the number up to which its sender has received payloads."""
-    return _decode_head(payload[0])[:2]
+    return _decode_head(payload if isinstance(payload, bytes) else payload[0])[:2]
 
 
 class Sequencer:
@@ -44,11 +44,12 @@ class Sequencer:
         envelopes, self.outbox, self._sent = self.outbox, [], self._sent + 1
         listed = [(worker, content, len(attached)) for worker, content, attached in envelopes]
         manifest = encode((self._sent, self._taken, listed))
-        return manifest, [each for envelope in envelopes for each in envelope[2]]
+        attachments = [each for envelope in envelopes for each in envelope[2]]
+        return (manifest, attachments) if attachments else manifest
 
     def unpack_in_order(self, payload: Payload) -> list[Envelope]:
         """Takes a payload, and returns the envelopes that are now next in order: none if a payload is missing."""
-        manifest, attachments = payload
+        manifest, attachments = (payload, []) if isinstance(payload, bytes) else payload
         (number, _, listed), rest = _decode(manifest), iter(attachments)
         self._early[number] = [
             (worker, content, [*itertools.islice(rest, count)] if count else ()) for worker, content, count in listed

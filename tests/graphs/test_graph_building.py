@@ -314,13 +314,13 @@ async def test_a_pinned_array_from_before_a_close_is_refused(scheduler, once):
 
 async def test_no_graph_is_destroyed_beside_a_long_kernel(scheduler, monkeypatch):
     """That holds the driver's lock until the kernel ends, so nothing could be launched or saved meanwhile."""
-    backend, sweeps, x = scheduler.devices[0].backend, [], np.ones(N, "float32")
+    backend, destroy_calls, x = scheduler.devices[0].backend, [], np.ones(N, "float32")
     destroy = backend.destroy_unused_graphs
-    monkeypatch.setattr(backend, "destroy_unused_graphs", lambda: sweeps.append(destroy()))
+    monkeypatch.setattr(backend, "destroy_unused_graphs", lambda: destroy_calls.append(destroy()))
     await scheduler.replay(doubler(), x=x)
     gc.collect()
     async with held(scheduler):
         equal((await scheduler.replay(doubler(), x=x))["y"], 2 * x)
-        assert len(sweeps) == 1
+        assert len(destroy_calls) == 1
     await scheduler.replay(doubler(), x=x)
-    assert len(sweeps) == 2
+    assert len(destroy_calls) == 2

@@ -16,7 +16,7 @@ def find_cause(calls: Sequence[Call], named: Collection[int], residents: set[str
     work that has been answered with a timeout.
     """
     numbers, cause = set(named), None
-    suspects = [call for call in calls if call.request.call in numbers]
+    suspects = _suspects(calls, numbers)
     if len(suspects) == len(numbers) == 1 and residents <= _graph_of(suspects[0]):
         cause = suspects[0]
     elif len(calls) == 1 and calls[0].is_suspect and not residents and numbers <= {calls[0].request.call}:
@@ -33,12 +33,16 @@ def find_cause(calls: Sequence[Call], named: Collection[int], residents: set[str
 
 def find_likely_cause(calls: Sequence[Call], named: Collection[int], residents: set[str]) -> Call | None:
     """Returns the first suspect, if all are one client's, and its data is lost so that it cannot run again."""
-    suspects = [call for call in calls if call.request.call in named]
-    if residents or len(suspects) != len(set(named)) or len({*map(fault_source, suspects)}) != 1:
+    suspects = _suspects(calls, numbers := set(named))
+    if residents or len(suspects) != len(numbers) or len({*map(fault_source, suspects)}) != 1:
         return None
     first = suspects[0]
     is_lost = any(record.is_lost for record in first.needs) or any(each.are_lost for each in first.variables)
     return first if is_lost else None
+
+
+def _suspects(calls: Sequence[Call], numbers: set[int]) -> list[Call]:
+    return [call for call in calls if call.request.call in numbers]
 
 
 def _graph_of(call: Call) -> set[str]:

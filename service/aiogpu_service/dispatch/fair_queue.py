@@ -21,7 +21,8 @@ from aiogpu_service.dispatch.tenant import Tenant
 _WINDOW_TIME = 0.005  # of calls in flight, beyond those that can run at once
 _SATURATING_TIME = 0.001  # of GPU work in a tenant's windows, beyond one job or batch
 _TURN_TIME = 0.02  # by which a tenant may get ahead. Each change of turn leaves the GPU idle for a round trip.
-_PATIENCE = 1.0  # for a call that is overdue and holds up the next turn, and of a light tenant that is paused
+_PATIENCE = 1.0  # after which a call that is overdue no longer holds up the next turn
+_LONGEST_PAUSE = 1.0  # of the short calls of a tenant that does not saturate
 _LARGEST_WINDOW = 4096
 _MOST_IDLE_QUEUES = 1024  # of a tenant, which are kept for their timings
 
@@ -76,8 +77,8 @@ class _Backlog:
         self.idle_queues = BoundedCache[Hashable, _WorkQueue](_MOST_IDLE_QUEUES)
         self.in_flight: dict[Waiter, tuple[_WorkQueue, float]] = {}  # each with the time that it was sent
         self.virtual_time = self.charged_until = self.overdue_at = 0.0
-        self.prepaid = 0.0  # virtual time that it has been given since its calls in flight began to count
-        self.excused_at = math.inf  # when it is let off, if it is paused though it does not saturate
+        self.caught_up = 0.0  # what `catch_up` has added to its virtual time during the calls in flight
+        self.pause_ends = math.inf  # when its excess virtual time may be dropped, if `pause_if_past` has paused it
         self.last_elapsed: float | None = None
         self.is_paused = False
 
@@ -100,15 +101,15 @@ class _Backlog:
     def catch_up(self, virtual_time: float) -> None:
         """Raises its virtual time. A call in flight is charged only at its end, and must not pay for this again."""
         if virtual_time > self.virtual_time:
-            self.prepaid += virtual_time - self.virtual_time if self.in_flight else 0
+            self.caught_up += virtual_time - self.virtual_time if self.in_flight else 0
             self.virtual_time = virtual_time
 
     def pause_if_past(self, limit: float, now: float) -> None:
         """Pauses it while it is far ahead. Short calls wait only briefly, or one long job would lock them out."""
-        if now >= self.excused_at and any(it.waiting and it.gpu_time < _TURN_TIME for it in self.queues.values()):
+        if now >= self.pause_ends and any(it.waiting and it.gpu_time < _TURN_TIME for it in self.queues.values()):
             self.virtual_time = min(self.virtual_time, limit)
         self.is_paused = self.virtual_time > limit
-        self.excused_at = min(self.excused_at, now + _PATIENCE) if self.is_paused else math.inf
+        self.pause_ends = min(self.pause_ends, now + _LONGEST_PAUSE) if self.is_paused else math.inf
 
     def charge(self, sent: float, now: float, elapsed: float | None) -> float:
         """Returns the GPU time of a call that has ended. Time in which several of the tenant's ran counts once."""
@@ -155,9 +156,9 @@ class FairQueue(Generic[W]):
         if has_run:
             queue.note_reply(sent, now, used := backlog.charge(sent, now, elapsed))
             tenant.gpu_time += used
-            backlog.virtual_time += max(used / tenant.share - backlog.prepaid, 0)
+            backlog.virtual_time += max(used / tenant.share - backlog.caught_up, 0)
         if has_run or not backlog.in_flight:
-            backlog.prepaid = 0
+            backlog.caught_up = 0
         queue.in_flight -= 1
         self._plan()
 
@@ -209,6 +210,6 @@ class FairQueue(Generic[W]):
         is_draining = any(each.in_flight for each in saturating if each is not self._holder)
         for each in backlogs:
             if each in saturating:
-                each.is_paused, each.excused_at = is_draining or each is not self._holder, math.inf
+                each.is_paused, each.pause_ends = is_draining or each is not self._holder, math.inf
             else:
                 each.pause_if_past(limit + 2 * _TURN_TIME, now)

@@ -50,6 +50,14 @@ def nap(seconds, *_):
 
 
 @aiogpu.function
+def load_module():
+    """As a library does when it first needs a kernel."""
+    import cupy
+
+    cupy.RawModule(code=f"// {time.time_ns()}\n__global__ void k() {{}}", name_expressions=["k"]).get_function("k")
+
+
+@aiogpu.function
 def collect_cycles(is_wanted):
     gc.collect()
     gc.enable() if is_wanted else gc.disable()

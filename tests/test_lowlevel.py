@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,22 @@ async def test_a_job_past_the_limit_is_found_and_what_it_writes_is_not_saved(sch
         with pytest.raises(DataLostError):
             snapshot.data(written)
         assert (contents(reader, snapshot.data(other)).view("float32"), snapshot.data(untouched)) == (1, None)
+
+
+async def test_with_the_driver_blocked_memory_is_still_read_and_variables_are_lost(scheduler, monkeypatch):
+    reader, data = await lowlevel.MemoryReader.attach(scheduler), scheduler.zeros(size := 3 << 19, "float32")
+    await scheduler.submit(inc, data, size, threads=size)
+    await scheduler.submit(counter, out(1, "int32"), threads=1)
+    snapshot, unblocked = lowlevel.Snapshot(scheduler, ()), threading.Event()
+    monkeypatch.setattr("aiogpu.lowlevel.memory_reader._copy", lambda *_: unblocked.wait())
+    monkeypatch.setattr("aiogpu.kernels.variables.SharedModules.save", lambda _: unblocked.wait())
+    for module in ("lowlevel.memory_reader", "device.module_cache"):
+        monkeypatch.setattr(f"aiogpu.{module}._BLOCKED_TIME", 0.01)
+    try:
+        assert contents(reader, snapshot.data(data)).view("float32").tolist() == [1] * size
+        assert await snapshot.variables() == ([{}], {counter.module_key})
+    finally:
+        unblocked.set()
 
 
 async def test_urgent_jobs_are_timed_one_by_one_and_their_streams_are_listed_once_used(scheduler):

@@ -217,6 +217,18 @@ async def test_jobs_that_a_kernel_keeps_off_the_gpu_run_in_the_next_worker(serve
         assert [(await starved)[1], await data.get()] == [{"y": 102}, 2]
 
 
+@pytest.mark.gpu_only
+async def test_data_is_kept_though_a_module_load_blocks_the_driver(server, client):
+    data, _ = await asyncio.gather(computed(client), client.submit("load_module"))
+    async with client.resident(accumulator(np.float32([1]))) as resident:
+        await resident.step(x=[1])
+        stopping = asyncio.create_task(stop_a_kernel(server))
+        await asyncio.sleep(RUN_TIME / 3)
+        await asyncio.gather(stopping, client.submit("load_module"))
+        assert [await data.get(), await resident.step(x=[1])] == [1, {"y": 102}]
+    assert "blocked in the driver" in server.log
+
+
 async def test_among_several_workers_only_one_hands_over():
     with Server(
         app="served_app", devices=f"{DEVICE},{DEVICE}", worker_per_device=True, max_run_time=RUN_TIME

@@ -19,6 +19,7 @@ from aiogpu.kernels.variables import SharedModules, Values
 
 _KEPT = 1024  # kernels that stay loaded though no plan or job refers to them
 _KEPT_SERIES = 256
+_BLOCKED_TIME = 5  # seconds, after which a read of variables is taken to be waiting for a kernel that never ends
 
 
 class ModuleCache:
@@ -106,12 +107,17 @@ class ModuleCache:
         return shared
 
     async def save_variables(self) -> dict[str, Values | None]:
-        """The mutable variables of each source, or None for a source in which one holds an address.
+        """The mutable variables of each source, or None if one holds an address or the driver is blocked.
 
         It waits for no kernel, so the values are only meaningful if none of that source is running.
         """
-        sources = dict(self._stateful)
-        return await self._device.reactor.helpers.run(lambda: {key: each.save() for key, each in sources.items()})
+        saved: dict[str, Values | None] = dict.fromkeys(sources := dict(self._stateful))
+        for key, source in sources.items():
+            saving = self._device.reactor.helpers.run(source.save)
+            if not (await asyncio.wait([saving], timeout=_BLOCKED_TIME))[0]:
+                break
+            saved[key] = saving.result()
+        return saved
 
     def restore_variables(self, saved: Mapping[str, Values]) -> None:
         """Keeps saved variables for sources that are not loaded yet. Each source gets its values when it is loaded."""

@@ -9,9 +9,10 @@ from aiogpu.graphs.resident_start import ResidentState
 from aiogpu.kernels.kernel import prebuilt_kernel
 from aiogpu.kernels.prebuilt import Precompiled
 from aiogpu.lowlevel.control import Control, stream_stats
+from aiogpu.lowlevel.memory_reader import MemoryReader, Region
 from aiogpu.lowlevel.monitor import Monitor
 from aiogpu.lowlevel.residents import ResidentControl
-from aiogpu.lowlevel.snapshot import MemoryReader, Region, Snapshot, restore_graph, restore_variables
+from aiogpu.lowlevel.snapshot import Snapshot, restore_graph, restore_variables
 from aiogpu.lowlevel.toolchains import open_toolchain, replace_toolchains
 from aiogpu.spec.launch_spec import LaunchSpec, Step
 

@@ -4,15 +4,12 @@ A kernel that never ends may be running meanwhile, so saving loads, frees and la
 """
 
 import asyncio
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.arrays.pages import Pages
-from aiogpu.backends.interface import Queue
-from aiogpu.base.arguments import SMALL, with_padding
+from aiogpu.base.arguments import SMALL
 from aiogpu.base.errors import DataLostError
 from aiogpu.base.ordering import READ
 from aiogpu.device.device import Device
@@ -23,12 +20,10 @@ from aiogpu.graphs.replayable import Replayable
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.local.data import Data
 from aiogpu.local.plan import KernelPlan
+from aiogpu.lowlevel.memory_reader import Region
 from aiogpu.scheduler import Scheduler, internals_of
 from aiogpu.spec.graph import Graph
 
-_CHUNK = 4 << 20
-
-Region = NDArray[Any] | DeviceRange  # `nbytes` of memory on the host or on a device, which a `MemoryReader` can read
 Variables = Mapping[str, Mapping[str, bytes]]  # of one device, by `module_key` and name
 
 
@@ -62,9 +57,9 @@ class Snapshot:
     async def variables(self) -> tuple[Sequence[Variables], set[str]]:
         """Returns each device's variables, and the `module_key` of each source whose variables are lost.
 
-        They are lost if a kernel of the source is running, or if one holds an address.
+        They are lost if a kernel of the source is running, if one holds an address, or if the driver is blocked.
         """
-        saved = [await device.module_cache.save_variables() for device in self._devices]
+        saved = await asyncio.gather(*(device.module_cache.save_variables() for device in self._devices))
         lost = {key for each in saved for key, values in each.items() if values is None or key in self._running}
         return [{key: values or {} for key, values in each.items() if key not in lost} for each in saved], lost
 
@@ -88,44 +83,6 @@ def _kernels(task: Task) -> Sequence[Kernel]:
     if isinstance(task.plan, Replayable):
         return task.plan.kernels
     return [task.plan.kernel] if isinstance(task.plan, KernelPlan) else []
-
-
-class MemoryReader:
-    """A reader of regions, which works even beside a kernel that never ends. Make one with `attach`.
-
-    Its streams and pinned memory are made beforehand and used for nothing else, so a copy has nothing to wait for.
-    """
-
-    def __init__(self) -> None:
-        self._routes: dict[Device, tuple[Queue, Pages]] = {}
-
-    @classmethod
-    async def attach(cls, scheduler: Scheduler) -> Self:
-        reader = cls()
-        for device in scheduler.devices:
-            await device.open()
-            await device.offload(reader._add, device)
-        return reader
-
-    def _add(self, device: Device) -> None:
-        self._routes[device] = queue, pages = device.backend.create_queue(), Pages.allocate(_CHUNK)
-        device.undo.extend((queue.close, pages.unpin))
-        pages.pin(device.backend)
-        # A stream's first use can block.
-        list(self.chunks(DeviceRange(device, device.small_copy_stream.staging.mirror, 64, None)))
-
-    def chunks(self, region: Region) -> Iterator[memoryview]:
-        """Yields a region's bytes in chunks, blocking for each. A chunk may overwrite the last."""
-        if not isinstance(region, DeviceRange):
-            raw = np.ascontiguousarray(with_padding(region)).reshape(-1).view(np.uint8).data
-            yield from (raw[start : start + _CHUNK] for start in range(0, len(raw), _CHUNK))
-            return
-        queue, pages = self._routes[region.device]
-        for start in range(0, region.nbytes, _CHUNK):
-            size = min(_CHUNK, region.nbytes - start)
-            queue.copy(pages.address, region.address + start, size)
-            queue.synchronize()
-            yield memoryview(pages)[:size]
 
 
 def restore_variables(device: Device, variables: Variables) -> None:

@@ -1,5 +1,6 @@
 """The CPU device. Its memory is the host's, so there is nothing to open or to pin."""
 
+import ctypes
 import mmap
 import os
 from typing import Any
@@ -97,6 +98,9 @@ class CpuBackend:
 
     def free(self, address: int) -> None:
         self._mappings.pop(address).close()
+
+    def read_past_lock(self, address: int, nbytes: int) -> memoryview:
+        return memoryview(ctypes.string_at(address, nbytes))
 
     def pin(self, address: int, nbytes: int) -> None:
         """Does nothing: kernels reach all host memory."""

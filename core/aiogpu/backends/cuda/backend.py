@@ -18,6 +18,7 @@ from aiogpu.backends.cuda.green import GreenContext, green_context_of
 from aiogpu.backends.cuda.module import CudaModule
 from aiogpu.backends.cuda.nvrtc import Nvrtc
 from aiogpu.backends.cuda.queue import CudaQueue, FunctionQueue
+from aiogpu.backends.cuda.second_context import SecondContext
 from aiogpu.backends.interface import Backend, Binary, Capturer, Dim3, GraphBuilder, Limits, Module, Queue, Toolchain
 from aiogpu.base.errors import ArgumentError, Error
 from aiogpu.base.libraries import current_streams, imported
@@ -62,6 +63,7 @@ class CudaBackend:
         self._peers = {each for each in range(count) if each == ordinal or self._reaches(each)}
         self._queues: set[CudaQueue] = set()
         self._green: GreenContext | None = None
+        self._second_context: SecondContext | None = None
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -98,6 +100,9 @@ class CudaBackend:
 
     def close(self) -> None:
         self._context.destroy_unused_graphs()
+        if self._second_context is not None:
+            self._second_context.close()
+            self._second_context = None
 
     def check(self) -> None:
         is_done(cu.cuStreamQuery, self._context.allocations)
@@ -138,6 +143,10 @@ class CudaBackend:
         with self._context:  # Unlike `cuMemFree`, this does not wait for running kernels.
             call(cu.cuMemFreeAsync, address, self._context.allocations)
             call(cu.cuStreamSynchronize, self._context.allocations)
+
+    def read_past_lock(self, address: int, nbytes: int) -> memoryview:
+        self._second_context = self._second_context or SecondContext(self._device)
+        return self._second_context.read(address, nbytes)
 
     def pin(self, address: int, nbytes: int) -> None:
         self._context.call(cu.cuMemHostRegister, address, nbytes, _PORTABLE_AND_MAPPED)

@@ -20,24 +20,20 @@ class Modes(NamedTuple):
     autocast: tuple[Any, ...] = (None,) * len(_AUTOCAST_DEVICES)  # a dtype for each device that has it on
 
 
-DEFAULT_MODES = Modes()
+_WITHOUT_AUTOCAST = {(grad, inference): Modes(grad, inference) for grad in (True, False) for inference in (True, False)}
+DEFAULT_MODES = _WITHOUT_AUTOCAST[True, False]
 
 
 def current_modes() -> Modes:
     if (torch := imported("torch")) is None:
         return DEFAULT_MODES
-    is_on, grad, inference = torch.is_autocast_enabled, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    if grad and not inference and not any(map(is_on, _AUTOCAST_DEVICES)):
-        return DEFAULT_MODES
-    autocast = (torch.get_autocast_dtype(each) if is_on(each) else None for each in _AUTOCAST_DEVICES)
-    return Modes(grad, inference, tuple(autocast))
-
-
-def autocast_dtypes() -> tuple[Any, ...]:
-    """The `autocast` of `current_modes`, which is quicker to get alone."""
-    if (torch := imported("torch")) is None or not any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):
-        return DEFAULT_MODES.autocast
-    return current_modes().autocast
+    grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    modes = _WITHOUT_AUTOCAST[grad, inference]
+    if torch._C._is_any_autocast_enabled():  # noqa: SLF001  # The public calls take five times as long.
+        is_on = torch.is_autocast_enabled
+        autocast = tuple(torch.get_autocast_dtype(each) if is_on(each) else None for each in _AUTOCAST_DEVICES)
+        return modes._replace(autocast=autocast)
+    return modes
 
 
 def no_grad() -> contextlib.AbstractContextManager[object]:

@@ -17,7 +17,7 @@ from aiogpu.device.pool import Block, Pool
 from aiogpu.engine.internal_task import InternalTask
 
 COPIED_AT_SUBMIT = 8 << 20  # the most bytes of a function's plain call, which the loop copies in under a millisecond
-_LARGEST_HEAP_COPY = 32 << 10  # Larger copies would often get fresh pages from the allocator, and fault on each.
+LARGEST_HEAP_COPY = 32 << 10  # Larger copies would often get fresh pages from the allocator, and fault on each.
 
 
 class PinnedMemory:
@@ -104,7 +104,7 @@ class PinnedMemory:
 
         A large copy is made in the pool if that has room. For a `device`, its pages are pinned in the background.
         """
-        size = self.pool.block_size(array.nbytes) if array.nbytes > _LARGEST_HEAP_COPY else 0
+        size = self.pool.block_size(array.nbytes) if array.nbytes > LARGEST_HEAP_COPY else 0
         if not size or self.pool.used + size > self.pool.limit // 2 or (block := self.take(size)) is None:
             return array.copy()
         blocks.append(block)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,12 +63,13 @@ class Batch:
     def end(self, outcomes: Sequence[Any], submission: Any) -> None:
         """Ends each call with its result or error. There are none if the batch has failed."""
         task_graph, calls, self.calls = self.task_graph, self.calls, []
-        for position, call in enumerate(calls):
+        needs_guards = self.stays_on_device and self.device.backend.is_gpu
+        for call, outcome in itertools.zip_longest(calls, outcomes):
             if call.wait_list is self._waiting:
-                outcome, call.wait_list, call.submission = outcomes[position] if outcomes else None, None, submission
+                call.wait_list, call.submission = None, submission
                 if isinstance(outcome, Exception):
                     task_graph.fail(call, outcome)
-                elif self.stays_on_device and self.device.backend.is_gpu:
+                elif needs_guards:
                     function_work.guard_results(outcome, self.device, call.callers_streams.get(self.device, {}))
                 task_graph.end(call, outcome)
                 call.forget()

@@ -15,6 +15,7 @@ from aiogpu.base.immutable import is_immutable
 from aiogpu.base.ordering import READ
 from aiogpu.base.values import show
 from aiogpu.device.device_set import DeviceSet
+from aiogpu.device.pinned import LARGEST_HEAP_COPY
 from aiogpu.engine.job_arguments import Pending
 from aiogpu.engine.operands import HostArray
 from aiogpu.engine.task import Recipient, Task
@@ -64,6 +65,25 @@ class BatchedCall(LocalTask):
 
     def columns(self) -> list[Column | None]:
         return [Column(*each) if type(each) is tuple else None for each in self.form]
+
+    def bind_plain(self) -> bool:
+        """The fast path of `bind` and `arrange`, for small NumPy arrays alone. It has no effect if it returns False."""
+        copies: list[Any] = []
+        form, function, rows = [], self.plan, 0
+        for argument in self.arguments:
+            if type(argument) is Access and argument.mode == READ:
+                argument = argument.target
+            if type(argument) is not ndarray or argument.nbytes > LARGEST_HEAP_COPY or not (shape := argument.shape):
+                return False
+            if (dtype := argument.dtype).hasobject or (copies and shape[0] != rows):
+                return False
+            rows = shape[0]
+            copies.append(argument.copy())
+            form.append((padded_row(shape, function.pad), dtype, False, True))
+        if not 1 <= rows <= function.max_batch or self.task_graph.regions.any_written:
+            return False
+        self.arguments, self.form, self.rows = copies, form, rows
+        return True
 
     def bind(self) -> None:
         for position, argument in enumerate(self.arguments):

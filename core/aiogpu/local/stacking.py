@@ -20,7 +20,7 @@ class Column(NamedTuple):
     is_on_host: bool
 
     def layout(self, rows: int) -> Layout:
-        return layout((rows, *self.row), self.dtype.newbyteorder("="))
+        return layout((rows, *self.row), self.dtype if self.dtype.isnative else self.dtype.newbyteorder("="))
 
 
 def padded_row(shape: tuple[int, ...], pad: Any) -> tuple[int, ...]:

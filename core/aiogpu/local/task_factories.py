@@ -8,7 +8,7 @@ from aiogpu.base.arguments import SMALL
 from aiogpu.base.containers import is_container
 from aiogpu.base.functions import Function, library_of
 from aiogpu.base.libraries import imported
-from aiogpu.base.pytorch import autocast_dtypes
+from aiogpu.base.pytorch import current_modes
 from aiogpu.device.captures import key_as_given
 from aiogpu.device.device_set import DeviceSet
 from aiogpu.engine.job_arguments import has_jobs, resolve
@@ -144,9 +144,9 @@ class FunctionFactory(_Factory):
         self._is_batched = isinstance(spec.work, Function) and spec.work.max_batch > 0
         self._is_captured = isinstance(spec.work, Function) and spec.work.capture
         has_options = spec.after or spec.timeout or spec.uses is not None or spec.keep or spec.kwargs
-        self._library = library_of(spec.work)
+        self._library, self._label = library_of(spec.work), spec.label
         body = spec.work.body if isinstance(spec.work, Function) else spec.work
-        self._is_plain = not (self._is_batched or has_options or spec.device == "host" or is_container(body))
+        self._is_plain = not (has_options or spec.device == "host" or is_container(body))
         self._kind: Any = HostTask if spec.device == "host" else CapturedTask if self._is_captured else FunctionTask
         if self._is_batched:
             self._kind = BatchedCall
@@ -155,11 +155,15 @@ class FunctionFactory(_Factory):
 
     def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
         spec = self._spec
-        if self._is_plain and (call := self._make_plain(recipient, arguments)):
-            return call
         if self._is_batched:
             task = self._kind(self._devices, recipient, spec.work, [*arguments], spec.kwargs, self._enqueue)
+            if self._is_plain and task.bind_plain():
+                task.device, task.name, task.priority = self.device, self._label, spec.priority
+                self._task_graph.enter(task)
+                return task  # type: ignore[no-any-return]
             task.stays_on_device = spec.keep
+        elif self._is_plain and (call := self._make_plain(recipient, arguments)):
+            return call
         else:
             task = self._kind(self._devices, recipient, spec.work, [*arguments], spec.kwargs)
             if self._is_captured:
@@ -167,10 +171,10 @@ class FunctionFactory(_Factory):
         return self._enter(task)
 
     def _make_plain(self, recipient: Recipient, arguments: Sequence[Any]) -> Task | None:
-        work, label, library = self._spec.work, self._spec.label, self._library
+        work, label, library = self._spec.work, self._label, self._library
         priority = self._spec.priority
         if self._is_captured:
-            key = key_as_given(arguments, (), autocast_dtypes())
+            key = key_as_given(arguments, (), current_modes().autocast)
             return submit_captured(self._devices, self.device, work, key, recipient, arguments, label, priority)
         if library == "jax" or (library == "torch" and imported("torch") is None):
             return None

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import threading
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from scheduler_kit import LARGE, SMALL, add_one, double, gate, ones, warm
 
 from aiogpu import ArgumentError, DependencyError, Graph, Kernel, read, rw
 from aiogpu.arrays.interop import GpuArray
+from aiogpu.local.plain_eager import PlainEagerCall
 from support import held, inc, latch, twice
 
 on_gpu = pytest.mark.gpu_only
@@ -93,6 +95,47 @@ async def test_a_refill_during_the_job_fails_it_and_its_dependents(scheduler, to
     x.tolist()
     release.set_result(None)
     assert list(map(type, await asyncio.gather(*jobs, return_exceptions=True))) == [ArgumentError, DependencyError]
+
+
+class Gated:
+    """A function that sums its array once the gate is open."""
+
+    def __init__(self):
+        self.started, self.gate = threading.Event(), threading.Event()
+
+    def __call__(self, x):
+        self.started.set()
+        self.gate.wait(10)
+        return sum(x.tolist())
+
+
+@on_gpu
+@pytest.mark.parametrize("wrap", [lambda x: x, read, rw], ids=["bare", "read", "rw"])
+async def test_a_refill_while_a_plain_call_is_queued_fails_it_alone(scheduler, to_gpu, wrap):
+    rows, work = to_gpu(np.ones((3, SMALL), "float32")), Gated()
+    rows[1] = 1
+    first, refilled, kept = jobs = [scheduler.submit(work, wrap(rows[k])) for k in range(3)]
+    assert {type(job.task) for job in jobs} == {PlainEagerCall}
+    await asyncio.to_thread(work.started.wait, 10)
+    rows[1] = 2
+    rows.tolist()
+    work.gate.set()
+    await asyncio.gather(*jobs, return_exceptions=True)
+    assert (first.result(), kept.result()) == (SMALL, SMALL)
+    assert "was written while" in str(refilled.exception())
+
+
+@on_gpu
+async def test_a_refill_during_a_plain_call_fails_a_reader(scheduler, to_gpu):
+    x, work = to_gpu(ones()), Gated()
+    x[:] = 1
+    job = scheduler.submit(work, read(x))
+    await asyncio.to_thread(work.started.wait, 10)
+    x[:] = 2
+    x.tolist()
+    work.gate.set()
+    with pytest.raises(ArgumentError, match="was written while"):
+        await job
 
 
 @on_gpu

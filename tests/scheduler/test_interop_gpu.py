@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from argument_samples import all_sizes, both_paths, ramp, same
 
-from aiogpu import ArgumentError, Scheduler, each, out, read
+from aiogpu import ArgumentError, DependencyError, Scheduler, each, out, read
+from aiogpu.local.plain_eager import PlainEagerCall
 from support import held, inc, latch, twice
 
 pytestmark = pytest.mark.gpu_only
@@ -160,6 +161,28 @@ async def test_a_strided_form_that_recurs_needs_no_thread(scheduler, library, mo
     await asyncio.gather(*(scheduler.submit(inc, x[::3], 4, threads=4) for _ in range(5)))
     monkeypatch.undo()
     assert x.tolist() == (ramp(12) + 6 * (np.arange(12) % 3 == 0)).tolist()
+
+
+def triple(x, fails=False):
+    x *= 3
+    if fails:
+        raise ValueError("on purpose")
+
+
+async def test_a_plain_call_follows_the_default_stream_and_jobs_follow_it(scheduler, library, busy):
+    x = library.array(ramp(4))
+    await scheduler.submit(triple, x)
+    with busy(0, x):
+        call, later = scheduler.submit(triple, x), doubled(scheduler, x)
+        assert type(call.task) is PlainEagerCall
+        assert await is_held_up(scheduler, call)
+    assert (await later).tolist() == [6, 18, 36, 54]
+
+
+async def test_a_plain_call_that_fails_taints_its_gpu_array(scheduler, library):
+    x = library.array(ramp(4))
+    jobs = scheduler.submit(triple, x, True), doubled(scheduler, x)
+    assert [*map(type, await asyncio.gather(*jobs, return_exceptions=True))] == [ValueError, DependencyError]
 
 
 async def test_the_cpu_device_refuses_a_gpu_array(library):

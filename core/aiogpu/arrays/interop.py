@@ -1,5 +1,6 @@
 """Arrays of other libraries, as NumPy arrays or as descriptions of GPU memory."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -65,6 +66,16 @@ def adopt(thing: Any) -> NDArray[Any] | GpuArray | None:
             return _from_interface(interface, thing)
     except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{show(type(thing))} cannot be used as an array: {error}") from error
+    return None
+
+
+def adopt_on_gpu(thing: Any) -> GpuArray | None:
+    """As `adopt`, but only for a CuPy array or a usable CUDA tensor, whose stream is its library's current one."""
+    if (cupy := imported("cupy")) is not None and isinstance(thing, cupy.ndarray):
+        return _from_cupy(thing)
+    with contextlib.suppress(ArgumentError):
+        if is_tensor(thing) and thing.is_cuda:
+            return adopt(thing)  # type: ignore[return-value]
     return None
 
 

@@ -1,8 +1,9 @@
-"""The fast path of an uncaptured function: a call on NumPy arrays and scalars, with no options.
+"""The fast path of an uncaptured function: a call on arrays and scalars, with no options.
 
 The loop sleeps while a function runs, and code on a core that has slept is several times slower. So this path does
-little: it copies the arrays at `submit`, and the function's thread uploads them into the array library's own memory.
-Calls queue on that thread, which goes from one to the next with no turn of the loop.
+little: it copies NumPy arrays at `submit`, and the function's thread uploads them into the array library's own memory.
+That thread also takes the second sample of a GPU array. Calls queue on it, and it goes from one to the next with no
+turn of the loop.
 """
 
 import contextlib
@@ -16,7 +17,9 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from aiogpu.arrays.interop import extent_of, to_host_in_current_stream
+from aiogpu.arrays.conversion import as_library
+from aiogpu.arrays.guards import current
+from aiogpu.arrays.interop import GpuArray, adopt_on_gpu, extent_of, is_tensor, to_host_in_current_stream
 from aiogpu.base import pytorch
 from aiogpu.base.arguments import SCALARS, SMALL, Access
 from aiogpu.base.functions import Library, check_returned
@@ -25,9 +28,10 @@ from aiogpu.base.workers import notify
 from aiogpu.device.device import Device
 from aiogpu.device.device_set import DeviceSet
 from aiogpu.device.instances import Instance, Instances
+from aiogpu.device.operands import DeviceArray
 from aiogpu.device.pinned import COPIED_AT_SUBMIT
 from aiogpu.device.stream import Stream, Submission
-from aiogpu.engine.operands import HostArray
+from aiogpu.engine.operands import HostArray, Operand
 from aiogpu.engine.task import Recipient, Task
 from aiogpu.engine.task_graph import TaskGraph
 from aiogpu.kernels.cost import UNKNOWN
@@ -39,7 +43,7 @@ _FEW_QUEUED = 3
 
 
 class PlainEagerCall(Task):
-    """The task of such a call. An array that it only reads is replaced by a copy, and any other by a `HostArray`."""
+    """The task of such a call. A NumPy array that it only reads is replaced by a copy, and any other by an operand."""
 
     __slots__ = (
         "_decision",
@@ -56,7 +60,7 @@ class PlainEagerCall(Task):
     )
     task_graph: TaskGraph
     device: Device
-    operands: list[HostArray]
+    operands: list[Operand]
     instance: Instance | None
     instances: Instances
 
@@ -86,12 +90,14 @@ class PlainEagerCall(Task):
     def stop(self) -> bool:
         return not self._decision.setdefault("runs", False)
 
-    def bind(self, arguments: Sequence[Any]) -> None:
+    def bind(self, arguments: Sequence[Any], on_gpu: dict[int, GpuArray]) -> None:
         self.arguments = bound = [*arguments]
         for position, argument in enumerate(arguments):
             if type(argument) not in SCALARS:
                 array, mode = argument if type(argument) is Access else (argument, READ_WRITE)
-                if mode == READ and self.device.backend.is_gpu:
+                if position in on_gpu:
+                    bound[position] = self._bind_gpu_array(on_gpu[position], mode, type(argument) is Access)
+                elif mode == READ and self.device.backend.is_gpu:
                     bound[position] = self.device.pinned.copy_of(array, self.device, self.blocks)
                 elif mode == READ:  # The function gets this very copy, and may keep it.
                     bound[position] = array.copy()
@@ -99,6 +105,17 @@ class PlainEagerCall(Task):
                     bound[position] = operand = HostArray(array, mode)
                     self.operands.append(operand)
                     operand.borrow(self)
+
+    def _bind_gpu_array(self, array: GpuArray, mode: int, is_declared: bool) -> DeviceArray:
+        """It needs no wait for the caller's stream. That is the default one, which the function's thread waits for."""
+        self.operands.append(operand := DeviceArray(array, mode, self.device))
+        operand.tensor = array.owner if is_tensor(array.owner) else None
+        operand.given = None if mode == READ else array.owner
+        if is_declared and mode != READ and operand.tensor is not None:
+            current.guards.raise_version(operand.tensor, None)
+        operand.order(self, mode)
+        operand.watch(self)
+        return operand
 
     def advance(self) -> None:
         if self.instance is None and (self.wait_for_predecessors() or not self.instances.acquire(self)):
@@ -161,8 +178,11 @@ class PlainEagerCall(Task):
         function_work.run_in(stream, functools.partial(self._call, submission))
         if self.device.backend.is_gpu:
             function_work.guard_results(self.returned, self.device, {})
-        if self.writable:
+        sampled = [each for each in self.sent if type(each) is DeviceArray and each.sample is not None]
+        if self.writable or sampled:
             stream.queue.synchronize()  # The function may have made another stream current.
+            for operand in sampled:
+                operand.check_now(self.label)
             self.writable = [(operand, to_host_in_current_stream(view).tobytes()) for operand, view in self.writable]
             stream.bytes_out += sum(operand.nbytes for operand, _ in self.writable)
 
@@ -170,6 +190,9 @@ class PlainEagerCall(Task):
         assert self.instance is not None
         stream, has_arrays = submission.stream, not SCALARS.issuperset(map(type, self.sent))
         values, self.values = self.values or self.upload(stream), None
+        for operand in self.sent:
+            if type(operand) is DeviceArray and operand.mode != READ:
+                operand.check_now(self.label)
         if has_arrays:
             stream.queue.synchronize()  # The function may reach them from any stream.
         if self.later is not None:
@@ -187,7 +210,9 @@ class PlainEagerCall(Task):
         """Starts to copy its arrays to the device, in the current stream. Returns the function's arguments."""
         values, self.writable = [*self.sent], []
         for position, argument in enumerate(self.sent):
-            if type(argument) not in SCALARS:
+            if type(argument) is DeviceArray:
+                values[position] = as_library(argument.array.owner, self.library)
+            elif type(argument) not in SCALARS:
                 array = argument if type(argument) is ndarray else argument.source().copy()
                 if array is argument and self.library != "torch":
                     array.flags.writeable = False
@@ -229,8 +254,14 @@ def submit_eager(
 ) -> PlainEagerCall | None:
     """Enters a plain call, or returns None with no effect."""
     task_graph = devices.shared.task_graph
-    if (large := _large_bytes(arguments, task_graph.regions)) is None:
+    on_gpu: dict[int, GpuArray] = {}
+    if (large := _large_bytes(arguments, task_graph.regions, on_gpu)) is None:
         return None
+    if on_gpu:
+        if (device := device or devices.only) is None or not device.backend.is_gpu:
+            return None
+        if any(array.ordinal != device.backend.ordinal for array in on_gpu.values()):
+            return None
     task = PlainEagerCall(task_graph, recipient, work, library, name)
     task.priority = priority
     device = device or devices.only or placement.in_turn(devices, task, (), lambda each: each.functions.of(work).calls)
@@ -238,7 +269,7 @@ def submit_eager(
     if large * instances.calls > _MOST_COPIED or any(device.backend.current_streams()):
         return None
     task.device, task.instances = device, instances.enter()
-    task.bind(arguments)
+    task.bind(arguments, on_gpu)
     last = instances.last
     if type(last) is PlainEagerCall and not last.ended and last.shares_queue_with(task) and not task_graph.gates:
         task.join(last)
@@ -249,14 +280,24 @@ def submit_eager(
     return task
 
 
-def _large_bytes(arguments: Sequence[Any], regions: Regions) -> int | None:
-    """The bytes of a plain call's arrays that are not small. None if the call is not plain."""
+def _large_bytes(arguments: Sequence[Any], regions: Regions, on_gpu: dict[int, GpuArray]) -> int | None:
+    """The bytes of a plain call's NumPy arrays that are not small, or None if the call is not plain.
+
+    Its GPU arrays are added to `on_gpu`, by position.
+    """
     large, arrays, writes = 0, [], False
-    for argument in arguments:
+    for position, argument in enumerate(arguments):
         if type(argument) in SCALARS:
             continue
         array, mode = argument if type(argument) is Access else (argument, READ_WRITE)
-        if type(array) is not ndarray or array.dtype not in _DTYPES:
+        if type(array) is not ndarray:
+            if (found := adopt_on_gpu(array)) is None:
+                return None
+            if (regions.writers if mode == READ else regions.overlapping)(extent_of(found)):
+                return None
+            on_gpu[position] = found
+            continue
+        if array.dtype not in _DTYPES:
             return None
         if mode == READ:
             if array.nbytes > SMALL:

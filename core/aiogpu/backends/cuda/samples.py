@@ -83,6 +83,12 @@ class Sample:
             self._send(self._slot[1], self._context.samples)
         self._is_taken_again = True
 
+    def wait(self) -> None:
+        """Blocks until both copies have arrived. The first was in the default stream, which must have passed it."""
+        for stream in (self._context.samples, self._context.blocking_stream):
+            if not self.is_complete:
+                self._context.call(cu.cuStreamSynchronize, stream)
+
     @property
     def is_complete(self) -> bool:
         first, second = self._slot

@@ -1,10 +1,14 @@
 """An app whose worker can be made to fail at storing or at a handover, or to hang as it starts."""
 
+import asyncio
 import os
 import time
 
+import numpy as np
+
 import aiogpu
 from aiogpu.local.data import _Access
+from aiogpu.lowlevel import Control
 from aiogpu_service.worker import handover
 from aiogpu_service.worker.snapshot import SnapshotWriter
 
@@ -21,6 +25,16 @@ if os.path.exists(_marker := os.environ.get("FLAKY_APP_OVERRUNS", "")):
         self.watchdog.stop()
 
     handover.Handover.restore = _restore_and_overrun
+
+
+@aiogpu.function
+def add_and_return(marker, *arrays):
+    """While the file exists, a result is never read, as when the copy waits for the driver's lock."""
+    if os.path.exists(marker):
+        Control.to_host, handover._SETTLE_TIME = lambda *_: asyncio.Event().wait(), 0.1
+    for x in arrays:
+        x += 1
+    return np.ones(1).view(np.recarray)
 
 
 @aiogpu.function

@@ -59,6 +59,25 @@ async def test_a_job_past_the_limit_is_found_and_what_it_writes_is_not_saved(sch
         assert (contents(reader, snapshot.data(other)).view("float32"), snapshot.data(untouched)) == (1, None)
 
 
+async def test_data_whose_block_the_device_has_yet_to_fill_is_saved_with_its_value(scheduler):
+    monitor, reader = await lowlevel.Monitor.attach(scheduler, 60), await lowlevel.MemoryReader.attach(scheduler)
+    for _ in range(3):  # The blocks below held these.
+        await scheduler.submit(inc, await scheduler.upload(np.float32([41])), 1, threads=1)
+    await scheduler.compile(twice)
+    written, unwritten = [await scheduler.upload(np.float32([n])) for n in (1, 2)]
+    blank, unblocked = scheduler.zeros(1, "float32"), threading.Event()
+    scheduler.devices[0]._thread.post(unblocked.wait)
+    try:
+        jobs = scheduler.submit(inc, blank, 1, threads=1), scheduler.submit(twice, unwritten, written, 1, threads=1)
+        while not all(job.task.started for job in jobs):
+            await asyncio.sleep(0.001)
+        snapshot = lowlevel.Snapshot(scheduler, monitor.begun())
+        assert snapshot.data(blank) is None
+        assert [contents(reader, snapshot.data(each)).view("float32") for each in (written, unwritten)] == [1, 2]
+    finally:
+        unblocked.set()
+
+
 async def test_with_the_driver_blocked_memory_is_still_read_and_variables_are_lost(scheduler, monkeypatch):
     reader, data = await lowlevel.MemoryReader.attach(scheduler), scheduler.zeros(size := 3 << 19, "float32")
     await scheduler.submit(inc, data, size, threads=size)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scheduler_kit import LARGE, SMALL, add_one, double, gate, ones, warm
 
-from aiogpu import ArgumentError, DependencyError, Graph, Kernel, read, rw
+from aiogpu import ArgumentError, DependencyError, Graph, Kernel, OutOfMemoryError, read, rw
 from aiogpu.arrays.interop import GpuArray
 from aiogpu.local.plain_eager import PlainEagerCall
 from support import held, inc, latch, twice
@@ -136,6 +136,20 @@ async def test_a_refill_during_a_plain_call_fails_a_reader(scheduler, to_gpu):
     work.gate.set()
     with pytest.raises(ArgumentError, match="was written while"):
         await job
+
+
+@on_gpu
+async def test_a_sample_that_fails_costs_only_its_own_call(scheduler, to_gpu, monkeypatch):
+    def refuse(*_):
+        raise OutOfMemoryError("on purpose")
+
+    x = to_gpu(ones())
+    with monkeypatch.context() as patch:
+        patch.setattr("aiogpu.backends.cuda.samples.Sample.take", refuse)
+        job = scheduler.submit(size, x)
+    with pytest.raises(OutOfMemoryError):
+        await job
+    assert await scheduler.submit(size, x) == SMALL
 
 
 @on_gpu

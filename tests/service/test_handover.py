@@ -257,6 +257,20 @@ def test_a_handover_that_fails_ends_as_a_fault_does(mishap, tmp_path):
         eventually(lambda: not any(tmp_path.rglob("snapshot-*")))
 
 
+async def test_a_job_whose_result_cannot_be_read_runs_again_only_if_it_wrote_nothing(tmp_path):
+    (marker := tmp_path / "marker").touch()
+    with Server(app="flaky_app", max_run_time=0.5) as server:
+        async with aiogpu_client.connect(server.url, TOKEN) as client:
+            data = await computed(client)
+            pure, writer = (client.submit("add_and_return", str(marker), *arrays) for arrays in ([], [data]))
+            assert await data.get() == 2
+            marker.unlink()
+            await stop_a_kernel(server)
+            with pytest.raises(DataLostError, match="has run"):
+                await writer
+            assert [await pure, await data.get()] == [1, 2]
+
+
 def test_work_that_overruns_while_it_is_restored_gets_another_handover(tmp_path):
     marker = tmp_path / "marker"
     with Server(app="flaky_app", max_run_time=0.5, environment={"FLAKY_APP_OVERRUNS": str(marker)}) as server:

@@ -33,6 +33,11 @@ def end_call() -> None:
     _calls.pop(get_ident(), None)
 
 
+def has_calls() -> bool:
+    """Whether a user's function is running on any thread."""
+    return bool(_calls)
+
+
 @contextlib.contextmanager
 def capturing() -> Iterator[None]:
     """Ends this thread's call, and waits for the others. New calls go on while it waits for first calls."""

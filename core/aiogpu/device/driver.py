@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from aiogpu.backends.interface import Backend
+from aiogpu.base import capture_gate
 from aiogpu.base.errors import DeviceFaultError
 from aiogpu.base.workers import Workers
 from aiogpu.device.shared import Shared
@@ -49,8 +50,9 @@ class Gpu:
         return any(not each.signalled for each in list(self.hazards))
 
     def only_runs_kernels(self) -> bool:
-        """Whether the hazards are merely long kernels, beside which only a load or a free of other code can block."""
-        return not any(each.may_block_driver for each in list(self.hazards))
+        """Whether the hazards are merely long kernels, and no function of the user's may load or free beside them."""
+        hazards = list(self.hazards)
+        return not hazards or not (capture_gate.has_calls() or any(each.may_block_driver for each in hazards))
 
     def may_wait_for_host(self) -> bool:
         """Whether a kernel that may wait for the host can start now.

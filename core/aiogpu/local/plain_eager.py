@@ -22,7 +22,8 @@ from aiogpu.arrays.guards import current
 from aiogpu.arrays.interop import GpuArray, adopt_on_gpu, extent_of, is_tensor, to_host_in_current_stream
 from aiogpu.base import pytorch
 from aiogpu.base.arguments import SCALARS, SMALL, Access
-from aiogpu.base.functions import Library, check_returned
+from aiogpu.base.errors import Error
+from aiogpu.base.functions import Library, check_returned, identity
 from aiogpu.base.ordering import READ, READ_WRITE, Regions
 from aiogpu.base.workers import notify
 from aiogpu.device.device import Device
@@ -48,6 +49,7 @@ class PlainEagerCall(Task):
     __slots__ = (
         "_decision",
         "blocks",
+        "callable_id",
         "context",
         "instance",
         "instances",
@@ -68,7 +70,7 @@ class PlainEagerCall(Task):
         self, task_graph: TaskGraph, recipient: Recipient, work: Any, library: Library | None, name: str
     ) -> None:
         super().__init__(task_graph, recipient, work, (), (), None, name)
-        self.operands, self.instance, self.library = [], None, library
+        self.operands, self.instance, self.library, self.callable_id = [], None, library, id(identity(work))
         self.context: Any = contextvars.copy_context(), pytorch.current_modes()
         self.blocks: list[object] = []  # of pinned memory, under its copies
         self.later: PlainEagerCall | None = None  # the call that is queued behind it
@@ -114,7 +116,10 @@ class PlainEagerCall(Task):
         if is_declared and mode != READ and operand.tensor is not None:
             current.guards.raise_version(operand.tensor, None)
         operand.order(self, mode)
-        operand.watch(self)
+        try:
+            operand.watch(self)
+        except Error as error:
+            self.task_graph.fail_later(self, error)
         return operand
 
     def advance(self) -> None:
@@ -178,11 +183,12 @@ class PlainEagerCall(Task):
         function_work.run_in(stream, functools.partial(self._call, submission))
         if self.device.backend.is_gpu:
             function_work.guard_results(self.returned, self.device, {})
-        sampled = [each for each in self.sent if type(each) is DeviceArray and each.sample is not None]
-        if self.writable or sampled:
-            stream.queue.synchronize()  # The function may have made another stream current.
+        if sampled := [each for each in self.sent if type(each) is DeviceArray and each.sample is not None]:
+            stream.queue.mark().wait()  # Unlike a bare wait, a marker also follows the default stream.
             for operand in sampled:
                 operand.check_now(self.label)
+        if self.writable:
+            stream.queue.synchronize()  # The function may have made another stream current.
             self.writable = [(operand, to_host_in_current_stream(view).tobytes()) for operand, view in self.writable]
             stream.bytes_out += sum(operand.nbytes for operand, _ in self.writable)
 

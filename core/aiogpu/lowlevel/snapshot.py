@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from aiogpu.base.arguments import SMALL
 from aiogpu.base.errors import DataLostError
 from aiogpu.base.ordering import READ
 from aiogpu.device.device import Device
@@ -37,10 +36,11 @@ class Snapshot:
         executor, self._replays = internals_of(scheduler)
         self._devices = scheduler.devices
         self._torn = {data.whole for task in begun for data in _written(task)}
-        # An unfinished small copy may be writing the small data of any started task.
-        if not all(device.small_copy_stream.done() for device in self._devices):
-            started = (task for task in executor.task_graph.live if task.started)
-            self._torn |= {data.whole for task in started for data in _written(task) if data.nbytes <= SMALL}
+        self._unfilled: dict[int, Region | None] = {}  # by address, the values of blocks that have yet to be filled
+        for stream in executor.devices.shared.busy_streams:
+            for submission in stream.submissions:
+                if not submission.has_ended:
+                    self._unfilled |= {address: None for address, _ in submission.unfilled} | (submission.fills or {})
         self._running = {kernel.module_key for kernel in (*running, *(it for task in begun for it in _kernels(task)))}
 
     def data(self, data: Data) -> Region | None:
@@ -64,13 +64,12 @@ class Snapshot:
         return [{key: values or {} for key, values in each.items() if key not in lost} for each in saved], lost
 
     def _value(self, state: Residency) -> Region | None:
-        source = state.source() if state.host is None else None
-        if state in self._torn or (source and source[1].arrival is not None and not source[1].arrival.has_ended):
+        if state in self._torn:
             raise DataLostError("unfinished work may have written a part of it")
-        if source is None:
+        if state.host is not None or (source := state.source()) is None:
             return state.host
-        device, copy = source
-        return DeviceRange(device, copy.block.address, state.nbytes, copy.block)
+        device, block = source[0], source[1].block
+        return self._unfilled.get(block.address, DeviceRange(device, block.address, state.nbytes, block))
 
 
 def _written(task: Task) -> list[Residency]:

@@ -43,7 +43,7 @@ class Calls:
     ) -> None:
         self.send = reply_sink.send
         self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
-        self.answers: set[asyncio.Task[None]] = set()  # of all the others
+        self.answers: dict[asyncio.Task[None], Any] = {}  # of all the others, with the run of a job that has ended
         self.packing = 0  # results that are being copied
         self._control, self._reply_sink = control, reply_sink
         self._max_output = max_output
@@ -52,10 +52,10 @@ class Calls:
         self._repeatable: set[asyncio.Task[None]] = set()
         self._has_ended = False
 
-    def answer(self, call: int, work: Awaitable[Answer]) -> asyncio.Task[None]:
+    def answer(self, call: int, work: Awaitable[Answer], run: object = None) -> asyncio.Task[None]:
         """Replies to a call with the outcome of `work`."""
-        self.answers.add(task := self._loop.create_task(self._answer(call, work)))
-        task.add_done_callback(self.answers.discard)
+        self.answers[task := self._loop.create_task(self._answer(call, work))] = run
+        task.add_done_callback(self.answers.pop)
         return task
 
     async def _answer(self, call: int, work: Awaitable[Answer]) -> None:

@@ -17,6 +17,7 @@ from aiogpu.protocol.arrays import to_layout
 from aiogpu_service.transport.control import Drained, Restore, Restored, Save, Saved
 from aiogpu_service.worker.calls import Calls, Deferred
 from aiogpu_service.worker.catalog import Catalog, layout_of
+from aiogpu_service.worker.jobs import Jobs
 from aiogpu_service.worker.modules import Modules
 from aiogpu_service.worker.replays import Replays
 from aiogpu_service.worker.residents import Residents
@@ -43,6 +44,7 @@ class Handover:
     memory_reader: MemoryReader
     calls: Calls
     catalog: Catalog
+    jobs: Jobs
     modules: Modules
     replays: Replays
     residents: Residents
@@ -117,6 +119,7 @@ class Handover:
             return await self._drain()
         stopped = [each.call for task, each in self.watchdog.timed_out.items() if task in begun]
         suspects = [call for call, task in self.calls.tasks.items() if task in begun]
+        self.jobs.fail_unanswered()
         return self.calls.end(Saved(0, stopped + self.watchdog.stopped_steps, suspects))
 
     async def _write(self, request: Save, snapshot: Snapshot, writer: SnapshotWriter) -> None:
@@ -134,7 +137,7 @@ class Handover:
                     manifest.data[identifier] = SavedData(layout_of(data), None if value is None else writer.add(value))
             self.replays.save(identifier, snapshot, writer)
             self.residents.save(identifier, lost, writer)
-        await self.control.run_in_thread(writer.write, request.snapshot)
+        await asyncio.to_thread(writer.write, request.snapshot)  # Every helper thread may be blocked in the driver.
 
     async def _restore(self, request: Restore) -> None:
         scheduler, reader = self.control.scheduler, await self.control.run_in_thread(SnapshotReader, request.snapshot)

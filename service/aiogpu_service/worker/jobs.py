@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import astuple, replace
 
-from aiogpu import ArgumentError, Data, Function, JobTimeoutError, Parameter, SetupError
+from aiogpu import ArgumentError, Data, DataLostError, Function, JobTimeoutError, Parameter, SetupError
 from aiogpu.lowlevel import BoundedCache, Control, Task, TaskFactory
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import INLINE, Attachment, pack, unpack
@@ -134,6 +134,15 @@ class Jobs:
             if isinstance(run := task.recipient, _JobRun) and run.steps[0].function == function.name:
                 self._control.fail(task, error())
 
+    def fail_unanswered(self) -> None:
+        """Fails the jobs that have ended but whose results cannot be read, unless a second run would change nothing."""
+        for answer, run in self.calls.answers.items():
+            if run is not None and not answer.done():
+                is_function = isinstance(run, _JobRun) and not run.is_kernel
+                if not is_function or any(writes for _, writes in self.catalog.data_uses(run.uses())):
+                    error = DataLostError("the job has run, but its result was lost when another had to be stopped")
+                    self.calls.fail(run.call, error, may_have_run=True)
+
     def report_failure(self, run: "_Run", error: Exception) -> None:
         if isinstance(error, JobTimeoutError) and (run.task.started or run.task.is_active):
             self._watchdog.follow(run.call, run.task, error)
@@ -194,7 +203,7 @@ class _JobRun(_Run):
         return calls.send(done, (), not calls.tasks)
 
     def _answer_later(self, result: Any) -> None:
-        self.owner.calls.answer(self.call, self._collect(result))
+        self.owner.calls.answer(self.call, self._collect(result), self)
 
     async def _collect(self, result: Any) -> Answer:
         returned, arrays = self._split(result)
@@ -252,7 +261,7 @@ class _ReplayRun(_Run):
     def set_result(self, result: Any) -> None:
         calls = self.owner.calls
         del calls.tasks[self.call]
-        calls.answer(self.call, self._collect(self.kept or result))
+        calls.answer(self.call, self._collect(self.kept or result), self)
 
     async def _collect(self, outputs: Mapping[str, Any]) -> Answer:
         """Returns a job's reply, which has the run time. Its result names the outputs, for the front's `Iteration`."""

@@ -58,7 +58,9 @@ class Worker:
         )
         self._jobs = jobs = Jobs(control, calls, catalog, watchdog, config.start_time)
         self._replays = replays = Replays(scheduler, catalog, modules, jobs)
-        handover = Handover(control, monitor, memory_reader, calls, catalog, modules, replays, residents, watchdog)
+        handover = Handover(
+            control, monitor, memory_reader, calls, catalog, jobs, modules, replays, residents, watchdog
+        )
         setups = Setups(control, monitor, jobs, watchdog, functions, config.start_time)
         self._compiled = BoundedCache[bytes, Kernel](_MOST_COMPILED)  # by source, for the `Define` that may follow
         self._held: deque[tuple[Any, Sequence[Attachment]]] = deque()  # a `Define` and the requests behind it

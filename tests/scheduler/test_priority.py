@@ -23,6 +23,7 @@ from scheduler_kit import (
 
 from aiogpu import ArgumentError, Graph, Scheduler, each, function, out, read
 from aiogpu.device import transfers
+from aiogpu.device.driver import Hazard
 from aiogpu.engine.wait_queue import WaitQueue
 from aiogpu.local import inline_launch
 from costs import SHORT, fix_cost
@@ -362,6 +363,20 @@ async def test_large_pinned_copies_are_right_when_they_leave_gaps_for_urgent_one
     source[:] = np.arange(LARGE)
     await (await scheduler.upload(source)).get(target)
     assert np.array_equal(source, target)
+
+
+async def test_an_urgent_launch_avoids_the_loop_while_a_host_function_may_load_beside_a_long_kernel(scheduler):
+    gpu, started, release = scheduler.devices[0].gpu, threading.Event(), threading.Event()
+    gpu.hazards.add(long_kernel := type("LongKernel", (Hazard,), {"may_block_driver": False})())
+    try:
+        assert gpu.only_runs_kernels()
+        job = scheduler.submit(lambda: started.set() or release.wait(DEADLINE), device="host")
+        await eventually(started.is_set)
+        assert not gpu.only_runs_kernels()
+    finally:
+        release.set()
+        gpu.hazards.remove(long_kernel)
+    await job
 
 
 async def test_a_bad_priority_of_a_resident_is_refused(scheduler):

@@ -379,6 +379,21 @@ async def test_an_urgent_launch_avoids_the_loop_while_a_host_function_may_load_b
     await job
 
 
+@pytest.mark.parametrize(("of_resident", "of_copy", "threads"), [(0, 0, 8), (1, 0, 2), (1, 1, 8)])
+async def test_a_copy_takes_few_threads_beside_an_urgent_resident(
+    scheduler, monkeypatch, of_resident, of_copy, threads
+):
+    graph, counts, on_threads = Graph(), [], transfers._on_threads
+    graph.add(twice, graph.input("x", 1, "float32"), graph.output("y", 1, "float32"), 1, threads=1)
+    monkeypatch.setattr(transfers, "COPY_THREADS", 8)
+    monkeypatch.setattr(transfers, "_on_threads", lambda *given: counts.append(given[1]) or on_threads(*given))
+    monkeypatch.setattr("aiogpu.graphs.persistent_launch.PersistentLaunch.is_gone", False)
+    async with scheduler.resident(graph, priority=of_resident):
+        assert await scheduler.submit(len, read(ones(2 << 20)), priority=of_copy, timeout=60) == 2 << 20
+        monkeypatch.undo()
+    assert counts == [threads]
+
+
 async def test_a_bad_priority_of_a_resident_is_refused(scheduler):
     with pytest.raises(ArgumentError, match="priority must be an integer"):
         scheduler.resident(doubling(), priority="high")

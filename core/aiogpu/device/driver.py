@@ -72,6 +72,9 @@ class Persistent(Protocol):
     is_urgent: bool
 
     @property
+    def is_gone(self) -> bool: ...
+
+    @property
     def has_ended(self) -> bool: ...
 
     def watch_iteration(self) -> Callable[[], bool]: ...

@@ -27,6 +27,7 @@ from aiogpu.kernels.cost import UNKNOWN
 MEDIUM = _CHUNK = 4 << 20  # the largest contiguous array that the loop copies itself
 _SMALLEST_CHUNK = 512 << 10
 _PACED_CHUNK = 16 << 20
+_THREADS_BESIDE_URGENT = 2
 _BUS_SPEED = 20e9  # bytes a second, for an estimate
 _TRANSFERS, _SMALL_COPIES = attrgetter("transfers"), attrgetter("small_copies")
 
@@ -214,7 +215,7 @@ async def _staged(
     chunk = size if is_brief else min(max(-(-array.nbytes // COPY_THREADS), _SMALLEST_CHUNK), size)
     submission = await _claim(device, task, keep, goes_first=not upward)
     try:
-        wanted = min(-(-array.nbytes // chunk), COPY_THREADS) if size >= SMALL else 0
+        wanted = min(-(-array.nbytes // chunk), _most_threads(device, task)) if size >= SMALL else 0
         blocks = [block for _ in range(wanted) if (block := pinned.take(size)) is not None]
         for block in blocks:
             await pinned.pin(block.slab.handle, device)
@@ -232,6 +233,12 @@ async def _staged(
         pieces = deque(_pieces(address, array, chunk))
         await _on_threads(submission, len(blocks), _copy_pieces, submission.stream.queue, pieces, deque(blocks), upward)
     return bool(blocks)
+
+
+def _most_threads(device: Device, task: Task | None) -> int:
+    """Many threads of a copy would keep the GIL from one that steps an urgent resident, for a millisecond at times."""
+    gives_way = _priority(task) <= 0 and any(each.is_urgent and not each.is_gone for each in device.persistent_launches)
+    return min(_THREADS_BESIDE_URGENT, COPY_THREADS) if gives_way else COPY_THREADS
 
 
 def _copy_pieces(queue: Queue, pieces: deque[_Piece], blocks: deque[Block], upward: bool) -> None:

@@ -105,6 +105,31 @@ async def test_urgent_jobs_are_timed_one_by_one_and_their_streams_are_listed_onc
     assert {each["name"] for each in lowlevel.stream_stats(device)} - unused == {job.stream.name}
 
 
+async def test_under_a_monitor_the_loop_makes_no_urgent_call_beside_a_long_kernel(scheduler):
+    await lowlevel.Monitor.attach(scheduler, 60)
+    (device,) = scheduler.devices
+    await scheduler.compile(inc)
+    async with held(scheduler):
+        while not device.gpu.hazards:
+            await asyncio.sleep(0.01)
+        assert not device.may_call_urgently
+        await scheduler.submit(inc, scheduler.zeros(1, "float32"), 1, threads=1, priority=1)
+
+
+@pytest.mark.gpu_only
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 3), (400_001,), (3, 1 << 20)])
+@pytest.mark.parametrize("dtype", ["bool", "float16", "complex64"])
+async def test_a_result_comes_to_the_host_with_no_new_stream(scheduler, to_gpu, monkeypatch, shape, dtype):
+    control, values = lowlevel.Control(scheduler), np.array(np.random.default_rng(0).integers(0, 2, shape), dtype)
+    await scheduler.devices[0].open()
+    array = to_gpu(values)
+    if len(shape) == 2:
+        assert np.array_equal(await control.to_host(array.T), values.T)
+    monkeypatch.setattr("aiogpu.lowlevel.control.to_host", None)
+    for _ in range(3):  # A size that recurs is pinned.
+        np.testing.assert_array_equal(await control.to_host(array), values, strict=True)
+
+
 async def test_variables_move_unless_their_kernel_is_running(scheduler):
     control, monitor = lowlevel.Control(scheduler), await lowlevel.Monitor.attach(scheduler, 60)
     assert await scheduler.submit(counter, out(1, "int32"), threads=1) == 1

@@ -68,7 +68,8 @@ async def in_python(scheduler: Any, case: Case, stack: contextlib.AsyncExitStack
             resident = await _ended(scheduler.resident(doubling(case.steps, n)))
             stack.push_async_callback(lambda: _ended(resident.tear_down()))
             return lambda: _output(resident.step(x=x))
-    return (lambda: _flow(scheduler, x, case.steps)) if hasattr(scheduler, "flow") else None
+    flow = _flow if hasattr(scheduler, "__aenter__") else _blocking_flow
+    return lambda: flow(scheduler, x, case.steps)
 
 
 async def _on_host(job: Any) -> Any:
@@ -86,11 +87,20 @@ async def _upload_and_get(scheduler: Any, x: Any) -> Any:
 
 async def _flow(scheduler: Any, x: Any, steps: int) -> Any:
     async with scheduler.flow() as flow:
-        last = flow.data(x)
-        for _ in range(steps):
-            source, last = last, flow.data(shape=x.shape, dtype=x.dtype)
-            flow.submit(twice, read(source), write(last), x.size, threads=x.size)
-        return await last.get()
+        return await _doubled(flow, x, steps).get()
+
+
+def _blocking_flow(client: Any, x: Any, steps: int) -> Any:
+    with client.flow() as flow:
+        return _doubled(flow, x, steps).get()
+
+
+def _doubled(flow: Any, x: Any, steps: int) -> Any:
+    last = flow.data(x)
+    for _ in range(steps):
+        source, last = last, flow.data(shape=x.shape, dtype=x.dtype)
+        flow.submit(twice, read(source), write(last), x.size, threads=x.size)
+    return last
 
 
 def _sent(array: Any) -> dict[str, Any]:

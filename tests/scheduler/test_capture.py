@@ -36,6 +36,20 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@gpu_only
+async def test_a_function_that_is_idle_gives_its_pinned_buffers_back(scheduler):
+    work, devices = captured(lambda x: x + 1), scheduler._executor.devices
+    for _ in range(2):
+        for n in range(ENOUGH):
+            assert (await scheduler.submit(work, ramp(n))).tolist() == ramp(n + 1).tolist()
+        async with asyncio.timeout(10):
+            while not devices.pinned.pool.used:
+                await scheduler.submit(work, ramp())
+            while devices.pinned.pool.used:
+                await devices.trim()
+                await asyncio.sleep(0.001)
+
+
 @pytest.mark.parametrize("size", [0, 1, 13, 70_000, 1_500_000])
 async def test_later_calls_run_no_python_and_each_result_is_the_callers_own(scheduler, size):
     work, calls = counted(lambda x, y: (x + 1) * y)

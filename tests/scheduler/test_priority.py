@@ -366,13 +366,14 @@ async def test_large_pinned_copies_are_right_when_they_leave_gaps_for_urgent_one
 
 
 async def test_an_urgent_launch_avoids_the_loop_while_a_host_function_may_load_beside_a_long_kernel(scheduler):
-    gpu, started, release = scheduler.devices[0].gpu, threading.Event(), threading.Event()
+    (device,), started, release = scheduler.devices, threading.Event(), threading.Event()
+    gpu = device.gpu
     gpu.hazards.add(long_kernel := type("LongKernel", (Hazard,), {"may_block_driver": False})())
     try:
-        assert gpu.only_runs_kernels()
+        assert device.may_call_urgently
         job = scheduler.submit(lambda: started.set() or release.wait(DEADLINE), device="host")
         await eventually(started.is_set)
-        assert not gpu.only_runs_kernels()
+        assert not device.may_call_urgently
     finally:
         release.set()
         gpu.hazards.remove(long_kernel)

@@ -54,7 +54,7 @@ class Signature:
         self.replays = 0
         self.free_buffers: list[HostBuffer] = []
         self._structure = structure
-        self._buffers = 0
+        self._buffers = self._replays_at_trim = 0
 
     def only_reads(self, index: int) -> bool:
         return self.replays >= _READ_ONLY_AFTER and index not in self.written
@@ -88,6 +88,13 @@ class Signature:
         if has_room and max(self.bytes_in, self.bytes_out) <= COPIED_AT_SUBMIT:
             self._buffers += 1
             device.reactor.spawn(self._add_buffer(device, layouts))
+
+    def trim(self) -> None:
+        """Drops the free buffers, unless there has been a replay since the last trim."""
+        if self._replays_at_trim == self.replays:
+            self._buffers -= len(self.free_buffers)
+            self.free_buffers.clear()
+        self._replays_at_trim = self.replays
 
     async def _add_buffer(self, device: Device, layouts: list[Layout]) -> None:
         offsets = np.cumsum([0, *(each.nbytes + -each.nbytes % ALIGNMENT for each in layouts)]).tolist()
@@ -130,6 +137,11 @@ class Captures:
     def statistics(self) -> dict[str, int]:
         graphs = sum(len(each.graphs) for known in self._functions.values() for each in known.signatures.values())
         return {"graphs": graphs, "bytes": self._bytes_on(None), "eager_calls": self.eager_calls}
+
+    def trim(self) -> None:
+        for graphs in self._functions.values():
+            for signature in graphs.signatures.values():
+                signature.trim()
 
     def close(self) -> None:
         for graphs in self._functions.values():

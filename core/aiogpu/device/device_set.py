@@ -56,6 +56,7 @@ class DeviceSet:
 
     async def trim(self) -> bool:
         """Frees the memory that has been idle for a while, and returns whether any is left."""
+        self.captures.trim()
         for device in self.all:
             await device.memory.trim(_IDLE_BEFORE_FREEING)
         await self.pinned.trim(_IDLE_BEFORE_FREEING)

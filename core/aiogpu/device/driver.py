@@ -51,8 +51,7 @@ class Gpu:
 
     def only_runs_kernels(self) -> bool:
         """Whether the hazards are merely long kernels, and no function of the user's may load or free beside them."""
-        hazards = list(self.hazards)
-        return not hazards or not (capture_gate.has_calls() or any(each.may_block_driver for each in hazards))
+        return not capture_gate.has_calls() and not any(each.may_block_driver for each in list(self.hazards))
 
     def may_wait_for_host(self) -> bool:
         """Whether a kernel that may wait for the host can start now.
@@ -98,6 +97,7 @@ class DeviceDriver:
         self.gpu = _gpus.setdefault((backend.kind, backend.ordinal), Gpu())
         self.persistent_launches: set[Persistent] = set()
         self.is_open = False
+        self.is_cautious = False  # whether even urgent calls leave the loop while a long kernel runs
         self._thread = Workers(f"device {index}")
 
     async def open(self) -> None:
@@ -113,6 +113,11 @@ class DeviceDriver:
         """Whether the loop may call the driver itself: no call can block for long, or overtake an earlier one."""
         return not self.gpu.hazards and not self._thread.backlog
 
+    @property
+    def may_call_urgently(self) -> bool:
+        """Whether the loop may call the driver for urgent work. Beside a long kernel, an unseen load may block it."""
+        return not self.gpu.hazards or (not self.is_cautious and self.gpu.only_runs_kernels())
+
     def call(self, function: Callable[..., object], *args: Any) -> None:
         """Calls the driver in order, now or on the device's thread. `function` raises nothing."""
         if self.gpu.hazards or self._thread.backlog:
@@ -122,7 +127,7 @@ class DeviceDriver:
 
     def call_urgently(self, function: Callable[..., object], *args: Any) -> None:
         """As `call`, but it does not avoid long kernels: a thread would take longer than an urgent job does."""
-        if self._thread.backlog or not self.gpu.only_runs_kernels():
+        if self._thread.backlog or not self.may_call_urgently:
             self._thread.post(self._call_and_wake, function, args)
         else:
             function(*args)

@@ -116,7 +116,7 @@ class InlineLaunch:
             device = task.device or task.choose_device()
             loaded_kernel, pool = task.plan.loaded_kernels[device.index], device.lane(task.priority).computes
             is_short = loaded_kernel is not None and loaded_kernel.cost.seconds < device.short_time
-            if is_short and not pool.waiters and device.gpu.only_runs_kernels():
+            if is_short and not pool.waiters and device.may_call_urgently:
                 assert loaded_kernel is not None
                 stream = pool.choose(None, task.priority) if _is_simple(task, loaded_kernel) else None
                 if stream is not None and not stream.submissions and self._send(task, loaded_kernel, stream, start):

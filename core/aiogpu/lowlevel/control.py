@@ -4,11 +4,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from aiogpu.arrays.interop import to_host
+from aiogpu.arrays.interop import adopt_on_gpu, to_host
+from aiogpu.base.arguments import Layout
 from aiogpu.base.functions import Function
+from aiogpu.device import transfers
 from aiogpu.device.device import Device
 from aiogpu.device.tracing import Trace
 from aiogpu.engine.job import Job
+from aiogpu.engine.task import Task
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.local.data import Data, store
 from aiogpu.scheduler import Scheduler, internals_of
@@ -54,9 +57,20 @@ class Control:
         """As `Data.set`, but it returns the job."""
         return store(data, array)
 
-    async def to_host(self, array: Any) -> NDArray[Any]:
-        """Copies an ended job's result from any library to NumPy, waiting for no other job."""
-        return await self.run_in_thread(to_host, array)
+    async def to_host(self, array: Any, task: Task | None = None) -> NDArray[Any]:
+        """Copies the result of an ended `task` from any library to NumPy, with that task's priority.
+
+        A contiguous GPU array takes the device's own streams. To make a stream may wait for every running kernel.
+        """
+        if (found := adopt_on_gpu(array)) is None:
+            return await self.run_in_thread(to_host, array)
+        device = self._executor.devices.on(found.ordinal)
+        is_ours = device.is_open and device.backend.is_gpu and device.backend.ordinal == found.ordinal
+        if found.strides is not None or not is_ours:
+            return await device.offload(to_host, array)
+        result = device.pinned.result(Layout(found.shape, found.dtype, found.nbytes))
+        await transfers.download(device, found.address, result, array, task)
+        return result
 
     def is_set_up(self, function: Function) -> bool:
         """Whether the function's `setup` has run on any device."""

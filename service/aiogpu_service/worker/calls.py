@@ -17,6 +17,7 @@ _QUICK_COPY = 2 << 20  # To wake a thread would take as long.
 _COPY_CHUNK = 8 << 20
 
 Answer = wire.Message | tuple[wire.Message, list[Attachment]]
+_Packed = tuple[list[Array], list[Attachment]]
 
 
 class Deferred(Error):
@@ -92,19 +93,20 @@ class Calls:
         packed, attachments = await self.pack([*outputs.values()])
         return wire.Iteration(call, number, True, dict(zip(outputs, packed, strict=True))), attachments
 
-    async def pack(self, arrays: Sequence[Any]) -> tuple[list[Array], list[Attachment]]:
+    async def pack(self, arrays: Sequence[Any], task: Task | None = None) -> _Packed:
         """Returns the wire form of arrays of any library. That of kept data is given, and stays as it is."""
         if (nbytes := sum(each.nbytes for each in arrays if type(each) is not Array)) > self._max_output:
             raise TooLargeError(f"a result of {nbytes:,} bytes is over the limit of {self._max_output:,}")
         self.packing += 1
         try:
-            return await self._pack(arrays, nbytes)
+            return await self._pack(arrays, nbytes, task)
         finally:
             self.packing -= 1
 
-    async def _pack(self, arrays: Sequence[Any], nbytes: int) -> tuple[list[Array], list[Attachment]]:
+    async def _pack(self, arrays: Sequence[Any], nbytes: int, task: Task | None) -> _Packed:
         attachments: list[Attachment] = []
-        hosted = [each if type(each) in (np.ndarray, Array) else await self._control.to_host(each) for each in arrays]
+        to_host = self._control.to_host
+        hosted = [each if type(each) in (np.ndarray, Array) else await to_host(each, task) for each in arrays]
         packed = [each if isinstance(each, Array) else pack(each, attachments) for each in hosted]
         in_thread = self._control.run_in_thread
         for index, attachment in enumerate(attachments):

@@ -207,7 +207,7 @@ class _JobRun(_Run):
 
     async def _collect(self, result: Any) -> Answer:
         returned, arrays = self._split(result)
-        packed, attachments = await self.owner.calls.pack(arrays)
+        packed, attachments = await self.owner.calls.pack(arrays, self.task)
         return wire.Done(self.call, tuple(packed), self.task.place, self.task.elapsed, returned), attachments
 
     def _split(self, result: Any) -> tuple[Any, list[Any]]:

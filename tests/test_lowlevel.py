@@ -116,6 +116,22 @@ async def test_under_a_monitor_the_loop_makes_no_urgent_call_beside_a_long_kerne
         await scheduler.submit(inc, scheduler.zeros(1, "float32"), 1, threads=1, priority=1)
 
 
+async def test_under_a_monitor_no_graph_is_built_and_nothing_freed_beside_a_long_kernel(scheduler, monkeypatch):
+    await lowlevel.Monitor.attach(scheduler, 60)
+    (device,), x = scheduler.devices, np.ones(1 << 20, "float32")
+    monkeypatch.setattr(device.backend, "stalls", True)
+    await asyncio.gather(scheduler.replay(accumulating()), scheduler.submit(inc, x, 1, threads=1))
+    async with held(scheduler):
+        while not device.gpu.long_submissions():
+            await asyncio.sleep(0.01)
+        replay, reserved = scheduler.replay(accumulating()), device.memory.pool.reserved
+        monkeypatch.setattr("aiogpu.device.device_set._IDLE_BEFORE_FREEING", 0)
+        await scheduler._executor.devices.trim()
+        assert device.memory.pool.reserved >= reserved > x.nbytes
+        assert not (await asyncio.wait([replay], timeout=0.1))[0]
+    assert (await replay)["y"] == 2
+
+
 @pytest.mark.gpu_only
 @pytest.mark.parametrize("shape", [(), (0, 3), (5, 3), (400_001,), (3, 1 << 20)])
 @pytest.mark.parametrize("dtype", ["bool", "float16", "complex64"])

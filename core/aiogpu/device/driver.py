@@ -97,7 +97,8 @@ class DeviceDriver:
         self.gpu = _gpus.setdefault((backend.kind, backend.ordinal), Gpu())
         self.persistent_launches: set[Persistent] = set()
         self.is_open = False
-        self.is_cautious = False  # whether even urgent calls leave the loop while a long kernel runs
+        # Whether urgent calls, graph builds and frees of idle memory avoid long kernels too, as loads always do.
+        self.is_cautious = False
         self._thread = Workers(f"device {index}")
 
     async def open(self) -> None:

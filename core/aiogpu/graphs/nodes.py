@@ -60,7 +60,7 @@ async def build(
 
     def build_now() -> object:
         # Beside a kernel that never ends, this would hold the driver's lock for good, and no data could be saved.
-        if has_waited or not (device.gpu.long_submissions() or device.persistent_launches):
+        if must_destroy or not (device.gpu.long_submissions() or device.persistent_launches):
             device.backend.destroy_unused_graphs()
         with contextlib.closing(device.backend.create_graph(is_confined=is_confined)) as builder:
             fill(builder)
@@ -75,7 +75,8 @@ async def build(
             operation.instance = instances.setdefault(work, operation.instance or shared or Instance())
             await set_up(work, device, operation.instance)
     may_load = any(map(is_function, operations))  # CuPy does, at the first use of an operation.
-    if has_waited := may_load or device.backend.count_unused_graphs() >= _MOST_UNUSED:
+    must_destroy = device.backend.count_unused_graphs() >= _MOST_UNUSED
+    if may_load or must_destroy or device.is_cautious:
         await device.wait_until_idle()
     return await device.offload(build_now)
 

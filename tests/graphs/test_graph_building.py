@@ -324,3 +324,14 @@ async def test_no_graph_is_destroyed_beside_a_long_kernel(scheduler, monkeypatch
         assert len(destroy_calls) == 1
     await scheduler.replay(doubler(), x=x)
     assert len(destroy_calls) == 2
+
+
+async def test_a_build_with_a_function_step_destroys_dropped_graphs_beside_a_resident(scheduler, monkeypatch):
+    """Each such graph keeps a memory pool of its own."""
+    backend, destroy_calls, (graph, x, y) = scheduler.devices[0].backend, [], ported()
+    graph.add(double_into, read(x), write(y))
+    async with scheduler.resident(doubler()):
+        destroy = backend.destroy_unused_graphs
+        monkeypatch.setattr(backend, "destroy_unused_graphs", lambda: destroy_calls.append(destroy()))
+        equal((await scheduler.replay(graph, x=np.ones(N, "float32")))["y"], np.full(N, 2, "float32"))
+    assert len(destroy_calls) == 1

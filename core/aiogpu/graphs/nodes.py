@@ -74,9 +74,9 @@ async def build(
             shared = device.functions.of(work).all[0] if is_job and work.instances == 1 else None
             operation.instance = instances.setdefault(work, operation.instance or shared or Instance())
             await set_up(work, device, operation.instance)
-    may_load = any(map(is_function, operations))  # CuPy does, at the first use of an operation.
-    must_destroy = device.backend.count_unused_graphs() >= _MOST_UNUSED
-    if may_load or must_destroy or device.is_cautious:
+    # A function step may load modules, and its graph keeps a memory pool, so dropped ones must not pile up.
+    must_destroy = any(map(is_function, operations)) or device.backend.count_unused_graphs() >= _MOST_UNUSED
+    if must_destroy or device.is_cautious:
         await device.wait_until_idle()
     return await device.offload(build_now)
 

@@ -338,7 +338,7 @@ class Backend(Protocol):
     def free(self, address: int) -> None:
         """Frees memory that no queue still uses. It also works after `close`."""
 
-    def read_past_lock(self, address: int, nbytes: int) -> memoryview:
+    def read_while_locked(self, address: int, nbytes: int) -> memoryview:
         """Returns a copy of allocated memory, even while a load or a free holds the driver's lock. It is slow."""
 
     def pin(self, address: int, nbytes: int) -> None:

@@ -58,7 +58,7 @@ class DeviceSet:
         """Frees the memory that has been idle for a while, and returns whether any is left."""
         self.captures.trim()
         for device in self.all:
-            if not (device.is_cautious and any(each.signalled for each in device.gpu.long_submissions())):
+            if not (device.avoids_long_kernels and device.gpu.long_kernels()):
                 await device.memory.trim(_IDLE_BEFORE_FREEING)
         await self.pinned.trim(_IDLE_BEFORE_FREEING)
         return not self.pinned.is_empty or any(device.memory.pool.reserved for device in self.all)

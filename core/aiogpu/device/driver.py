@@ -45,6 +45,10 @@ class Gpu:
     def long_submissions(self) -> list[Hazard]:
         return [each for each in list(self.hazards) if each.is_running]
 
+    def long_kernels(self) -> list[Hazard]:
+        """The long submissions whose driver calls have all been made, unlike those of a function that is running."""
+        return [each for each in self.long_submissions() if each.signalled]
+
     def needs_gaps(self) -> bool:
         """Whether one of our calls may be waiting for every kernel to end."""
         return any(not each.signalled for each in list(self.hazards))
@@ -98,7 +102,7 @@ class DeviceDriver:
         self.persistent_launches: set[Persistent] = set()
         self.is_open = False
         # Whether urgent calls, graph builds and frees of idle memory avoid long kernels too, as loads always do.
-        self.is_cautious = False
+        self.avoids_long_kernels = False
         self._thread = Workers(f"device {index}")
 
     async def open(self) -> None:
@@ -116,8 +120,8 @@ class DeviceDriver:
 
     @property
     def may_call_urgently(self) -> bool:
-        """Whether the loop may call the driver for urgent work. Beside a long kernel, an unseen load may block it."""
-        return not self.gpu.hazards or (not self.is_cautious and self.gpu.only_runs_kernels())
+        """Whether the loop may call the driver for urgent work. Beside a long kernel, a module load could block it."""
+        return not self.gpu.hazards or (not self.avoids_long_kernels and self.gpu.only_runs_kernels())
 
     def call(self, function: Callable[..., object], *args: Any) -> None:
         """Calls the driver in order, now or on the device's thread. `function` raises nothing."""
@@ -127,7 +131,7 @@ class DeviceDriver:
             function(*args)
 
     def call_urgently(self, function: Callable[..., object], *args: Any) -> None:
-        """As `call`, but it does not avoid long kernels: a thread would take longer than an urgent job does."""
+        """As `call`, but on the loop wherever `may_call_urgently`: a thread would take longer than an urgent job."""
         if self._thread.backlog or not self.may_call_urgently:
             self._thread.post(self._call_and_wake, function, args)
         else:
@@ -159,7 +163,7 @@ class DeviceDriver:
         That is when the long kernels and iterations of this moment have ended, and no kernel is waiting for the host.
         """
         if self.backend.stalls:
-            earlier = {submission for submission in self.gpu.long_submissions() if submission.signalled}
+            earlier = set(self.gpu.long_kernels())
             iterations = [each.watch_iteration() for each in self.persistent_launches]
 
             def is_idle() -> bool:

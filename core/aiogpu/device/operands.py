@@ -92,7 +92,7 @@ class DeviceArray(Operand):
         is_aliased = any(each.mode != READ and each.extent().overlaps(self.extent()) for each in others)
         return is_aliased or (self.mode == READ and task.talks_to_the_host)
 
-    def check_now(self, borrower: str) -> None:
+    def resample_and_check(self, borrower: str) -> None:
         """Takes the second sample, and raises if it differs. It blocks, so it is for a function's thread."""
         if (sample := self.sample) is not None:
             sample.take_again()

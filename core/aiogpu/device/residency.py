@@ -174,7 +174,7 @@ class Residency(DataState):
         else:
             copy.arrival = small_copies.put(stream, block.address, self.host, block)
             device.shared.moved["host", device.index] += self.nbytes
-        copy.arrival.note_fill(block.address, self.host)
+        copy.arrival.note_initial_value(block.address, self.host)
         copy.valid, self.host = True, None
         return True
 

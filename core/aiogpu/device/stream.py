@@ -50,7 +50,7 @@ class Submission(Hazard):
         "error",
         "expected",
         "fence_value",
-        "fills",
+        "initial_values",
         "is_copy",
         "keeps",
         "launches",
@@ -79,7 +79,7 @@ class Submission(Hazard):
         self.lazy_marker: LazyMarker | None = None
         self.keeps: object = None  # memory that must not be used again before it completes
         self.unfilled: Sequence[tuple[int, int]] = ()  # the address and size of each new block that it must fill
-        self.fills: dict[int, Any] | None = None  # by address: the first value that it gives a block; None for zeros
+        self.initial_values: dict[int, Any] | None = None  # of the blocks that it fills, by address; None for zeros
         self.callbacks: list[Callable[[], object]] | None = None
         self.elapsed: float | None = None  # set when it completes
         # The thread that calls the driver sets these.
@@ -100,11 +100,11 @@ class Submission(Hazard):
     def may_block_driver(self) -> bool:
         return self.open_ended or (not self.signalled and self.expected >= UNKNOWN)
 
-    def note_fill(self, address: int, value: Any = None) -> None:
+    def note_initial_value(self, address: int, value: Any = None) -> None:
         """Records a block's first value, which a snapshot needs if the device never gets as far as filling it."""
-        if self.fills is None:
-            self.fills = {}
-        self.fills[address] = value
+        if self.initial_values is None:
+            self.initial_values = {}
+        self.initial_values[address] = value
 
     def on_completion(self, callback: Callable[[], object]) -> None:
         if self.callbacks is None:
@@ -365,7 +365,7 @@ class Stream:
         if submission.callbacks is not None:
             submission.call_back()
         self.shared.task_graph.complete(tasks)
-        submission.keeps = submission.fills = None
+        submission.keeps = submission.initial_values = None
         if not self.submissions:
             self.staging.reset()
 

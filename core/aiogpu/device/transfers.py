@@ -236,9 +236,11 @@ async def _staged(
 
 
 def _most_threads(device: Device, task: Task | None) -> int:
-    """Many threads of a copy would keep the GIL from one that steps an urgent resident, for a millisecond at times."""
-    gives_way = _priority(task) <= 0 and any(each.is_urgent and not each.is_gone for each in device.persistent_launches)
-    return min(_THREADS_BESIDE_URGENT, COPY_THREADS) if gives_way else COPY_THREADS
+    """The most threads for one copy. Many would keep the GIL from a thread that steps an urgent resident."""
+    is_limited = _priority(task) <= 0 and any(
+        each.is_urgent and not each.is_gone for each in device.persistent_launches
+    )
+    return min(_THREADS_BESIDE_URGENT, COPY_THREADS) if is_limited else COPY_THREADS
 
 
 def _copy_pieces(queue: Queue, pieces: deque[_Piece], blocks: deque[Block], upward: bool) -> None:

@@ -76,7 +76,7 @@ async def build(
             await set_up(work, device, operation.instance)
     # A function step may load modules, and its graph keeps a memory pool, so dropped ones must not pile up.
     must_destroy = any(map(is_function, operations)) or device.backend.count_unused_graphs() >= _MOST_UNUSED
-    if must_destroy or device.is_cautious:
+    if must_destroy or device.avoids_long_kernels:
         await device.wait_until_idle()
     return await device.offload(build_now)
 

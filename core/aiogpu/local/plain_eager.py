@@ -109,7 +109,7 @@ class PlainEagerCall(Task):
                     operand.borrow(self)
 
     def _bind_gpu_array(self, array: GpuArray, mode: int, is_declared: bool) -> DeviceArray:
-        """It needs no wait for the caller's stream. That is the default one, which the function's thread waits for."""
+        """Orders and samples a GPU array. The caller's stream is the default one, which the thread will wait for."""
         self.operands.append(operand := DeviceArray(array, mode, self.device))
         operand.tensor = array.owner if is_tensor(array.owner) else None
         operand.given = None if mode == READ else array.owner
@@ -186,7 +186,7 @@ class PlainEagerCall(Task):
         if sampled := [each for each in self.sent if type(each) is DeviceArray and each.sample is not None]:
             stream.queue.mark().wait()  # Unlike a bare wait, a marker also follows the default stream.
             for operand in sampled:
-                operand.check_now(self.label)
+                operand.resample_and_check(self.label)
         if self.writable:
             stream.queue.synchronize()  # The function may have made another stream current.
             self.writable = [(operand, to_host_in_current_stream(view).tobytes()) for operand, view in self.writable]
@@ -198,7 +198,7 @@ class PlainEagerCall(Task):
         values, self.values = self.values or self.upload(stream), None
         for operand in self.sent:
             if type(operand) is DeviceArray and operand.mode != READ:
-                operand.check_now(self.label)
+                operand.resample_and_check(self.label)
         if has_arrays:
             stream.queue.synchronize()  # The function may reach them from any stream.
         if self.later is not None:

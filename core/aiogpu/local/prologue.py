@@ -88,7 +88,7 @@ class LaunchPrologue:
             stream.send(submission, lazy_marker.hold, stream.queue)
         for block, nbytes in self.blanks:
             stream.send(submission, stream.queue.zero, block.address, nbytes)
-            submission.note_fill(block.address)
+            submission.note_initial_value(block.address)
             self.keeps.append(block)
         for copy in self.copies:
             copy.copy_in(submission)

@@ -28,7 +28,7 @@ class MemoryReader:
     """A reader of regions, which works even beside a kernel that never ends. Make one with `attach`.
 
     Its streams and pinned memory are made beforehand and used for nothing else, so a copy has nothing to wait for but
-    the driver's lock. If a call holds that until the kernel ends, it reads through the backend's `read_past_lock`.
+    the driver's lock. If a call holds that until the kernel ends, it reads through the backend's `read_while_locked`.
     """
 
     def __init__(self) -> None:
@@ -71,9 +71,9 @@ class MemoryReader:
             thread.post(copy)
             if concurrent.futures.wait([copied], _BLOCKED_TIME).done:
                 return copied.result()
-            _log.warning("a call is blocked in the driver of device %d, so its memory is read past that", device.index)
+            _log.warning("a call is blocked in the driver of device %d; reading in a second context", device.index)
             del self._routes[device]
-        return device.backend.read_past_lock(address, nbytes)
+        return device.backend.read_while_locked(address, nbytes)
 
 
 def _copy(queue: Queue, pages: Pages, address: int, nbytes: int) -> memoryview:

@@ -59,7 +59,7 @@ class Monitor:
         monitor = cls(scheduler, limit)
         await asyncio.gather(*(device.open() for device in scheduler.devices))
         for device in scheduler.devices:
-            device.is_cautious = True  # A call that waits in the driver for an endless kernel could cost the data.
+            device.avoids_long_kernels = True  # If a call blocks in the driver, a snapshot may fail.
             for stream in device.kernel_streams:
                 stream.launches_per_submission = 1
             if device.backend.is_gpu:  # On the CPU device, no kernel can keep another from starting.

@@ -40,7 +40,8 @@ class Snapshot:
         for stream in executor.devices.shared.busy_streams:
             for submission in stream.submissions:
                 if not submission.has_ended:
-                    self._unfilled |= {address: None for address, _ in submission.unfilled} | (submission.fills or {})
+                    self._unfilled |= {address: None for address, _ in submission.unfilled}
+                    self._unfilled |= submission.initial_values or {}
         self._running = {kernel.module_key for kernel in (*running, *(it for task in begun for it in _kernels(task)))}
 
     def data(self, data: Data) -> Region | None:

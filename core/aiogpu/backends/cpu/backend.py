@@ -99,7 +99,7 @@ class CpuBackend:
     def free(self, address: int) -> None:
         self._mappings.pop(address).close()
 
-    def read_past_lock(self, address: int, nbytes: int) -> memoryview:
+    def read_while_locked(self, address: int, nbytes: int) -> memoryview:
         return memoryview(ctypes.string_at(address, nbytes))
 
     def pin(self, address: int, nbytes: int) -> None:

@@ -144,7 +144,7 @@ class CudaBackend:
             call(cu.cuMemFreeAsync, address, self._context.allocations)
             call(cu.cuStreamSynchronize, self._context.allocations)
 
-    def read_past_lock(self, address: int, nbytes: int) -> memoryview:
+    def read_while_locked(self, address: int, nbytes: int) -> memoryview:
         self._second_context = self._second_context or SecondContext(self._device)
         return self._second_context.read(address, nbytes)
 

@@ -84,7 +84,7 @@ class Sample:
         self._is_taken_again = True
 
     def wait(self) -> None:
-        """Blocks until both copies have arrived. The first was in the default stream, which must have passed it."""
+        """Blocks until both copies have arrived. The caller must first wait for the default stream."""
         for stream in (self._context.samples, self._context.blocking_stream):
             if not self.is_complete:
                 self._context.call(cu.cuStreamSynchronize, stream)

@@ -11,7 +11,7 @@ from aiogpu.backends.cuda.driver import call
 class SecondContext:
     """A context that only copies to the host. It takes about half a second to make, and 500 MiB.
 
-    A module load or a free holds its own context's lock until every kernel there has ended. Stream-ordered memory
+    A module load or `cuMemFree` holds its context's lock until every kernel there has ended. Stream-ordered memory
     belongs to the GPU and not to a context, so this one can read it meanwhile. Any other memory, a module's variables
     for example, it cannot.
     """

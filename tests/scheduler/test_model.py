@@ -306,6 +306,7 @@ class Run:
                 assert entry.error is None, said
                 assert all(needed.ran or self.was_told(entry, needed) for needed in entry.needs), said
                 assert not entry.producer or entry.producer.ran, said
+                lost = [it for it in lost if not any(type(it) is type(new) and it == new for new in entry.writes)]
                 entry.result = expected = entry.effect()
                 if expected is not None and not future.cancelled():
                     result = future.result()

@@ -1,123 +1,14 @@
-"""The front over workers that hold numbers, and that answer or are lost when a test says so."""
+"""The front keeps calls in order, and answers each once, whichever workers and nodes are lost."""
 
 import asyncio
 import contextlib
 import random
-from collections import deque
 
-import numpy as np
 import pytest
+from front_kit import front_fixture  # noqa: F401
 
-from aiogpu import ClosedError, DataLostError
+from aiogpu import DataLostError
 from aiogpu.protocol import messages as wire
-from aiogpu.protocol.arrays import pack, unpack
-from aiogpu.protocol.bodies import Array, DeviceInfo, Job
-from aiogpu_service.dispatch.admission import Admission
-from aiogpu_service.dispatch.supervisor import Supervisor
-from aiogpu_service.settings import Settings
-from aiogpu_service.transport.arena import Arena
-
-
-class Worker:
-    """A job returns the values of its data, and writes its own number to those that it may."""
-
-    def __init__(self, node):
-        self.hello = wire.Hello(0, [DeviceInfo(0, "fake", node, "cpu", 1)], [])
-        self.listener, self.is_closed = None, False
-        self.inbox, self.data = deque(), {}
-
-    def send(self, message, attachments=(), is_alone=False):
-        self.inbox.append(message)
-
-    def kill(self):
-        self.listener, self.is_closed = None, True
-
-    def run(self):
-        request = self.inbox.popleft()
-        reply = wire.Done(request.call, result={})
-        match request:
-            case wire.Cancel() | wire.Heard():
-                return None
-            case wire.Store():
-                self.data[request.data] = unpack(request.array, ()).item()
-            case wire.Fetch():
-                reply.outputs = (pack(np.int64([self.data[request.data]]), []),)
-            case wire.Delete():
-                self.data.pop(request.id, None)
-            case wire.Submit():
-                reply.result = [self.data[each.data] for each in request.job.args]
-                self.data |= {each.data: request.call for each in request.job.args if each.access == "rw"}
-        return reply
-
-    def answer(self):
-        if self.inbox and (reply := self.run()):
-            self.listener.receive([reply], ())
-
-
-class Caller:
-    identity = None
-
-    def __init__(self, admission, request):
-        self.replies, self.request = [], request
-        self.call = admission.accept(self, request, (), 0)
-
-    def own(self, identifier):
-        pass
-
-    def reply(self, call, reply, attachments):
-        self.replies.append(reply)
-
-    @property
-    def outcome(self):
-        (reply,) = self.replies
-        return reply.type if type(reply) is wire.Failed else getattr(reply, "result", None)
-
-
-class Front:
-    def __init__(self):
-        self.settings, arena = Settings(spare=False, spin=0), Arena.create(1 << 20, writable=True)
-        self.supervisor = Supervisor(self.settings, arena, is_routed=True)
-        self.admission, self.slots = (
-            Admission(self.settings, self.supervisor, arena, self.supervisor.operator),
-            self.supervisor.slots,
-        )
-
-    async def join(self, *nodes):
-        for node in nodes:
-            slot = self.supervisor.new_slot(lambda _, node=node: asyncio.sleep(0, Worker(node)))
-            await slot.start()
-            self.supervisor.admit(slot)
-
-    def ask(self, request):
-        return Caller(self.admission, request)
-
-    def store(self, value, data=None):
-        return self.ask(wire.Store(0, pack(np.int64([value]), []), data))
-
-    def job(self, reads=(), writes=(), device=None):
-        args = [Array(data=each, access="read") for each in reads] + [Array(data=each, access="rw") for each in writes]
-        return self.ask(wire.Submit(0, Job(tuple(args), function="any", device=device)))
-
-    async def upload(self, value):
-        data = self.store(value).request.data
-        await self.settle()
-        return data
-
-    async def settle(self):
-        for _ in range(1000):
-            await asyncio.sleep(0)
-            workers = [slot.worker for slot in self.slots if slot.worker is not None]
-            if not self.supervisor.pending.count and not any(each.inbox for each in workers):
-                return
-            for worker in workers:
-                worker.answer()
-        pytest.fail("a call was never answered")
-
-
-@pytest.fixture
-async def front():
-    yield (front := Front())
-    front.supervisor.close(ClosedError("the test is over"))
 
 
 async def test_a_node_with_many_devices_is_one_loss(front):
@@ -168,41 +59,6 @@ async def test_an_earlier_store_does_not_come_back_over_a_later_one(front):
     reader = front.job([data])
     await front.settle()
     assert reader.outcome in ([-2], "DataLostError")
-
-
-async def test_a_later_failure_does_not_hide_an_earlier_one(front):
-    await front.join("a")
-    data = await front.upload(0)
-    front.job(), front.ask(wire.Barrier(0))
-    writer, reader = front.job(writes=[data]), front.job([data])
-    front.supervisor.pending.cancel(writer.call)
-    front.job()
-    assert front.job(writes=[data], device=7).outcome == "ArgumentError"
-    await front.settle()
-    assert reader.outcome == "DependencyError"
-
-
-async def test_a_job_behind_a_store_that_never_ran_does_not_get_the_old_value(front):
-    await front.join("a")
-    data = await front.upload(-1)
-    front.job(), front.ask(wire.Barrier(0))
-    store, reader = front.store(-2, data), front.job([data])
-    front.supervisor.pending.cancel(store.call)
-    later = front.job([data])
-    await front.settle()
-    assert (reader.outcome, later.outcome) == ("DependencyError", [-1])
-
-
-async def test_a_store_that_never_ran_does_not_make_up_for_a_failed_job(front):
-    await front.join("a")
-    data = await front.upload(0)
-    front.job(), front.ask(wire.Barrier(0))
-    writer = front.job(writes=[data])
-    front.supervisor.pending.cancel(front.store(-1, data).call)
-    reader = front.job([data])
-    front.supervisor.pending.cancel(writer.call)
-    await front.settle()
-    assert reader.outcome == "DependencyError"
 
 
 async def test_a_store_that_runs_again_out_of_date_leaves_nothing(front):

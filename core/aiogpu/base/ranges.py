@@ -57,6 +57,11 @@ class Ranges:
             return [segment]
         return [segments[key] for key in segments.irange(segment.start, stop - 1)]
 
+    def open_writers(self, start: int, stop: int) -> list[Any]:
+        """Returns the writers of this range that can still hold up or fail a later access."""
+        segments = self.overlapping(start, stop)
+        return [writer for segment in self._merge(segments) if (writer := segment.open_writer) is not None]
+
     def record(self, node: Node, mode: int, start: int, stop: int) -> None:
         self.latest = node
         segment = self._segments.get(start)

@@ -46,8 +46,7 @@ class Session(Channel):
         self._admission = admission
         self._sessions = sessions
         self._calls: dict[int | Call, Call] = {}  # by number; one that has none is its own key
-        self._failures = BoundedCache[int, bool](_MOST_FAILURES)  # the latest calls that failed, or are bound to
-        self._dependents: dict[int, list[int]] = {}  # by unanswered call: those that need it
+        self._failures = BoundedCache[int, bool](_MOST_FAILURES)  # the latest calls that failed
         self._owned: set[str] = set()
         self._attached = 0  # bytes, for the next frame
         self._refusal: Error | None = None  # of one of those attachments
@@ -148,7 +147,7 @@ class Session(Channel):
             try:
                 if refused is not None:
                     raise refused
-                if self._failures:
+                if getattr(request, "needs", None) or self._failures:
                     self._check_needs(request)
                 if type(request) is not wire.Submit:
                     if type(request) in detached.REQUESTS:
@@ -159,29 +158,20 @@ class Session(Channel):
                 call = admission.accept(self, request, attachments, size)
                 if call.request is not None:
                     calls[caller_number or call] = call
-                    for needed in getattr(request, "needs", ()):
-                        if needed in calls:
-                            self._dependents.setdefault(needed, []).append(caller_number)
             except Error as error:
                 admission.meter.refused(admission.tenant.name, error)
                 self._send_reply(caller_number, wire.Failed(0, *describe(error)), ())
 
     def _check_needs(self, request: Any) -> None:
         """Raises if the request needs a call that has failed. The client may have sent it before it knew of that."""
-        for caller_number in getattr(request, "needs", ()):
-            if self._failures.use(caller_number):
-                raise DependencyError("it needs the output of an earlier call that failed or was cancelled")
+        for number in getattr(request, "needs", ()):
+            if self._failures.use(number):
+                raise DependencyError(f"this job needed the output of call {number}, which failed or was cancelled")
+            if (call := self._calls.get(number)) is not None and call.refusal is not None:
+                raise DependencyError(call.refusal)
+        if type(request) in (wire.Submit, wire.Replay):
+            request.needs = ()  # A worker goes by the front's numbers.
         self._failures.pop(request.call, None)  # A client may use a number again.
-
-    def _note_failure(self, first: int) -> None:
-        """Records a failed call, and all that depend on it.
-
-        They count as failed at once, since the next in the chain may arrive before they end.
-        """
-        caller_numbers = [first]
-        while caller_numbers:
-            self._failures[caller_number := caller_numbers.pop()] = True
-            caller_numbers += self._dependents.pop(caller_number, ())
 
     def own(self, identifier: str) -> None:
         if self.is_closed:
@@ -196,9 +186,7 @@ class Session(Channel):
     def _send_reply(self, caller_number: int, reply: wire.Message, attachments: Sequence[Attachment]) -> None:
         if caller_number:
             if type(reply) is wire.Failed:
-                self._note_failure(caller_number)
-            elif self._dependents:
-                self._dependents.pop(caller_number, None)
+                self._failures[caller_number] = True
             reply.call = caller_number
             self.send(reply, attachments)
             if self._download.is_active:

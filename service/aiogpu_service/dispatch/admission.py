@@ -42,7 +42,7 @@ class Admission:
         self.pending = supervisor.pending
         self.arena = arena
         self.kernels = Registry[KernelRecord]()
-        self.stored = StoredData(settings, self.pending, arena, supervisor.kept)
+        self.stored = StoredData(settings, arena, supervisor.kept)
         self.data = self.stored.records
         self.graphs = Registry[GraphRecord]()
         self.transfers = Transfers(settings.stall_time)
@@ -199,7 +199,7 @@ class Admission:
             call.parts = parts_of([(record, request.source, False)])
             nbytes = to_layout(request.shape, spell(record.layout.dtype)).nbytes
         self._expect(call, nbytes, "this data")
-        call.needs = (record,)
+        call.needs = call.reads = (record,)
 
     def _expect(self, call: Call, nbytes: int, what: str) -> None:
         at_most(nbytes, self.settings.max_output, what)
@@ -226,12 +226,14 @@ class Admission:
         at_most(record.output_bytes, settings.max_output, "the output of a graph")
         self.stored.check_room(record.stored_bytes, "a graph")
         self._check_graph_count(request.is_resident)
-        call.needs, record.expiry = tuple(needs), math.inf if request.is_resident else 0
+        call.needs, call.reads = tuple(needs), tuple(dict.fromkeys(call.reads))
+        record.expiry = math.inf if request.is_resident else 0
         record.variables, record.on_loss = call.variables, functools.partial(self.meter.resident_lost, self.tenant.name)
         uses = [use for step in graph.all_steps for use in self._jobs.data_uses(step)]
         call.parts = parts_of((data, array, False) for data, array, _ in uses)
         if not request.is_resident:
-            record.needs, record.writes, record.has_views = call.needs, tuple(writes), call.parts is not None
+            record.needs, record.reads, record.writes = call.needs, call.reads, tuple(writes)
+            record.has_views = call.parts is not None
             record.uses = list({(it[0], elements_of(it[1]), it[1].access, it[2]): it for it in uses}.values())
             record.outputs = {name: to_layout(port.shape, port.dtype) for name, port in graph.outputs.items()}
         self.stored.nbytes += record.stored_bytes
@@ -270,6 +272,7 @@ class Admission:
             (self.stored.find(it.data), it, False) for it in request.inputs.values() if type(it) is Array and it.data
         ]
         call.needs = *record.needs, *(data for data, _, _ in uses), record
+        call.reads = *record.reads, *(data for data, _, _ in uses), record
         call.writes = (*record.writes, record) if record.has_buffers else record.writes
         if record.has_views or any(array.start is not None for _, array, _ in uses):
             call.parts = parts_of((*record.uses, *uses))

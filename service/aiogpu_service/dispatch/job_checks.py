@@ -1,4 +1,4 @@
-"""The check of one job against the ids that exist and the limits, which also notes what its call needs and writes."""
+"""The check of one job against the ids that exist and the limits, which also notes what its call reads and writes."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -73,6 +73,8 @@ class JobChecks:
             elif argument.data is not None:
                 record = find(self.stored.records, argument.data, "data")
                 call.needs += (record,)
+                if argument.access != "write":
+                    call.reads += (record,)
                 if argument.start is not None:
                     has_views = True
                 elif argument.shape is not None or argument.dtype is not None:

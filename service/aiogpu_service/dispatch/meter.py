@@ -109,7 +109,7 @@ class Meter:
         samples.totals.append(clock() - call.accepted)
         samples.runs.append((type(reply) is Done and reply.elapsed) or 0.0)
         if self._logs_all:
-            _log.debug("job %s %r is done", _id_of(call), _name_of(call))
+            _log.debug("job %s %r is done", _id_of(call), name_of(call))
         return reply
 
     def step_ended(self, call: Call, reply: Any) -> Any:
@@ -154,7 +154,7 @@ class Meter:
 
     def _note_failure(self, call: Call, reply: Failed) -> Counts:
         """Logs and records a failure. Its message may quote the job's data, so only the operator sees that."""
-        _log.info("job %s %r failed with %r", identifier := _id_of(call), name := _name_of(call), reply.type)
+        _log.info("job %s %r failed with %r", identifier := _id_of(call), name := name_of(call), reply.type)
         self.errors.add(call.tenant.name, identifier, name, reply.type, reply.error)
         is_unknown = reply.type == "NotFoundError" and not reply.may_have_run  # A mistyped function is no model.
         return self._counts_of(call.tenant.name, "" if is_unknown else _model_of(call))
@@ -171,7 +171,7 @@ class Meter:
         return known.get(model) or known.setdefault(model, Counts())
 
     def _run_times_of(self, call: Call) -> RunTimes:
-        known, name = self._run_times[call.tenant.name], _name_of(call)
+        known, name = self._run_times[call.tenant.name], name_of(call)
         if name not in known and len(known) >= _MOST_JOB_NAMES:
             name = _name_of_work(call)
         if name not in known and len(known) >= _MOST_NAMES:
@@ -224,7 +224,8 @@ def _id_of(call: Call) -> str:
     return getattr(call.caller, "id", f"#{call.caller_number}")
 
 
-def _name_of(call: Call) -> str:
+def name_of(call: Call) -> str:
+    """Returns the name that a job, a replay or a step was given, or else that of its work."""
     request = call.request
     given = request.job.name if type(request) is Submit else getattr(request, "name", None)
     return given[:_LONGEST_NAME] if given else _name_of_work(call)

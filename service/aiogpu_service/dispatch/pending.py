@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from aiogpu.engine import failures
 from aiogpu.protocol.arrays import Attachment
-from aiogpu.protocol.errors import CancelledError, describe
-from aiogpu.protocol.messages import Failed, Message
-from aiogpu_service.dispatch.meter import Meter
+from aiogpu.protocol.errors import CancelledError, describe, rebuild
+from aiogpu.protocol.messages import Failed, Message, Replay, Store, Submit
+from aiogpu_service.dispatch.dependencies import CallNode
+from aiogpu_service.dispatch.meter import Meter, name_of
 from aiogpu_service.dispatch.parts import WriteLog
 from aiogpu_service.dispatch.records import Call
 
@@ -24,6 +26,8 @@ class PendingCalls:
         self.count += 1
         call.tenant.pending_calls += 1
         call.tenant.pending_bytes += call.cost
+        if call.reads or call.writes or call.makes:
+            _add_dependencies(call)
         for record in call.writes:
             record.revisions += 1
         if call.parts is not None:
@@ -47,11 +51,11 @@ class PendingCalls:
         self.count -= 1
         call.tenant.pending_calls -= 1
         call.tenant.pending_bytes -= call.cost
+        if call.node is not None:
+            _end_dependencies(call, call.node, reply)
         # Until now the front's copies were good: the job could have run again from them.
-        if call.writes:
-            if type(reply) is Failed:
-                call.taint(self.latest)
-            for record in call.writes if type(reply) is not Failed or reply.may_have_run else ():
+        if call.writes and (type(reply) is not Failed or reply.may_have_run):
+            for record in call.writes:
                 record.note_write(call)
         if call.parts is not None:
             _close_logs(call)
@@ -62,8 +66,36 @@ class PendingCalls:
         if call.finish is not None:
             reply = call.finish(call, reply)
         call.request = call.makes = call.finish = None
-        call.attachments = call.needs = call.writes = ()
+        call.attachments = call.needs = call.reads = call.writes = ()
         call.caller.reply(call, reply, attachments)
+
+
+def _add_dependencies(call: Call) -> None:
+    """Makes a call depend on the unanswered writers of what it reads, and tells its worker which calls those are."""
+    request, writers = call.request, list[CallNode]()
+    node = call.node = CallNode(request.call)
+    for record in call.reads:
+        for part in call.parts_of(record):
+            writers += record.writers.of(part) if part.reads else ()
+    if writers:
+        needs = node.need(writers)
+        if type(request) in (Submit, Replay):
+            request.needs = needs
+    for record in (call.makes,) if call.makes and type(request) is Store else call.writes:
+        for part in call.parts_of(record):
+            if part.writes:
+                record.writers.record(node, part)
+
+
+def _end_dependencies(call: Call, node: CallNode, reply: Message) -> None:
+    if type(reply) is not Failed:
+        node.succeed()
+    elif node.refusal is None:
+        label = name_of(call) if type(call.request) in (Submit, Replay) else "an upload"
+        cause = failures.Cancelled() if reply.type == "CancelledError" else rebuild(reply.type, reply.error)
+        node.fail(str(failures.describe(label, cause)))
+    elif reply.type == "DependencyError":  # A worker knows only the number of the call that it needed.
+        reply.error = node.refusal
 
 
 def _close_logs(call: Call) -> None:

@@ -1,8 +1,8 @@
 """What the front remembers, so that a new worker can take over."""
 
-import bisect
+import math
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from time import monotonic
 from time import perf_counter as clock
 from typing import Any, Protocol, TypeVar
@@ -14,12 +14,12 @@ from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.bodies import Array, KernelInfo, Source
 from aiogpu.protocol.errors import NotFoundError
 from aiogpu.protocol.messages import Define, Failed, Fault, Launch, Message
+from aiogpu_service.dispatch.dependencies import CallNode, LastWriters
 from aiogpu_service.dispatch.parts import WHOLE, Part, WriteLog
 from aiogpu_service.dispatch.tenant import Tenant
 
 R = TypeVar("R", bound="Record")
 
-_MOST_TAINTED = 256
 _DROPPED = "dropped some time after the last kernel of their source was deleted"
 _CAUSES = "after a fault, the loss of a node, or a job that had to be stopped"
 
@@ -62,13 +62,12 @@ class Record:
         "makers",
         "revisions",
         "since",
-        "stored",
-        "tainted",
         "view_writes",
+        "writers",
     )
     noun: str
 
-    def __init__(self, identifier: str) -> None:
+    def __init__(self, identifier: str, elements: int = 1) -> None:
         self.id = identifier
         self.holders: tuple[WorkerGeneration, ...] = ()  # that have its current value
         self.all_holders: tuple[WorkerGeneration, ...] = ()  # those, and those whose copy is stale
@@ -77,8 +76,7 @@ class Record:
         self.view_writes = 0  # answered writes that may have left `since` as it was
         self.revisions = 0  # calls that were accepted, and might change it
         self.makers = 0  # calls under way that will bring it to a worker
-        self.stored = 0  # the last call that is to replace its whole value
-        self.tainted: Sequence[tuple[range, Part]] = ()  # the calls queued behind one that failed to write a part
+        self.writers = LastWriters(elements)
         self.log: WriteLog | None = None  # while calls on its views are unanswered
 
     def __del__(self) -> None:
@@ -117,33 +115,6 @@ class Record:
         if self.since <= number or self.log is None or number not in self.log.unanswered:
             return self.since > number
         return self.log.has_overtaken(number, call.parts_of(self))
-
-    def taint(self, calls: range, part: Part = WHOLE[0]) -> None:
-        """Marks these calls as having to fail if they need this part.
-
-        Earlier marks stay, as their calls may still wait.
-        """
-        if calls and not any(it.stop >= calls.stop and its.covers(part) for it, its in self._marks(calls.start)):
-            self.tainted = marks = [*self.tainted]
-            bisect.insort(marks, (calls, part), key=lambda mark: mark[0].stop)
-            if len(marks) > _MOST_TAINTED:  # Better that a call fails for nothing than runs on an old value.
-                (first, one), (second, other) = marks[:2]
-                hull = Part(min(one.start, other.start), max(one.stop, other.stop))
-                marks[:2] = [(range(min(first.start, second.start), second.stop), hull)]
-
-    def last_tainted(self, call: "Call") -> int:
-        """Returns the last of the calls that must fail together with this one, or 0 if it need not fail."""
-        read = [part for part in call.parts_of(self) if part.reads]
-        marks = self._marks(call.request.call)
-        return next((calls[-1] for calls, part in marks if any(map(part.overlaps, read))), 0)
-
-    def _marks(self, number: int) -> Iterator[tuple[range, Part]]:
-        """Yields the marks that apply to call `number`, starting with the one that reaches furthest."""
-        for calls, part in reversed(self.tainted):
-            if calls.stop <= number:
-                break
-            if calls.start <= number and not calls.start <= self.stored < number:
-                yield calls, part
 
     def arrive(self, generation: WorkerGeneration) -> None:
         self.holders = _ending_with(generation, self.holders)
@@ -246,7 +217,7 @@ class DataRecord(Record):
     noun = "data"
 
     def __init__(self, identifier: str, layout: Layout) -> None:
-        super().__init__(identifier)
+        super().__init__(identifier, math.prod(layout.shape))
         self.layout = layout
 
 
@@ -262,6 +233,7 @@ class GraphRecord(Record):
         "on_loss",
         "output_bytes",
         "outputs",
+        "reads",
         "stored_bytes",
         "uses",
         "variables",
@@ -277,6 +249,7 @@ class GraphRecord(Record):
         self.output_bytes = self.stored_bytes = 0
         self.variables: tuple[Variables, ...] = ()
         self.needs: tuple[Record, ...] = ()  # for a replay
+        self.reads: tuple[Record, ...] = ()
         self.writes: tuple[Record, ...] = ()
         self.uses: Sequence[tuple[DataRecord, Array, bool]] = ()  # of data by its steps, with whether each writes
         self.outputs: Mapping[str, Layout] = {}
@@ -330,7 +303,9 @@ class Call:
         "losses",
         "makes",
         "needs",
+        "node",
         "parts",
+        "reads",
         "request",
         "slot",
         "tenant",
@@ -348,8 +323,10 @@ class Call:
         self.caller_number: int = request.call  # the caller's number for it; the request gets the supervisor's
         self.attachments = attachments
         self.cost = cost  # bytes, with its results
-        self.needs: tuple[Record, ...] = ()
+        self.needs: tuple[Record, ...] = ()  # that its worker must have
+        self.reads: tuple[Record, ...] = ()  # those whose value it depends on
         self.writes: tuple[Record, ...] = ()
+        self.node: CallNode | None = None  # if it reads or writes any
         self.parts: dict[Record, list[Part]] | None = None  # of each data that it uses, if one of those is a view
         self.variables: tuple[Variables, ...] = ()  # of the kernels that it runs
         self.makes: Record | None = None  # what it brings to the worker
@@ -366,21 +343,12 @@ class Call:
     def parts_of(self, record: Record) -> Sequence[Part]:
         return WHOLE if self.parts is None else self.parts.get(record, WHOLE)
 
-    def taint(self, latest: int) -> None:
-        """Marks what this failed call would have written, so that the calls up to `latest` that need it fail too."""
-        for record in self.writes:
-            for part in self.parts_of(record):
-                if part.writes:
-                    record.taint(range(self.request.call + 1, latest + 1), part)
+    @property
+    def refusal(self) -> str | None:
+        return None if self.node is None else self.node.refusal
 
     def broken_dependency(self) -> DependencyError | None:
-        """Returns an error if this call needs what an earlier, failed call was to write.
-
-        This covers calls that waited in the front. A worker checks those that it has been sent.
-        """
-        for record in self.needs:
-            if record.tainted and (last := record.last_tainted(self)) and not record.is_lost:
-                self.taint(last)  # and no later ones, or a steady stream would fail for ever
-                self.writes = ()
-                return DependencyError(f"it needs {record.noun} from an earlier job that failed or was cancelled")
-        return None
+        """Returns an error if this call needs the output of one that has failed. A loss of data is reported first."""
+        if (refusal := self.refusal) is None or any(record.is_lost for record in self.needs):
+            return None
+        return DependencyError(refusal)

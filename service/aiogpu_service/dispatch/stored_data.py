@@ -15,7 +15,6 @@ from aiogpu.protocol.errors import describe
 from aiogpu_service.dispatch.ids import new_id
 from aiogpu_service.dispatch.limits import at_most, below
 from aiogpu_service.dispatch.parts import Part
-from aiogpu_service.dispatch.pending import PendingCalls
 from aiogpu_service.dispatch.records import Call, DataRecord, Record, find
 from aiogpu_service.dispatch.registry import Registry
 from aiogpu_service.settings import Settings
@@ -31,13 +30,11 @@ class StoredData:
     With tenants, `kept` has all their results by id. Clients choose those ids, and one worker may hold any two.
     """
 
-    def __init__(
-        self, settings: Settings, pending: PendingCalls, arena: Arena, kept: MutableMapping[str, DataRecord] | None
-    ) -> None:
+    def __init__(self, settings: Settings, arena: Arena, kept: MutableMapping[str, DataRecord] | None) -> None:
         self._kept = kept
         self.records = Registry[DataRecord]()
         self.nbytes = 0
-        self._settings, self._pending, self._arena = settings, pending, arena
+        self._settings, self._arena = settings, arena
 
     def find(self, identifier: str | None) -> DataRecord:
         return find(self.records, identifier, "data")
@@ -81,7 +78,7 @@ class StoredData:
         call.attachments = [self._arena.adopt(each) for each in attachments]
         call.finish = functools.partial(self._stored, record is None)
         record = record or self._add(DataRecord(new_id(), layout))
-        record.makers, record.stored = record.makers + 1, self._pending.latest + 1
+        record.makers += 1
         record.revisions += 1
         request.array, request.data, call.makes = array, record.id, record
         return None
@@ -105,9 +102,6 @@ class StoredData:
                 self.delete(record.id)
             elif reply.may_have_run:  # Its worker refuses it until the next store.
                 record.replace(request.call, None)
-            else:  # Calls queued behind it would read the old value.
-                record.stored = 0 if record.stored == request.call else record.stored
-                record.taint(range(request.call + 1, self._pending.latest + 1))
             return reply
         record.replace(request.call, (wire.Store(0, request.array, record.id), call.attachments))
         if is_new:
@@ -170,7 +164,7 @@ def parts_of(uses: Iterable[Use]) -> dict[Record, list[Part]] | None:
         start, stop = elements_of(array)
         if is_view := array.start is not None:
             _check_view(record.layout, array, stop)
-        parts.setdefault(record, []).append(Part(start, stop, not is_view or array.access != "write", writes))
+        parts.setdefault(record, []).append(Part(start, stop, array.access != "write", writes))
         has_views |= is_view
     return parts if has_views else None
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aiogpu import DeviceFaultError, Error
+from aiogpu import DependencyError, DeviceFaultError, Error
 from aiogpu.lowlevel import Cancelled, Control, Task
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.arrays import Attachment, pack
@@ -45,6 +45,7 @@ class Calls:
         self.send = reply_sink.send
         self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
         self.answers: dict[asyncio.Task[None], Any] = {}  # of all the others, with the run of a job that has ended
+        self.failed: set[int] = set()  # until the front has heard of that
         self.packing = 0  # results that are being copied
         self._control, self._reply_sink = control, reply_sink
         self._max_output = max_output
@@ -52,6 +53,14 @@ class Calls:
         self._loop = asyncio.get_running_loop()
         self._repeatable: set[asyncio.Task[None]] = set()
         self._has_ended = False
+
+    def check_needs(self, needs: Sequence[int]) -> None:
+        """Raises if one of these calls failed while the request was on its way.
+
+        The scheduler would treat its job as submitted after the failure, and run it.
+        """
+        if not self.failed.isdisjoint(needs):
+            raise DependencyError("this job needed the output of one that failed")
 
     def answer(self, call: int, work: Awaitable[Answer], run: object = None) -> asyncio.Task[None]:
         """Replies to a call with the outcome of `work`."""
@@ -125,6 +134,7 @@ class Calls:
             self.give_up(self._control.error or error)
         elif not isinstance(error, Deferred):
             error = CancelledError("the job was cancelled") if type(error) is Cancelled else error
+            self.failed.add(call)
             self.reply(wire.Failed(call, *describe(error), may_have_run))
 
     def give_up(self, error: Exception, suspects: list[int] | None = None) -> None:

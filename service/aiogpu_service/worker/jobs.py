@@ -4,7 +4,7 @@ Each has a recipient in the place of a future, which would cost another turn of 
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from aiogpu_service.dispatch.ids import new_id
 from aiogpu_service.worker.arguments import to_arguments, to_call
 from aiogpu_service.worker.calls import Answer, Calls, Deferred
 from aiogpu_service.worker.catalog import Catalog, layout_of
-from aiogpu_service.worker.failed_writes import FailedWrites
 from aiogpu_service.worker.tracebacks import Tracebacks
 from aiogpu_service.worker.watchdog import Watchdog
 
@@ -37,7 +36,6 @@ class Jobs:
 
     def __init__(self, control: Control, calls: Calls, catalog: Catalog, watchdog: Watchdog, start_time: float) -> None:
         self.calls = calls
-        self.failed_writes = FailedWrites(catalog.data_uses)
         self.prepared = BoundedCache[tuple[Any, ...], _Prepared](_MOST_PREPARED)
         self.catalog = catalog
         self.tracebacks = Tracebacks()
@@ -47,27 +45,23 @@ class Jobs:
     def submit(self, request: wire.Submit, attachments: Sequence[Attachment]) -> None:
         job = request.job
         key = astuple(job)[2:-2]  # all but its arguments
-        if self.failed_writes:
-            self.failed_writes.check((job,))
-        try:
-            if job.function in self.unloaded:
-                raise unloaded_error(job.function)
-            if request.compiles:
-                return self._compile(request, attachments)
-            factory, parameters = (not job.uses and self.prepared.get(key)) or self._prepare(job, key)
-            is_nested = job.kwargs or job.arrays
-            given = job.passed if is_nested else job.args
-            values, outputs = to_arguments(given, parameters, attachments, self.catalog.find_data)
-            if is_nested or (parameters is None and Array in map(type, values)):
-                values, kwargs = to_call(job, values)
-                factory = self._prepare(job, key, kwargs)[0] if kwargs else factory
-            run = (_KeptRun if job.keep else _JobRun)(self, request.call, job, outputs, parameters is not None)
-            self.calls.tasks[request.call] = run.task = factory.make(run, values)
-            if type(run) is _KeptRun and run.is_kernel:
-                run.promise()
-        except Exception:
-            self.failed_writes.add(request.call, (job,))
-            raise
+        if request.needs:
+            self.calls.check_needs(request.needs)
+        if job.function in self.unloaded:
+            raise unloaded_error(job.function)
+        if request.compiles:
+            return self._compile(request, attachments)
+        factory, parameters = (not job.uses and self.prepared.get(key)) or self._prepare(job, key)
+        is_nested = job.kwargs or job.arrays
+        given = job.passed if is_nested else job.args
+        values, outputs = to_arguments(given, parameters, attachments, self.catalog.find_data)
+        if is_nested or (parameters is None and Array in map(type, values)):
+            values, kwargs = to_call(job, values)
+            factory = self._prepare(job, key, kwargs)[0] if kwargs else factory
+        run = (_KeptRun if job.keep else _JobRun)(self, request.call, job, outputs, parameters is not None)
+        self.calls.tasks[request.call] = run.task = factory.make(run, values)
+        if type(run) is _KeptRun and run.is_kernel:
+            run.promise()
         return None
 
     def _prepare(self, job: Job, key: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> _Prepared:
@@ -101,13 +95,8 @@ class Jobs:
     def replay(self, request: wire.Replay, steps: Sequence[Job], start: Callable[[], Task]) -> None:
         """Calls `start` unless an earlier failure rules the replay out, and answers with the outcome of its task."""
         run = _ReplayRun(self, request, steps)
-        if self.failed_writes:
-            self.failed_writes.check(run.uses())
-        try:
-            self.calls.tasks[request.call] = run.task = task = start()
-        except Exception:
-            self.failed_writes.add(request.call, run.uses())
-            raise
+        self.calls.check_needs(request.needs)
+        self.calls.tasks[request.call] = run.task = task = start()
         task.recipient = run
         if request.keep is not None and (promised := task.promised) is not None:
             kept = self.catalog.keep(map(request.keep.__getitem__, promised), promised.values())
@@ -116,18 +105,8 @@ class Jobs:
     def store(self, request: wire.Store, attachments: Sequence[Attachment]) -> None:
         """Stores the value of a view. Like a job that writes it, this leaves the rest of the data as good as it was."""
         view = Array(shape=request.array.shape, data=request.data, start=request.start, access="write")
-
-        async def stored(job: Awaitable[object]) -> None:
-            try:
-                await job
-            except Exception:
-                self.failed_writes.add(request.call, (Job((view,)),))
-                raise
-
         job = self._control.store(self.catalog.find_data(view), unpack(request.array, attachments))
-        if self.failed_writes:
-            self.failed_writes.check((Job((view,)),))
-        self.calls.acknowledge(request.call, stored(job))
+        self.calls.acknowledge(request.call, job)
 
     def fail_calls_of(self, function: Function, error: Callable[[], Exception]) -> None:
         for task in list(self.calls.tasks.values()):
@@ -148,7 +127,6 @@ class Jobs:
             self._watchdog.follow(run.call, run.task, error)
         elif isinstance(run, _JobRun) and (function := run.steps[0].function) and not isinstance(error, Deferred):
             self.tracebacks.log(function, error, has_started=run.task.started)
-        self.failed_writes.add(run.call, run.uses())
         self.calls.fail(run.call, self.catalog.explain(error, run.uses()), may_have_run=run.task.started)
         self.calls.tasks.pop(run.call, None)
 

@@ -67,7 +67,7 @@ class Worker:
         self._handlers: dict[type, Callable[[Any, Sequence[Attachment]], object]] = {
             wire.Submit: jobs.submit,
             wire.Cancel: self._cancel,
-            wire.Heard: lambda request, _: jobs.failed_writes.clear_call(request.call),
+            wire.Heard: lambda request, _: calls.failed.discard(request.call),
             wire.Compile: lambda request, _: calls.answer_repeatably(request.call, self._compile(request)),
             wire.Define: self._define,
             wire.Store: self._store,
@@ -158,7 +158,6 @@ class Worker:
             return self._jobs.store(request, attachments)
         array, identifier, known, stores = request.array, request.data, self._catalog.data, self._catalog.stores
         assert identifier is not None and array.shape is not None and array.dtype is not None
-        self._jobs.failed_writes.pop(identifier, None)
         stores.pop(identifier, None)
         try:
             if identifier not in known:

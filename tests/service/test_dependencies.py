@@ -1,0 +1,122 @@
+"""A failed call fails just those calls that read its output, and that the server took before the failure."""
+
+import random
+
+import pytest
+from front_kit import front_fixture  # noqa: F401
+
+from aiogpu.protocol import messages as wire
+from aiogpu.protocol.bodies import Array, Job
+
+ROWS = 4
+
+
+def hold(front):
+    """Keeps all later calls in the front until it settles."""
+    front.job(), front.ask(wire.Barrier(0))
+
+
+def submit(front, name, *uses):
+    """Each use is an id, an access, and a range of elements or None."""
+    args = [
+        Array(data=data, access=access, **{} if span is None else {"start": span.start, "shape": (len(span),)})
+        for data, access, span in uses
+    ]
+    return front.ask(wire.Submit(0, Job(uses=tuple(args), function="any", name=name)))
+
+
+async def rows(front):
+    data = front.ask(wire.Store(0, Array("int64", (ROWS,)))).request.data
+    await front.settle()
+    return data
+
+
+async def test_a_later_failure_does_not_hide_an_earlier_one(front):
+    await front.join("a")
+    data = await front.upload(0)
+    front.job(), front.ask(wire.Barrier(0))
+    writer, reader = front.job(writes=[data]), front.job([data])
+    front.supervisor.pending.cancel(writer.call)
+    front.job()
+    assert front.job(writes=[data], device=7).outcome == "ArgumentError"
+    await front.settle()
+    assert reader.outcome == "DependencyError"
+
+
+async def test_a_job_behind_a_store_that_never_ran_does_not_get_the_old_value(front):
+    await front.join("a")
+    data = await front.upload(-1)
+    front.job(), front.ask(wire.Barrier(0))
+    store, reader = front.store(-2, data), front.job([data])
+    front.supervisor.pending.cancel(store.call)
+    later = front.job([data])
+    await front.settle()
+    assert (reader.outcome, later.outcome) == ("DependencyError", [-1])
+
+
+async def test_a_store_that_never_ran_does_not_make_up_for_a_failed_job(front):
+    await front.join("a")
+    data = await front.upload(0)
+    front.job(), front.ask(wire.Barrier(0))
+    writer = front.job(writes=[data])
+    front.supervisor.pending.cancel(front.store(-1, data).call)
+    reader = front.job([data])
+    front.supervisor.pending.cancel(writer.call)
+    await front.settle()
+    assert reader.outcome == "DependencyError"
+
+
+@pytest.mark.parametrize("span", [None, range(1, 2), range(ROWS)])
+async def test_a_job_that_overwrites_a_failed_output_runs_and_so_do_its_readers(front, span):
+    await front.join(*"ab")
+    data = await rows(front)
+    hold(front)
+    failing, before = submit(front, "first", (data, "write", None)), submit(front, "before", (data, "read", span))
+    writer, after = submit(front, "again", (data, "write", span)), submit(front, "after", (data, "read", span))
+    front.supervisor.pending.cancel(failing.call)
+    await front.settle()
+    assert [each.outcome for each in (before, writer, after)] == ["DependencyError", [], []]
+
+
+async def test_each_store_makes_up_for_a_failed_job(front):
+    await front.join("a")
+    data = await front.upload(0)
+    hold(front)
+    failing, _, reader, _ = front.job(writes=[data]), front.store(-1, data), front.job([data]), front.store(-2, data)
+    front.supervisor.pending.cancel(failing.call)
+    await front.settle()
+    assert reader.outcome == [-1]
+
+
+async def test_the_error_names_the_first_failure_of_a_chain(front):
+    await front.join("a")
+    data = await rows(front)
+    hold(front)
+    first, *later = [submit(front, f"step {number}", (data, "rw", None)) for number in range(5000)]
+    front.supervisor.pending.fail(first.call, ValueError("on purpose"))
+    await front.settle()
+    errors = {(each.outcome, each.replies[0].error) for each in later}
+    assert errors == {("DependencyError", "this job needed the output of step 0, which failed: on purpose")}
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_just_the_calls_that_read_a_failed_output_fail(front, seed):
+    await front.join(*"ab")
+    draw, ids = random.Random(seed), [await rows(front) for _ in range(4)]
+    hold(front)
+    writers, callers, producers = {}, [], {}
+    for number in range(60):
+        spans = [draw.choice([None, range(*sorted(draw.sample(range(ROWS + 1), 2)))]) for _ in range(2)]
+        uses = [(draw.choice(ids), draw.choice(["read", "write", "write", "rw"]), span) for span in spans]
+        cells = [((data, row), access) for data, access, span in uses for row in span or range(ROWS)]
+        callers.append(caller := submit(front, f"step {number}", *uses))
+        producers[caller] = {writers[cell] for cell, access in cells if access != "write" and cell in writers}
+        writers |= {cell: caller for cell, access in cells if access != "read"}
+    failed = set(cancelled := draw.sample(callers, 4))
+    for caller in cancelled:
+        front.supervisor.pending.cancel(caller.call)
+    await front.settle()
+    for caller in callers:
+        if caller not in cancelled:
+            failed |= {caller} if producers[caller] & failed else set()
+            assert caller.outcome == ("DependencyError" if caller in failed else [])

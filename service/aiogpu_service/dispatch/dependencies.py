@@ -33,10 +33,13 @@ class CallNode:
 
     def need(self, writers: Iterable["CallNode"]) -> tuple[int, ...]:
         """Makes it fail if one of these writers does. Returns the numbers of the calls that it then depends on."""
-        producers = {producer: None for writer in writers for producer in writer.open_writers()}
-        for producer in producers:
-            producer.dependents.append(self)
-        return tuple(producer.number for producer in producers)
+        numbers: set[int] = set()
+        for writer in writers:
+            for producer in writer.open_writers():
+                if producer.number not in numbers:
+                    numbers.add(producer.number)
+                    producer.dependents.append(self)
+        return tuple(numbers)
 
     def succeed(self) -> None:
         self.is_open, self.dependents, self.replaced = False, [], []

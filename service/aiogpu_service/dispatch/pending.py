@@ -72,16 +72,18 @@ class PendingCalls:
 
 def _add_dependencies(call: Call) -> None:
     """Makes a call depend on the unanswered writers of what it reads, and tells its worker which calls those are."""
-    request, writers = call.request, list[CallNode]()
-    node = call.node = CallNode(request.call)
+    request = call.request
+    writers: list[CallNode] = []
     for record in call.reads:
         for part in call.parts_of(record):
             writers += record.writers.of(part) if part.reads else ()
-    if writers:
-        needs = node.need(writers)
-        if type(request) in (Submit, Replay):
-            request.needs = needs
-    for record in (call.makes,) if call.makes and type(request) is Store else call.writes:
+    written = (call.makes,) if call.makes and type(request) is Store else call.writes
+    if not writers and not written:
+        return
+    node = call.node = CallNode(request.call)
+    if writers and (needs := node.need(writers)) and type(request) in (Submit, Replay):
+        request.needs = needs
+    for record in written:
         for part in call.parts_of(record):
             if part.writes:
                 record.writers.record(node, part)

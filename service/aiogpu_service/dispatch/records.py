@@ -326,7 +326,7 @@ class Call:
         self.needs: tuple[Record, ...] = ()  # that its worker must have
         self.reads: tuple[Record, ...] = ()  # those whose value it depends on
         self.writes: tuple[Record, ...] = ()
-        self.node: CallNode | None = None  # if it reads or writes any
+        self.node: CallNode | None = None  # if it writes any, or reads one that is yet to be written
         self.parts: dict[Record, list[Part]] | None = None  # of each data that it uses, if one of those is a view
         self.variables: tuple[Variables, ...] = ()  # of the kernels that it runs
         self.makes: Record | None = None  # what it brings to the worker

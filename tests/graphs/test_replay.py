@@ -7,7 +7,7 @@ import pytest
 from graph_kit import Latched, N, a_moment, doubler, equal, frame, soon, summer
 
 import aiogpu
-from aiogpu import ArgumentError, Graph, Kernel, Scheduler
+from aiogpu import ArgumentError, DependencyError, Graph, Kernel, Scheduler, rw, write
 from support import DEVICE, held, inc, latch, saxpy, twice
 
 
@@ -199,6 +199,19 @@ async def test_buffers_survive_eviction():
             for n, graph in enumerate(graphs):
                 assert equal((await scheduler.replay(graph, x=frame(n, size)))["y"], 2 * turn * frame(n, size))
         assert scheduler.stats()["devices"][0]["evictions"]
+
+
+@pytest.mark.client
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("access", [write, rw])
+async def test_only_a_replay_that_reads_a_failed_output_fails(scheduler, access, is_first):
+    ones, data, graph = await scheduler.upload(np.ones(N, "float32")), scheduler.zeros(N, "float32"), Graph()
+    graph.add(twice, ones, access(data), N, threads=N)
+    if not is_first:
+        await scheduler.replay(graph)
+    failing, replay = scheduler.submit(inc, data, 0.5, threads=N), scheduler.replay(graph)
+    outcomes = await asyncio.gather(replay, failing, return_exceptions=True)
+    assert [*map(type, outcomes)] == [dict if access is write else DependencyError, ArgumentError]
 
 
 async def test_a_graph_that_can_never_fit_fails():

@@ -55,9 +55,8 @@ class Worker:
 class Caller:
     identity = None
 
-    def __init__(self, admission, request):
-        self.replies, self.request = [], request
-        self.call = admission.accept(self, request, (), 0)
+    def __init__(self):
+        self.replies = []
 
     def own(self, identifier):
         pass
@@ -87,7 +86,9 @@ class Front:
             self.supervisor.admit(slot)
 
     def ask(self, request):
-        return Caller(self.admission, request)
+        caller = Caller()
+        caller.request, caller.call = request, self.admission.accept(caller, request, (), 0)
+        return caller
 
     def store(self, value, data=None):
         return self.ask(wire.Store(0, pack(np.int64([value]), []), data))

@@ -1,12 +1,14 @@
 """A failed call fails just those calls that read its output, and that the server took before the failure."""
 
+import gc
 import random
 
 import pytest
-from front_kit import front_fixture  # noqa: F401
+from front_kit import Caller, front_fixture  # noqa: F401
 
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.bodies import Array, Job
+from aiogpu_service.dispatch.dependencies import CallNode
 
 ROWS = 4
 
@@ -97,6 +99,65 @@ async def test_the_error_names_the_first_failure_of_a_chain(front):
     await front.settle()
     errors = {(each.outcome, each.replies[0].error) for each in later}
     assert errors == {("DependencyError", "this job needed the output of step 0, which failed: on purpose")}
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+async def test_a_cancelled_write_does_not_join_what_it_was_to_write(front, is_view):
+    await front.join("a")
+    data, other = await rows(front), await rows(front)
+    first, second = ((data, range(1)), (data, range(1, 2))) if is_view else ((data, None), (other, None))
+    hold(front)
+    failing = submit(front, "failing", (first[0], "write", first[1]))
+    front.supervisor.pending.cancel(submit(front, "both", (data, "write", None), (other, "write", None)).call)
+    reader = submit(front, "reader", (second[0], "read", second[1]))
+    front.supervisor.pending.cancel(failing.call)
+    await front.settle()
+    assert reader.outcome == []
+
+
+async def test_a_reader_of_a_call_that_is_bound_to_fail_fails_at_once_and_the_stream_recovers(front):
+    await front.join("a")
+    data = await front.upload(0)
+    hold(front)
+    failing, queued = front.job(writes=[data]), front.job(writes=[data])
+    front.supervisor.pending.cancel(failing.call)
+    assert (queued.replies, front.job(writes=[data]).outcome) == ([], "DependencyError")
+    await front.settle()
+    later = front.job([data])
+    await front.settle()
+    assert (queued.outcome, later.outcome) == ("DependencyError", [0])
+
+
+async def test_a_job_of_a_batch_fails_with_an_earlier_one_that_the_router_refuses(front):
+    await front.join("a")
+    uses, callers = (Array(data=await front.upload(0), access="rw"),), [Caller(), Caller()]
+    front.admission.accept_jobs(callers, [Job(uses, function="any", device=7), Job(uses, function="any")], 0)
+    await front.settle()
+    assert [each.outcome for each in callers] == ["ArgumentError", "DependencyError"]
+
+
+async def test_a_fetch_that_the_worker_got_before_the_front_heard_of_the_failure(front):
+    await front.join("a")
+    data, worker = await front.upload(0), front.slots[0].worker
+    failing, fetch = front.job(writes=[data]), front.ask(wire.Fetch(0, data))
+    worker.listener.receive([wire.Failed(worker.inbox.popleft().call, "ValueError", "on purpose")], ())
+    await front.settle()
+    assert (failing.outcome, fetch.outcome) == ("ValueError", "DependencyError")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_steady_stream_keeps_no_answered_call(front, fails):
+    await front.join("a")
+    data = await rows(front)
+    hold(front)
+    last = submit(front, "first", (data, "write", None))
+    for _ in range(1000):
+        last, earlier = submit(front, "next", (data, "write", None)), last
+        front.supervisor.pending.settle(earlier.call, wire.Failed(0, "ValueError", "") if fails else wire.Done(0), ())
+    await front.settle()
+    del earlier
+    gc.collect()
+    assert sum(type(each) is CallNode for each in gc.get_objects()) < 100
 
 
 @pytest.mark.parametrize("seed", range(20))

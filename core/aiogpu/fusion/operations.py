@@ -31,7 +31,7 @@ class Slot(ArrayArgument):
 
     source: Port | Residency | GpuArray | NDArray[Any]
     pages: Pages | None = None  # if it is a flag or a pinned array, which steps use where it is
-    mode: int = READ  # over all steps; until they are compiled, a guess
+    mode: int = 0  # over all steps; until they are compiled, a guess
     flag: Mapped | None = None
     is_signalled: bool = False  # whether it is a flag that a step may write, which its `mode` does not show
 

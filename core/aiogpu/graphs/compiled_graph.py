@@ -65,7 +65,7 @@ class CompiledGraph:
             if number % 64 == 63:
                 await asyncio.sleep(0)
         for slot in self.slots:  # With no await, since a replay may be submitted at any time.
-            slot.mode = READ
+            slot.mode = 0
         for operation in operations:
             for slot, mode in operation.accesses():
                 slot.mode |= mode

@@ -167,8 +167,6 @@ class Session(Channel):
         for number in getattr(request, "needs", ()):
             if self._failures.use(number):
                 raise DependencyError(f"this job needed the output of call {number}, which failed or was cancelled")
-            if (call := self._calls.get(number)) is not None and call.refusal is not None:
-                raise DependencyError(call.refusal)
         if type(request) in (wire.Submit, wire.Replay):
             request.needs = ()  # A worker goes by the front's numbers.
         self._failures.pop(request.call, None)  # A client may use a number again.

@@ -126,7 +126,9 @@ class Admission:
             call.finish = self._job_ended
             if call.request.job.keep:
                 self._keep(call, records)
-            self.supervisor.submit(call)
+            self.pending.add(call)
+        for call in calls:  # One that fails here must find the later ones among its dependents.
+            self.supervisor.dispatch(call)
         return calls
 
     def check_open(self) -> None:
@@ -233,7 +235,7 @@ class Admission:
         call.parts = parts_of((data, array, False) for data, array, _ in uses)
         if not request.is_resident:
             record.needs, record.reads, record.writes = call.needs, call.reads, tuple(writes)
-            record.has_views = call.parts is not None
+            record.has_views, call.reads = call.parts is not None, ()
             record.uses = list({(it[0], elements_of(it[1]), it[1].access, it[2]): it for it in uses}.values())
             record.outputs = {name: to_layout(port.shape, port.dtype) for name, port in graph.outputs.items()}
         self.stored.nbytes += record.stored_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from aiogpu.engine import failures
 from aiogpu.protocol.arrays import Attachment
 from aiogpu.protocol.errors import CancelledError, describe, rebuild
-from aiogpu.protocol.messages import Failed, Message, Replay, Store, Submit
+from aiogpu.protocol.messages import Failed, Fetch, Launch, Message, Replay, Store, Submit
 from aiogpu_service.dispatch.dependencies import CallNode
 from aiogpu_service.dispatch.meter import Meter, name_of
 from aiogpu_service.dispatch.parts import WriteLog
@@ -52,7 +52,8 @@ class PendingCalls:
         call.tenant.pending_calls -= 1
         call.tenant.pending_bytes -= call.cost
         if call.node is not None:
-            _end_dependencies(call, call.node, reply)
+            reply = _end_dependencies(call, call.node, reply)
+            attachments = () if type(reply) is Failed else attachments
         # Until now the front's copies were good: the job could have run again from them.
         if call.writes and (type(reply) is not Failed or reply.may_have_run):
             for record in call.writes:
@@ -73,31 +74,36 @@ class PendingCalls:
 def _add_dependencies(call: Call) -> None:
     """Makes a call depend on the unanswered writers of what it reads, and tells its worker which calls those are."""
     request = call.request
-    writers: list[CallNode] = []
+    producers: set[CallNode] = set()
     for record in call.reads:
         for part in call.parts_of(record):
-            writers += record.writers.of(part) if part.reads else ()
+            producers.update(record.writers.of(part) if part.reads else ())
     written = (call.makes,) if call.makes and type(request) is Store else call.writes
-    if not writers and not written:
+    if not producers and not written:
         return
     node = call.node = CallNode(request.call)
-    if writers and (needs := node.need(writers)) and type(request) in (Submit, Replay):
-        request.needs = needs
+    node.depend_on(producers)
+    if producers and type(request) in (Submit, Replay):
+        request.needs = tuple([producer.number for producer in producers])
     for record in written:
         for part in call.parts_of(record):
             if part.writes:
                 record.writers.record(node, part)
 
 
-def _end_dependencies(call: Call, node: CallNode, reply: Message) -> None:
-    if type(reply) is not Failed:
-        node.succeed()
-    elif node.refusal is None:
+def _end_dependencies(call: Call, node: CallNode, reply: Message) -> Message:
+    """Passes a call's failure on to its dependents. Returns its reply, which names a failure that it has inherited."""
+    if node.dependency_error is not None:
+        if type(reply) is Failed and reply.type == "DependencyError":  # A worker may know only a call's number.
+            reply.error = node.dependency_error
+        elif type(reply) is not Failed and type(call.request) in (Fetch, Launch):  # These have no `needs`.
+            reply = Failed(0, "DependencyError", node.dependency_error)
+    elif type(reply) is Failed and node.dependents:
         label = name_of(call) if type(call.request) in (Submit, Replay) else "an upload"
         cause = failures.Cancelled() if reply.type == "CancelledError" else rebuild(reply.type, reply.error)
-        node.fail(str(failures.describe(label, cause)))
-    elif reply.type == "DependencyError":  # A worker knows only the number of the call that it needed.
-        reply.error = node.refusal
+        node.fail_dependents(str(failures.describe(label, cause)))
+    node.end(has_failed=type(reply) is Failed)
+    return reply
 
 
 def _close_logs(call: Call) -> None:

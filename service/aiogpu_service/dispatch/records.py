@@ -343,12 +343,8 @@ class Call:
     def parts_of(self, record: Record) -> Sequence[Part]:
         return WHOLE if self.parts is None else self.parts.get(record, WHOLE)
 
-    @property
-    def refusal(self) -> str | None:
-        return None if self.node is None else self.node.refusal
-
     def broken_dependency(self) -> DependencyError | None:
         """Returns an error if this call needs the output of one that has failed. A loss of data is reported first."""
-        if (refusal := self.refusal) is None or any(record.is_lost for record in self.needs):
+        if self.node is None or self.node.dependency_error is None or any(record.is_lost for record in self.needs):
             return None
-        return DependencyError(refusal)
+        return DependencyError(self.node.dependency_error)

@@ -142,4 +142,11 @@ class Supervisor:
 
     def submit(self, call: Call) -> None:
         self.pending.add(call)
-        (self._router or self.slots[0]).submit(call)
+        self.dispatch(call)
+
+    def dispatch(self, call: Call) -> None:
+        """Sends a pending call on its way, or fails it at once if it reads the output of one that is bound to fail."""
+        if call.node is not None and (error := call.broken_dependency()) is not None:
+            self.pending.fail(call, error)
+        else:
+            (self._router or self.slots[0]).submit(call)

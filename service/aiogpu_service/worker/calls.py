@@ -45,7 +45,7 @@ class Calls:
         self.send = reply_sink.send
         self.tasks: dict[int, Task] = {}  # of the calls that run a client's code
         self.answers: dict[asyncio.Task[None], Any] = {}  # of all the others, with the run of a job that has ended
-        self.failed: set[int] = set()  # until the front has heard of that
+        self.failed: set[int] = set()  # the numbers of failed calls that the front has yet to acknowledge
         self.packing = 0  # results that are being copied
         self._control, self._reply_sink = control, reply_sink
         self._max_output = max_output

@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from scheduler_kit import eventually, fail, soon
 
-from aiogpu import ArgumentError, Data, DependencyError, Job, Kernel, Scheduler, each, out, read, write
+from aiogpu import ArgumentError, Data, DependencyError, Graph, Job, Kernel, Scheduler, each, out, read, write
 from aiogpu.engine.job import peek
 from support import DEVICE, INDEX
 
@@ -84,7 +84,10 @@ def steps_of(size):
     )
     copy = st.fixed_dictionaries({"do": st.sampled_from(["get", "get_into", "set"]), "data": data, "view": view})
     fan = st.fixed_dictionaries({"do": st.sampled_from(["fan", "map"]), "source": whole, "priority": priority})
-    return st.sampled_from([job] * 6 + [copy, copy, fan]).flatmap(lambda chosen: chosen)
+    replay = st.fixed_dictionaries(
+        {"do": st.just("replay"), "source": data, "target": data, "mode": st.sampled_from(["rw", "write"])}
+    )
+    return st.sampled_from([job] * 6 + [copy, copy, fan, replay]).flatmap(lambda chosen: chosen)
 
 
 control = st.fixed_dictionaries(
@@ -236,6 +239,18 @@ class Run:
         entry = Entry(job, effect, reads, [] if mode == "out" else [target], earlier, error, name=options["name"])
         entry.producer, entry.size = producer, size if mode == "out" else 0
         self.add(entry)
+
+    async def replay(self, source, target, mode):
+        source, size, graph = target if self.overlap([source], [target]) else source, source.size, Graph()
+        numbers, name = (3, 5, size) if mode == "rw" else (0, 5, size - 3), f"step {len(self.entries) + 1}"
+        x, y = self.real(source), self.real(target)
+        graph.add(mix, x, y if mode == "rw" else write(y), *numbers, threads=size)
+
+        def effect():
+            mix_arrays(self.model(source), self.model(target), *numbers)
+
+        reads = [source] + [target] * (mode == "rw")
+        self.add(Entry(self.scheduler.replay(graph, name=name), effect, reads, [target], name=name))
 
     def others(self, source):
         return [place for place in self.data if place.size == source.size and place != source]

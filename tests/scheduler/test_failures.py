@@ -10,9 +10,12 @@ from scheduler_kit import LARGE, SMALL, add_one, double, eventually, fail, gate,
 
 from aiogpu import ArgumentError, DependencyError, Graph, Kernel, each, out, write
 from aiogpu.engine.job import peek
-from support import held, inc, latch, twice
+from support import INDEX, held, inc, latch, twice
 
 sizes = pytest.mark.parametrize("n", [SMALL, LARGE])
+successor = Kernel(
+    f"__global__ void successor(float* y, const float* x, int n) {{ {INDEX} if (i < n) y[i] = x[i] + 1; }}"
+)
 raise_flag = Kernel("__global__ void raise_flag(volatile unsigned long long* flag, int to) { *flag = to; }")
 
 
@@ -165,6 +168,31 @@ async def test_to_cancel_a_job_in_between_hides_nothing(scheduler, pause, kind):
     await pause()
     with skipped():
         await double(scheduler, x)
+
+
+@pytest.mark.client
+@pytest.mark.parametrize("failed", [slice(None), slice(1, None)], ids=["whole", "part"])
+@pytest.mark.parametrize("way", ["array", "data", "view", "input of a replay", "view in a replay"])
+async def test_a_job_that_reads_what_it_also_overwrites_is_skipped(scheduler, pause, way, failed):
+    x = await target_of(scheduler, "array" if way == "array" else "data")
+    source, graph = x[:] if "view" in way else x, Graph()
+    inputs = {"x": x} if "input" in way else {}
+    if "replay" in way:
+        graph.add(successor, write(x), graph.input("x", SMALL, "float32") if inputs else source, SMALL, threads=SMALL)
+
+    def in_place():
+        if "replay" in way:
+            return scheduler.replay(graph, **inputs)
+        return scheduler.submit(successor, write(x), source, SMALL, threads=SMALL)
+
+    await in_place()
+    bad = botch(scheduler, x[failed])
+    await pause()
+    with skipped():
+        await in_place()
+    await in_place()
+    assert (x if way == "array" else await x.get()).tolist() == [3] * SMALL
+    assert type(bad.exception()) is ArgumentError
 
 
 @pytest.mark.client

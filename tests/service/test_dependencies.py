@@ -115,6 +115,22 @@ async def test_a_cancelled_write_does_not_join_what_it_was_to_write(front, is_vi
     assert reader.outcome == []
 
 
+@pytest.mark.parametrize("seed", range(20))
+async def test_a_call_depends_on_the_last_unanswered_writers_whatever_has_failed_between(front, seed):
+    await front.join("a")
+    draw, data, pending = random.Random(seed), await rows(front), front.supervisor.pending
+    hold(front)
+    writers = []
+    for _ in range(100):
+        span, probed = (draw.choice([None, range(*sorted(draw.sample(range(ROWS + 1), 2)))]) for _ in range(2))
+        writers.append((submit(front, "writer", (data, "write", span)).call, span or range(ROWS)))
+        while writers and draw.random() < 0.48:
+            pending.cancel(writers.pop(draw.randrange(len(writers)))[0])
+        last = {row: call.request.call for call, written in writers for row in written}
+        reader = submit(front, "reader", (data, "read", probed))
+        assert {*reader.request.needs} == {last[row] for row in probed or range(ROWS) if row in last}
+
+
 async def test_a_reader_of_a_call_that_is_bound_to_fail_fails_at_once_and_the_stream_recovers(front):
     await front.join("a")
     data = await front.upload(0)

@@ -49,11 +49,13 @@ _NOBODY = Ended()
 class History:
     """The last writer of one piece of data and its readers since: all that a new access can conflict with."""
 
-    __slots__ = ("_prune_at", "readers", "writer")
+    __slots__ = ("_prune_at", "overwritten", "readers", "writer")
 
     def __init__(self) -> None:
         self.writer: Any = _NOBODY
         self.readers: list[Any] = []
+        # A node that only writes, and the writers that it has replaced. It needs them if it also turns out to read.
+        self.overwritten: tuple[Any, list[Any]] | None = None
         self._prune_at = _FEW_READERS
 
     @property
@@ -76,7 +78,10 @@ class History:
     def precede(self, node: Node, mode: int) -> None:
         """Makes `node` follow the accesses that it conflicts with."""
         writer = self.writer
-        if (not writer.ended or (writer.failures and mode & READ)) and writer is not node:
+        if writer is node:
+            for earlier in self.overwritten_by(node) if mode & READ else ():
+                node.follow(earlier, READ)
+        elif not writer.ended or (writer.failures and mode & READ):
             node.follow(writer, mode & READ)
         if mode != READ:
             for reader in self.readers:
@@ -97,7 +102,22 @@ class History:
             if readers or not writer.ended or writer.failures:
                 self.precede(node, mode)
                 readers.clear()
+                if mode == WRITE and writer is not node:  # A node that has ended may hold a traceback.
+                    self.overwritten = node, [Ended(writer.failures) if writer.ended else writer]
             self.writer = node
+
+    def absorb(self, other: "History") -> None:
+        """Takes the place of a history that has the same last writer."""
+        if other.overwritten is not self.overwritten and (writers := other.overwritten_by(self.writer)):
+            if self.overwritten is None or self.overwritten[0] is not self.writer:
+                self.overwritten = self.writer, []
+            self.overwritten[1].extend(writers)
+
+    def overwritten_by(self, node: Node) -> list[Any]:
+        """Returns the writers that `node` has replaced, and which have failed or may yet fail."""
+        if self.overwritten is None or self.overwritten[0] is not node:
+            return []
+        return [writer for writer in self.overwritten[1] if not writer.ended or writer.failures]
 
 
 class Extent(NamedTuple):
@@ -271,6 +291,7 @@ class Regions:
     def record(self, node: Node, extent: Extent, mode: int) -> Region:
         """Makes `node` follow what it conflicts with. The caller must `leave` the region when the node has ended."""
         own = self.enter(extent, written=mode != READ)
+        covered: list[History] = []
         if len(self._exact) > 1:
             for index in (self._written,) if mode == READ else (self._written, self._read):
                 for region in index.overlapping(extent):
@@ -278,11 +299,14 @@ class Regions:
                         continue
                     if mode == WRITE and region.written and extent.covers(region.extent):
                         region.history.record(node, mode)  # Later readers need nothing of its last writer.
+                        covered.append(region.history)
                         self.drop(region)
                     else:
                         (region.history.record if region.is_shared else region.history.precede)(node, mode)
         own.history.record(node, mode)
         if mode == WRITE:
+            for history in covered:
+                own.history.absorb(history)
             self.drop(own)
         return own
 

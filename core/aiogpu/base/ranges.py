@@ -18,7 +18,7 @@ class _Segment(History):
         super().__init__()
         self.start, self.stop = start, stop
         source.readers[:] = [reader for reader in source.readers if not reader.ended]
-        self.writer, self.readers = source.writer, source.readers.copy()
+        self.writer, self.readers, self.overwritten = source.writer, source.readers.copy(), source.overwritten
 
     @property
     def open_writer(self) -> Any:
@@ -57,10 +57,10 @@ class Ranges:
             return [segment]
         return [segments[key] for key in segments.irange(segment.start, stop - 1)]
 
-    def open_writers(self, start: int, stop: int) -> list[Any]:
-        """Returns the writers of this range that can still hold up or fail a later access."""
-        segments = self.overlapping(start, stop)
-        return [writer for segment in self._merge(segments) if (writer := segment.open_writer) is not None]
+    def open_writers(self, start: int, stop: int) -> list[tuple[int, int, Any]]:
+        """Returns each part of this range whose writer can still hold up or fail a later access, with that writer."""
+        segments = self._merge(self.overlapping(start, stop))
+        return [(max(it.start, start), min(it.stop, stop), it.writer) for it in segments if it.open_writer is not None]
 
     def record(self, node: Node, mode: int, start: int, stop: int) -> None:
         self.latest = node
@@ -71,9 +71,21 @@ class Ranges:
             segment, *others = self._cut(start, stop)
             for other in others:
                 other.record(node, mode)
-                if mode != READ:
-                    segment.stop = self._segments.pop(other.start).stop
-        segment.record(node, mode)
+            segment.record(node, mode)
+            for other in others if mode != READ else ():
+                self._join(segment, other)
+        else:
+            segment.record(node, mode)
+
+    def replace_writer(self, old: Node, new: Node, start: int, stop: int) -> None:
+        """Makes `new` the last writer of this range, wherever `old` is."""
+        for segment in self._cut(start, stop):
+            if segment.writer is old:
+                segment.writer = new
+
+    def _join(self, segment: _Segment, following: _Segment) -> None:
+        segment.stop = self._segments.pop(following.start).stop
+        segment.absorb(following)
 
     def _around(self, offset: int) -> _Segment:
         segment: _Segment = self._segments[next(self._segments.irange(maximum=offset, reverse=True))]
@@ -94,7 +106,7 @@ class Ranges:
         merged = neighbours[:1]
         for segment in neighbours[1:]:
             if merged[-1].is_like(segment):
-                merged[-1].stop = self._segments.pop(segment.start).stop
+                self._join(merged[-1], segment)
             else:
                 merged.append(segment)
         return merged

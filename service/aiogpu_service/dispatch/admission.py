@@ -127,7 +127,7 @@ class Admission:
             if call.request.job.keep:
                 self._keep(call, records)
             self.pending.add(call)
-        for call in calls:  # One that fails here must find the later ones among its dependents.
+        for call in calls:  # All have been added, so that an immediate failure reaches the later ones.
             self.supervisor.dispatch(call)
         return calls
 

@@ -1,10 +1,14 @@
 """The unanswered writers of what each call reads, so that a failure reaches just the calls that needed its output."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
+from operator import itemgetter
 
 from aiogpu.base.ordering import WRITE, History
 from aiogpu.base.ranges import Ranges
 from aiogpu_service.dispatch.parts import Part
+
+_Piece = tuple[int, int, "_Write"]  # the start and the stop of some elements, and their writer
 
 
 class CallNode:
@@ -17,7 +21,7 @@ class CallNode:
         self.dependency_error: str | None = None  # the message that it must fail with, once a producer has failed
         self.is_answered = False
         self.dependents: list[CallNode] = []
-        self.writes: list[_Write] = []
+        self.writes: list[tuple[LastWriters, _Write]] = []
 
     def depend_on(self, producers: Collection["CallNode"]) -> None:
         for producer in producers:
@@ -36,37 +40,28 @@ class CallNode:
                 unvisited += node.dependents
 
     def end(self, *, has_failed: bool) -> None:
-        self.is_answered = True
-        for write in self.writes:
-            write.previous = write.unanswered() if has_failed else None
-        self.dependents, self.writes = [], []
+        """A call that has failed leaves the last writers as they would be without it."""
+        for writers, write in reversed(self.writes):
+            write.replaced = writers.undo(write) if has_failed else []
+        self.is_answered, self.dependents, self.writes = True, [], []
 
 
 class _Write:
-    """One call's write to one part of a record, which is what `ordering` takes as a node."""
+    """One call's write to one part of a record, as an entry of a `History`."""
 
-    __slots__ = ("node", "part", "previous")
+    __slots__ = ("node", "replaced")
     failures = None  # A failure that has been answered fails no later call.
 
-    def __init__(self, node: CallNode, part: Part) -> None:
-        self.node, self.part = node, part
-        self.previous: _Write | None = None  # an earlier write to all of this part, which counts again if this fails
+    def __init__(self, node: CallNode, replaced: list[_Piece]) -> None:
+        self.node = node
+        self.replaced = replaced  # the unanswered writes that came last before it, in the order of their elements
 
     @property
     def ended(self) -> bool:
-        return self.unanswered() is None
+        return self.node.is_answered
 
     def follow(self, earlier: "_Write", needs_output: int) -> None:
-        if earlier.part.covers(self.part):
-            self.previous = earlier.unanswered()
-
-    def unanswered(self) -> "_Write | None":
-        """Returns this write, or the earlier one that counts in its place, unless their calls have been answered."""
-        if not self.node.is_answered:
-            return self
-        while self.previous is not None and self.previous.node.is_answered:
-            self.previous = self.previous.previous
-        return self.previous
+        """Does nothing: the router and the workers keep writes in order."""
 
 
 class LastWriters:
@@ -81,15 +76,39 @@ class LastWriters:
 
     def of(self, part: Part) -> list[CallNode]:
         """Returns the unanswered calls that write this part."""
-        if self._ranges is not None:
-            writes = self._ranges.open_writers(part.start, min(part.stop, self._size))
-        else:
-            writes = [self._whole.writer] if part.start < part.stop and self._whole.is_being_written else []
-        return [write.unanswered().node for write in writes]
+        return [write.node for _, _, write in self._pieces(part.start, min(part.stop, self._size))]
 
     def record(self, node: CallNode, part: Part) -> None:
-        node.writes.append(write := _Write(node, part))
-        if self._ranges is None and part.start == 0 and part.stop >= self._size:
-            return self._whole.record(write, WRITE)
-        self._ranges = self._ranges or Ranges(self._size, self._whole)
-        return self._ranges.record(write, WRITE, part.start, min(part.stop, self._size))
+        start, stop = part.start, min(part.stop, self._size)
+        write = _Write(node, self._pieces(start, stop))
+        node.writes.append((self, write))
+        if self._ranges is None and stop - start == self._size:
+            self._whole.writer = write
+        else:
+            self._ranges = self._ranges or Ranges(self._size, self._whole)
+            self._ranges.record(write, WRITE, start, stop)
+
+    def undo(self, failed: _Write) -> list[_Piece]:
+        """Makes the unanswered writes that a failed one has replaced the last again, and returns them."""
+        restored, unvisited = list[_Piece](), failed.replaced[::-1]
+        while unvisited:
+            start, stop, write = piece = unvisited.pop()
+            if write.ended:  # If it has failed too, the ones before it count.
+                unvisited += reversed(_within(write.replaced, start, stop))
+                continue
+            restored.append(piece)
+            if self._ranges is not None:
+                self._ranges.replace_writer(failed, write, start, stop)
+            elif self._whole.writer is failed:
+                self._whole.writer = write
+        return restored
+
+    def _pieces(self, start: int, stop: int) -> list[_Piece]:
+        if self._ranges is not None:
+            return self._ranges.open_writers(start, stop)
+        return [(start, stop, self._whole.writer)] if start < stop and self._whole.is_being_written else []
+
+
+def _within(pieces: list[_Piece], start: int, stop: int) -> list[_Piece]:
+    first, last = bisect_right(pieces, start, key=itemgetter(1)), bisect_left(pieces, stop, key=itemgetter(0))
+    return [(max(low, start), min(high, stop), write) for low, high, write in pieces[first:last]]

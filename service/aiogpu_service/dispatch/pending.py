@@ -96,7 +96,7 @@ def _end_dependencies(call: Call, node: CallNode, reply: Message) -> Message:
     if node.dependency_error is not None:
         if type(reply) is Failed and reply.type == "DependencyError":  # A worker may know only a call's number.
             reply.error = node.dependency_error
-        elif type(reply) is not Failed and type(call.request) in (Fetch, Launch):  # These have no `needs`.
+        elif type(reply) is not Failed and type(call.request) in (Fetch, Launch):  # Its worker could not check it.
             reply = Failed(0, "DependencyError", node.dependency_error)
     elif type(reply) is Failed and node.dependents:
         label = name_of(call) if type(call.request) in (Submit, Replay) else "an upload"

@@ -107,7 +107,7 @@ class History:
             self.writer = node
 
     def absorb(self, other: "History") -> None:
-        """Takes the place of a history that has the same last writer."""
+        """Adds what its last writer has overwritten in `other`, which this history is about to stand for."""
         if other.overwritten is not self.overwritten and (writers := other.overwritten_by(self.writer)):
             if self.overwritten is None or self.overwritten[0] is not self.writer:
                 self.overwritten = self.writer, []

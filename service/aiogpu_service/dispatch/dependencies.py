@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
-from operator import itemgetter
+from operator import attrgetter, itemgetter
+from typing import Any
 
 from aiogpu.base.ordering import WRITE, History
 from aiogpu.base.ranges import Ranges
@@ -12,14 +13,14 @@ _Piece = tuple[int, int, "_Write"]  # the start and the stop of some elements, a
 
 
 class CallNode:
-    """A call in the graph of dependencies. It may outlive the call, and so holds none of its data."""
+    """A call in the graph of dependencies. It may outlive the call, and must not keep that alive."""
 
-    __slots__ = ("dependency_error", "dependents", "is_answered", "number", "writes")
+    __slots__ = ("call", "dependency_error", "dependents", "number", "writes")
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, call: Any, number: int) -> None:
+        self.call = call  # None once it has been answered
         self.number = number
         self.dependency_error: str | None = None  # the message that it must fail with, once a producer has failed
-        self.is_answered = False
         self.dependents: list[CallNode] = []
         self.writes: list[tuple[LastWriters, _Write]] = []
 
@@ -28,22 +29,24 @@ class CallNode:
             producer.dependents.append(self)
             self.dependency_error = self.dependency_error or producer.dependency_error
 
-    def fail_dependents(self, message: str) -> None:
-        """Gives the message to all that depend on it, however indirectly, so that new readers of those fail at once.
+    def fail_dependents(self, message: str) -> list[Any]:
+        """Gives the message to the calls that depend on it, however indirectly, and returns them in order.
 
-        If such readers were queued as writers in their turn, a steady stream of jobs on one array would fail for ever.
+        New readers of those then fail at once. If they were queued, a steady stream on one array would fail for ever.
         """
-        unvisited = [*self.dependents]
+        reached, unvisited = list[CallNode](), [*self.dependents]
         while unvisited:
-            if (node := unvisited.pop()).dependency_error is None and not node.is_answered:
+            if (node := unvisited.pop()).dependency_error is None and node.call is not None:
                 node.dependency_error = message
+                reached.append(node)
                 unvisited += node.dependents
+        return [node.call for node in sorted(reached, key=attrgetter("number"))]
 
     def end(self, *, has_failed: bool) -> None:
         """A call that has failed leaves the last writers as they would be without it."""
         for writers, write in reversed(self.writes):
             write.replaced = writers.undo(write) if has_failed else []
-        self.is_answered, self.dependents, self.writes = True, [], []
+        self.call, self.dependents, self.writes = None, [], []
 
 
 class _Write:
@@ -58,7 +61,7 @@ class _Write:
 
     @property
     def ended(self) -> bool:
-        return self.node.is_answered
+        return self.node.call is None
 
     def follow(self, earlier: "_Write", needs_output: int) -> None:
         """Does nothing: the router and the workers keep writes in order."""

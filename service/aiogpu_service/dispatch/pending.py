@@ -1,5 +1,6 @@
 """The start and end of every call: it is numbered and counted, and then settled once."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 
 from aiogpu.engine import failures
@@ -52,7 +53,7 @@ class PendingCalls:
         call.tenant.pending_calls -= 1
         call.tenant.pending_bytes -= call.cost
         if call.node is not None:
-            reply = _end_dependencies(call, call.node, reply)
+            reply = self._end_dependencies(call, call.node, reply)
             attachments = () if type(reply) is Failed else attachments
         # Until now the front's copies were good: the job could have run again from them.
         if call.writes and (type(reply) is not Failed or reply.may_have_run):
@@ -70,6 +71,28 @@ class PendingCalls:
         call.attachments = call.needs = call.reads = call.writes = ()
         call.caller.reply(call, reply, attachments)
 
+    def _end_dependencies(self, call: Call, node: CallNode, reply: Message) -> Message:
+        """Passes a call's failure on. Returns its reply, which names the cause if the failure is inherited."""
+        if node.dependency_error is not None:
+            if type(reply) is Failed and reply.type == "DependencyError":  # A worker may know only a call's number.
+                reply.error = node.dependency_error
+            elif type(reply) is not Failed and type(call.request) in (Fetch, Launch):  # Its worker could not check it.
+                reply = Failed(0, "DependencyError", node.dependency_error)
+        elif type(reply) is Failed and node.dependents:
+            label = name_of(call) if type(call.request) in (Submit, Replay) else "an upload"
+            cause = failures.Cancelled() if reply.type == "CancelledError" else rebuild(reply.type, reply.error)
+            dependents = node.fail_dependents(str(failures.describe(label, cause)))
+            # Not at once: the caller may be half way through a queue that holds them.
+            asyncio.get_running_loop().call_soon(self._fail_unsent, dependents)
+        node.end(has_failed=type(reply) is Failed)
+        return reply
+
+    def _fail_unsent(self, calls: list[Call]) -> None:
+        """Answers those that would otherwise wait for their turn, and meanwhile fail a retry that reads their data."""
+        for call in calls:
+            if call.request is not None and not call.is_sent and (error := call.broken_dependency()) is not None:
+                self.fail(call, error)
+
 
 def _add_dependencies(call: Call) -> None:
     """Makes a call depend on the unanswered writers of what it reads, and tells its worker which calls those are."""
@@ -81,7 +104,7 @@ def _add_dependencies(call: Call) -> None:
     written = (call.makes,) if call.makes and type(request) is Store else call.writes
     if not producers and not written:
         return
-    node = call.node = CallNode(request.call)
+    node = call.node = CallNode(call, request.call)
     node.depend_on(producers)
     if producers and type(request) in (Submit, Replay):
         request.needs = tuple([producer.number for producer in producers])
@@ -89,21 +112,6 @@ def _add_dependencies(call: Call) -> None:
         for part in call.parts_of(record):
             if part.writes:
                 record.writers.record(node, part)
-
-
-def _end_dependencies(call: Call, node: CallNode, reply: Message) -> Message:
-    """Passes a call's failure on to its dependents. Returns its reply, which names a failure that it has inherited."""
-    if node.dependency_error is not None:
-        if type(reply) is Failed and reply.type == "DependencyError":  # A worker may know only a call's number.
-            reply.error = node.dependency_error
-        elif type(reply) is not Failed and type(call.request) in (Fetch, Launch):  # Its worker could not check it.
-            reply = Failed(0, "DependencyError", node.dependency_error)
-    elif type(reply) is Failed and node.dependents:
-        label = name_of(call) if type(call.request) in (Submit, Replay) else "an upload"
-        cause = failures.Cancelled() if reply.type == "CancelledError" else rebuild(reply.type, reply.error)
-        node.fail_dependents(str(failures.describe(label, cause)))
-    node.end(has_failed=type(reply) is Failed)
-    return reply
 
 
 def _close_logs(call: Call) -> None:

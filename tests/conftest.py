@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 
@@ -21,6 +22,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker(absent):
             item.add_marker(pytest.mark.skip(reason=absent))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_heap():
+    """Many tests collect garbage. Each collection would otherwise walk all the tests, and PyTorch and Ray too."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

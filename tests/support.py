@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 
 import aiogpu
 
@@ -44,3 +45,16 @@ async def held(scheduler, target=None, **options):
     finally:
         gate.value = 1
     await job.settled()
+
+
+def row_patterns(rows):
+    """Programs that use every row of an array and also many rows at once, as lists of an access and a range."""
+    writes, whole = [("rw", range(row, row + 1)) for row in range(rows)], ("read", range(rows))
+    shuffled = random.Random(0).sample(writes, rows)
+    return {
+        "fill, then search": writes + [whole] * rows,
+        "search, then refill": [whole] * rows + writes,
+        "append": [step for write in writes for step in (write, ("read", range(write[1].stop)))],
+        "update at random": writes + [step for write in shuffled for step in (write, whole)],
+        "read rows, then all": [("read", span) for _, span in writes] + [whole] * rows + writes,
+    }

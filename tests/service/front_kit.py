@@ -102,8 +102,8 @@ class Front:
         await self.settle()
         return data
 
-    async def settle(self):
-        for _ in range(1000):
+    async def settle(self, turns=1000):
+        for _ in range(turns):
             await asyncio.sleep(0)
             workers = [slot.worker for slot in self.slots if slot.worker is not None]
             if not self.supervisor.pending.count and not any(each.inbox for each in workers):

@@ -6,11 +6,20 @@ import random
 import pytest
 from front_kit import Caller, front_fixture  # noqa: F401
 
+from aiogpu.base.ranges import FAN_IN
 from aiogpu.protocol import messages as wire
 from aiogpu.protocol.bodies import Array, Job
 from aiogpu_service.dispatch.dependencies import CallNode
+from aiogpu_service.dispatch.parts import Part, WriteLog
+from aiogpu_service.dispatch.traffic import Held
+from support import row_patterns
 
 ROWS = 4
+
+
+@pytest.fixture(params=[FAN_IN, 2], ids=["direct", "joined"])
+def _fan_in(request, monkeypatch):
+    monkeypatch.setattr("aiogpu.base.ranges.FAN_IN", request.param)
 
 
 def hold(front):
@@ -27,8 +36,8 @@ def submit(front, name, *uses):
     return front.ask(wire.Submit(0, Job(uses=tuple(args), function="any", name=name)))
 
 
-async def rows(front):
-    data = front.ask(wire.Store(0, Array("int64", (ROWS,)))).request.data
+async def rows(front, count=ROWS):
+    data = front.ask(wire.Store(0, Array("int64", (count,)))).request.data
     await front.settle()
     return data
 
@@ -115,6 +124,7 @@ async def test_a_cancelled_write_does_not_join_what_it_was_to_write(front, is_vi
     assert reader.outcome == []
 
 
+@pytest.mark.usefixtures("_fan_in")
 @pytest.mark.parametrize("seed", range(20))
 async def test_a_call_depends_on_the_last_unanswered_writers_whatever_has_failed_between(front, seed):
     await front.join("a")
@@ -176,6 +186,7 @@ async def test_a_steady_stream_keeps_no_answered_call(front, fails):
     assert sum(type(each) is CallNode for each in gc.get_objects()) < 100
 
 
+@pytest.mark.usefixtures("_fan_in")
 @pytest.mark.parametrize("seed", range(20))
 async def test_just_the_calls_that_read_a_failed_output_fail(front, seed):
     await front.join(*"ab")
@@ -197,3 +208,45 @@ async def test_just_the_calls_that_read_a_failed_output_fail(front, seed):
         if caller not in cancelled:
             failed |= {caller} if producers[caller] & failed else set()
             assert caller.outcome == ("DependencyError" if caller in failed else [])
+
+
+@pytest.mark.parametrize("pattern", row_patterns(1))
+async def test_a_call_has_few_predecessors_however_many_are_pending(front, pattern, monkeypatch):
+    await front.join(*"ab")
+    data, order, needs, follow, depend_on = await rows(front, 600), [], [], Held.follow, CallNode.depend_on
+    monkeypatch.setattr(Held, "follow", lambda *arguments: order.append(follow(*arguments)))
+    monkeypatch.setattr(CallNode, "depend_on", lambda node, nodes: needs.extend(nodes) or depend_on(node, nodes))
+    hold(front)
+    callers = [submit(front, "step", (data, *step)) for step in row_patterns(600)[pattern]]
+    assert 600 <= len(order) < 1.2 * FAN_IN * len(callers)
+    assert len(needs) < 1.2 * FAN_IN * len(callers)
+    await front.settle(turns=10_000)
+    assert all(caller.outcome == [] for caller in callers)
+
+
+async def test_calls_that_are_held_behind_a_join_outlast_the_loss_of_a_worker(front):
+    await front.join(*"ab")
+    data = await rows(front, count := 2 * FAN_IN)
+    running = submit(front, "running", (data, "read", None))
+    hold(front)
+    callers = [submit(front, "step", (data, *step)) for step in row_patterns(count)["search, then refill"][:-1]]
+    front.supervisor.remove_slot(next(slot for slot in front.slots if slot is not running.call.slot))
+    callers.append(submit(front, "later", (data, "rw", None)))
+    await front.settle()
+    assert all(caller.outcome == [] for caller in callers)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_log_finds_each_later_write_that_overlaps(seed):
+    draw, log, written = random.Random(seed), WriteLog(), []
+    log.unanswered[0] = None
+
+    def any_part():
+        start = draw.randrange(4000)
+        return Part(start, start + draw.choice([0, 1, 2, 7, 8, 9, 100]))
+
+    for _ in range(300):
+        written.append((draw.randrange(1, 1000), any_part()))
+        log.add(written[-1][0], [written[-1][1]])
+        number, part = draw.randrange(1000), any_part()
+        assert log.has_overtaken(number, [part]) == any(it > number and part.overlaps(other) for it, other in written)

@@ -71,7 +71,7 @@ class DataState(ArrayArgument):
     def span(self, start: int, nbytes: int) -> Span:
         """Returns the history of a range of this whole array, which from now on is ordered by ranges."""
         if not isinstance(self.history, Span):
-            self.history = Span(Ranges(self.nbytes, self.history), 0, self.nbytes)
+            self.history = Span(Ranges(self.nbytes, self.history, self.owner.add_join), 0, self.nbytes)
         return Span(self.history.ranges, start, start + nbytes)
 
     def check(self, owner: object) -> None:

@@ -1,5 +1,7 @@
 """Dependency analysis for the byte ranges of one array, such as the views of a `Data`."""
 
+from collections.abc import Callable, Iterable
+from itertools import pairwise, takewhile
 from typing import Any
 
 from sortedcontainers import SortedDict
@@ -7,6 +9,10 @@ from sortedcontainers import SortedDict
 from aiogpu.base.ordering import READ, Ended, History, Node
 
 _FEW_SEGMENTS = 1024
+FAN_IN = 64  # Fewer predecessors than this are followed directly, since a join costs a wait on the host.
+
+# Returns a new node that follows these, needing their output or not. It must say whether it `has_failed_input`.
+AddJoin = Callable[[Iterable[Any], int], Any]
 
 
 class _Segment(History):
@@ -17,7 +23,6 @@ class _Segment(History):
     def __init__(self, start: int, stop: int, source: History) -> None:
         super().__init__()
         self.start, self.stop = start, stop
-        source.readers[:] = [reader for reader in source.readers if not reader.ended]
         self.writer, self.readers, self.overwritten = source.writer, source.readers.copy(), source.overwritten
 
     @property
@@ -34,22 +39,134 @@ class _Segment(History):
         return self.readers == other.readers or (self.is_idle and other.is_idle)
 
 
+class _Group(_Segment):
+    """The history of the reads that have covered a run of segments. Its writer is a join of theirs."""
+
+    __slots__ = ("_users",)
+
+    def __init__(self, segments: list[_Segment], add_join: AddJoin) -> None:
+        super().__init__(segments[0].start, segments[-1].stop, History())
+        writers = [segment.writer for segment in segments if segment.is_being_written]
+        self._users = [*(segment.latest for segment in segments), *writers]
+        if writers:
+            self.writer = add_join(writers, READ)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the accesses that set its segments apart have ended, or one of their writers has failed."""
+        users = self._users
+        while users and users[-1].ended:
+            users.pop()
+        return not users or getattr(self.writer, "has_failed_input", False)
+
+
 class Ranges:
     """The histories of an array's bytes, as segments that cover it.
 
     An access splits segments at its ends, and those that are alike again are merged. So their number follows that of
     the pending accesses, and not that of the array's rows.
+
+    n accesses to rows and m to the whole would still make n * m edges. Given `add_join`, a read of many segments is
+    recorded in groups of them, which last until the next write there, and a long list of readers becomes one join.
     """
 
-    def __init__(self, nbytes: int, history: History | None = None) -> None:
+    def __init__(self, nbytes: int, history: History | None = None, add_join: AddJoin | None = None) -> None:
         """`history` is that of the whole array so far."""
         history = history or History()
         self.latest: Any = history.latest
         self._nbytes = nbytes
+        self._add_join = add_join
         self._segments = SortedDict({0: _Segment(0, nbytes, history)})
+        self._groups = SortedDict()  # by their stop; none overlaps another
         self._merge_at = _FEW_SEGMENTS
 
     def overlapping(self, start: int, stop: int) -> list[_Segment]:
+        """Returns the segments and the groups that overlap this range."""
+        segments = self._segments_in(start, stop)
+        return [*segments, *self._groups_in(start, stop)] if self._groups else segments
+
+    def open_writers(self, start: int, stop: int) -> list[tuple[int, int, Any]]:
+        """Returns each part of this range whose writer can still hold up or fail a later access, with that writer."""
+        segments = self._merge(self._segments_in(start, stop))
+        return [(max(it.start, start), min(it.stop, stop), it.writer) for it in segments if it.open_writer is not None]
+
+    def record(self, node: Node, mode: int, start: int, stop: int) -> None:
+        self.latest = node
+        for group in self._groups_in(start, stop) if self._groups and mode != READ else ():
+            self._dissolve(group, node)
+        segment: _Segment | None = self._segments.get(start)
+        if segment is not None and segment.stop == stop:
+            segment.record(node, mode)
+        elif mode == READ:
+            for history in self.cover(node, start, stop):
+                history.record(node, READ)
+        else:
+            self._write(node, mode, start, stop)
+
+    def cover(self, reader: Node | None, start: int, stop: int) -> list[_Segment]:
+        """Returns few histories that cover just this range, for a read: groups, and the segments between those."""
+        self._forget_ended(reader)
+        histories = list[_Segment]()
+        for group in self._groups_in(start, stop) if self._groups else ():
+            if group.is_stale:
+                self._dissolve(group, reader)
+            elif start <= group.start and group.stop <= stop:
+                histories += *self._cut_and_group(reader, start, group.start), group
+                start = group.stop
+        return histories + self._cut_and_group(reader, start, stop)
+
+    def replace_writer(self, old: Node, new: Node, start: int, stop: int) -> None:
+        """Makes `new` the last writer of this range, wherever `old` is."""
+        for segment in self._cut(new, start, stop):
+            if segment.writer is old:
+                segment.writer = new
+
+    def _write(self, node: Node, mode: int, start: int, stop: int) -> None:
+        self._forget_ended(node)
+        segments = self._cut(node, start, stop)
+        for segment in segments:
+            segment.record(node, mode)
+        for following in segments[1:]:
+            self._extend(segments[0], following)
+
+    def _cut_and_group(self, reader: Node | None, start: int, stop: int) -> list[_Segment]:
+        """As `_cut`, with a new group in place of each run of segments that can have one."""
+        segments = self._cut(reader, start, stop)
+        if len(segments) < FAN_IN or self._add_join is None:
+            return segments
+        count, histories = len(segments) // FAN_IN, list[_Segment]()
+        for first, last in pairwise(len(segments) * index // count for index in range(count + 1)):
+            run = segments[first:last]
+            writers = filter(None, (segment.open_writer for segment in run))
+            if self._groups_in(run[0].start, run[-1].stop) or any(it is reader or it.failures for it in writers):
+                histories += run
+            else:
+                self._groups[run[-1].stop] = group = _Group(run, self._add_join)
+                histories.append(group)
+        return histories
+
+    def _dissolve(self, group: _Group, node: Node | None) -> None:
+        """Hands a group's readers to its segments."""
+        del self._groups[group.stop]
+        self._join_readers(group, node, 1)
+        for segment in self._cut(node, group.start, group.stop) if group.readers else ():
+            segment.readers += group.readers
+
+    def _join_readers(self, history: History, node: Node | None, most: int) -> None:
+        """Shortens a list of readers that is about to be copied. `node` stays out of the join, which it may follow."""
+        readers = history.readers
+        readers[:] = [reader for reader in readers if not reader.ended]
+        if len(readers) > most and self._add_join is not None:
+            others = [reader for reader in readers if reader is not node]
+            readers[:] = [self._add_join(others, False), *(reader for reader in readers if reader is node)]
+
+    def _forget_ended(self, node: Node | None) -> None:
+        if len(self._segments) > self._merge_at:
+            self._merge_at = 2 * len(self._merge([*self._segments.values()])) + _FEW_SEGMENTS
+            for group in [group for group in self._groups.values() if group.is_stale]:
+                self._dissolve(group, node)
+
+    def _segments_in(self, start: int, stop: int) -> list[_Segment]:
         segments = self._segments
         if start == stop:
             return []
@@ -57,33 +174,11 @@ class Ranges:
             return [segment]
         return [segments[key] for key in segments.irange(segment.start, stop - 1)]
 
-    def open_writers(self, start: int, stop: int) -> list[tuple[int, int, Any]]:
-        """Returns each part of this range whose writer can still hold up or fail a later access, with that writer."""
-        segments = self._merge(self.overlapping(start, stop))
-        return [(max(it.start, start), min(it.stop, stop), it.writer) for it in segments if it.open_writer is not None]
+    def _groups_in(self, start: int, stop: int) -> list[_Group]:
+        groups = map(self._groups.get, self._groups.irange(start + 1) if start < stop else ())
+        return list(takewhile(lambda group: group.start < stop, groups))
 
-    def record(self, node: Node, mode: int, start: int, stop: int) -> None:
-        self.latest = node
-        segment = self._segments.get(start)
-        if segment is None or segment.stop != stop:
-            if start == stop:
-                return
-            segment, *others = self._cut(start, stop)
-            for other in others:
-                other.record(node, mode)
-            segment.record(node, mode)
-            for other in others if mode != READ else ():
-                self._join(segment, other)
-        else:
-            segment.record(node, mode)
-
-    def replace_writer(self, old: Node, new: Node, start: int, stop: int) -> None:
-        """Makes `new` the last writer of this range, wherever `old` is."""
-        for segment in self._cut(start, stop):
-            if segment.writer is old:
-                segment.writer = new
-
-    def _join(self, segment: _Segment, following: _Segment) -> None:
+    def _extend(self, segment: _Segment, following: _Segment) -> None:
         segment.stop = self._segments.pop(following.start).stop
         segment.absorb(following)
 
@@ -91,22 +186,23 @@ class Ranges:
         segment: _Segment = self._segments[next(self._segments.irange(maximum=offset, reverse=True))]
         return segment
 
-    def _cut(self, start: int, stop: int) -> list[_Segment]:
-        """Returns segments that cover just this range."""
+    def _cut(self, node: Node | None, start: int, stop: int) -> list[_Segment]:
+        """Returns segments that cover just this range, for an access by `node`."""
         segments = self._segments
-        if len(segments) > self._merge_at:
-            self._merge_at = 2 * len(self._merge([*segments.values()])) + _FEW_SEGMENTS
+        if start == stop:
+            return []
         for offset in (start, stop):
             if offset < self._nbytes and offset not in segments:
-                before = self._around(offset)
+                if (before := self._around(offset)).readers:
+                    self._join_readers(before, node, FAN_IN)
                 segments[offset], before.stop = _Segment(offset, before.stop, before), offset
-        return self._merge(self.overlapping(start, stop))
+        return self._merge(self._segments_in(start, stop))
 
     def _merge(self, neighbours: list[_Segment]) -> list[_Segment]:
         merged = neighbours[:1]
         for segment in neighbours[1:]:
             if merged[-1].is_like(segment):
-                self._join(merged[-1], segment)
+                self._extend(merged[-1], segment)
             else:
                 merged.append(segment)
         return merged

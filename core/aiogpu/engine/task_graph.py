@@ -15,8 +15,9 @@ from aiogpu.base.ordering import Regions
 from aiogpu.base.state import ENDED, SKIPPED, STARTED, WAITING
 from aiogpu.base.workers import deliverable, release_frames
 from aiogpu.engine.failures import Cancelled, Failure, failure_for, new_failure, source_of
+from aiogpu.engine.join import Join, through_joins
 from aiogpu.engine.reactor import Reactor
-from aiogpu.engine.task import BELOW_ALL, Task
+from aiogpu.engine.task import Recipient, Task
 from aiogpu.engine.wait_queue import WaitList
 
 _MOST_ADVANCED = 256  # ready tasks, after which those that wait for a stream get theirs
@@ -243,12 +244,15 @@ class TaskGraph:
     def join(self, tasks: Iterable[Task]) -> asyncio.Future[None]:
         """Returns a future for the end of some tasks, whatever their outcome."""
         self.reactor.check()
-        join = _Join(self, future := self.reactor.loop.create_future())
-        join.priority = BELOW_ALL
-        for task in tasks:
-            join.follow(task, False)
-        self.enter(join)
+        self.add_join(tasks, False, future := self.reactor.loop.create_future())
         return future
+
+    def add_join(self, tasks: Iterable[Task], needs_output: int, recipient: Recipient | None = None) -> Join:
+        join = Join(self, recipient)
+        for task in tasks:
+            join.follow(task, needs_output)
+        self.enter(join)
+        return join
 
     async def progress(self) -> None:
         """Waits until a task has ended, or for a moment."""
@@ -298,7 +302,8 @@ class TaskGraph:
             self._pass_on(task, source)
 
     def _pass_on(self, task: Task, failure: Failure) -> None:
-        dependents = [each for each in task.dependents or () if each.number <= failure.seen_at or each in self.ordered]
+        reached = through_joins(task.dependents or ())
+        dependents = [each for each in reached if each.number <= failure.seen_at or each in self.ordered]
         if not task.obeys_barriers:  # A wait has no outputs, and fails merely because its job has.
             dependents = [each for each in dependents if each.error is None]
         if dependents:
@@ -347,18 +352,6 @@ class TaskGraph:
         task.operands, task.arguments = [], ()
         if task.memory is not None:
             task.memory.release_task(task)
-
-
-class _Join(Task):
-    """A task that ends when its predecessors have."""
-
-    __slots__ = ()
-    jobs = 0
-    obeys_barriers = False
-
-    def advance(self) -> None:
-        if not self.wait_for_predecessors():
-            self.task_graph.end(self, None)
 
 
 def _urgency(task: Task) -> int:

@@ -1,7 +1,7 @@
 """The unanswered writers of what each call reads, so that a failure reaches just the calls that needed its output."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -10,16 +10,17 @@ from aiogpu.base.ranges import Ranges
 from aiogpu_service.dispatch.parts import Part
 
 _Piece = tuple[int, int, "_Write"]  # the start and the stop of some elements, and their writer
+_JOIN = object()  # in place of the call of a node that has none
 
 
 class CallNode:
     """A call in the graph of dependencies. It may outlive the call, and must not keep that alive."""
 
-    __slots__ = ("call", "dependency_error", "dependents", "number", "writes")
+    __slots__ = ("call", "dependency_error", "dependents", "numbers", "writes")
 
-    def __init__(self, call: Any, number: int) -> None:
+    def __init__(self, call: Any, *numbers: int) -> None:
         self.call = call  # None once it has been answered
-        self.number = number
+        self.numbers = numbers  # its call's, or those of the calls that it joins
         self.dependency_error: str | None = None  # the message that it must fail with, once a producer has failed
         self.dependents: list[CallNode] = []
         self.writes: list[tuple[LastWriters, _Write]] = []
@@ -40,7 +41,7 @@ class CallNode:
                 node.dependency_error = message
                 reached.append(node)
                 unvisited += node.dependents
-        return [node.call for node in sorted(reached, key=attrgetter("number"))]
+        return [node.call for node in sorted(reached, key=attrgetter("numbers")) if node.call is not _JOIN]
 
     def end(self, *, has_failed: bool) -> None:
         """A call that has failed leaves the last writers as they would be without it."""
@@ -67,6 +68,22 @@ class _Write:
         """Does nothing: the router and the workers keep writes in order."""
 
 
+class _Join:
+    """The writes to many rows, as one entry of a `History`."""
+
+    __slots__ = ("node",)
+    ended, failures = False, None  # It lasts as long as its group.
+
+    def __init__(self, writes: Iterable[_Write], needs_output: int) -> None:
+        producers = {write.node for write in writes}
+        self.node = CallNode(_JOIN, *(producer.numbers[0] for producer in producers))
+        self.node.depend_on(producers)
+
+    @property
+    def has_failed_input(self) -> bool:
+        return self.node.dependency_error is not None
+
+
 class LastWriters:
     """The last call that was to write each part of one record."""
 
@@ -78,8 +95,10 @@ class LastWriters:
         self._ranges: Ranges | None = None  # It replaces `_whole` once a view is written.
 
     def of(self, part: Part) -> list[CallNode]:
-        """Returns the unanswered calls that write this part."""
-        return [write.node for _, _, write in self._pieces(part.start, min(part.stop, self._size))]
+        """Returns the unanswered calls that write this part, or joins of them."""
+        start, stop = part.start, min(part.stop, self._size)
+        histories = [self._whole] if self._ranges is None else self._ranges.cover(None, start, stop)
+        return [history.writer.node for history in histories if history.is_being_written and start < stop]
 
     def record(self, node: CallNode, part: Part) -> None:
         start, stop = part.start, min(part.stop, self._size)
@@ -88,7 +107,7 @@ class LastWriters:
         if self._ranges is None and stop - start == self._size:
             self._whole.writer = write
         else:
-            self._ranges = self._ranges or Ranges(self._size, self._whole)
+            self._ranges = self._ranges or Ranges(self._size, self._whole, _Join)
             self._ranges.record(write, WRITE, start, stop)
 
     def undo(self, failed: _Write) -> list[_Piece]:

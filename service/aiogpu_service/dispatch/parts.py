@@ -1,8 +1,10 @@
 """The parts of stored data that a call uses, by which calls on views that do not overlap are kept apart."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from sortedcontainers import SortedDict
 
 from aiogpu.protocol.arrays import ALL_ELEMENTS
 
@@ -32,18 +34,30 @@ class WriteLog:
 
     def __init__(self) -> None:
         self.unanswered = OrderedDict[int, None]()  # the numbers of those calls, in order
-        self._writes: dict[Part, int] = {}  # the last call that wrote each part
+        # The last call that wrote each part, by the bits of its length, so that a search knows how far back to look.
+        self._writes = defaultdict[int, SortedDict](SortedDict)
         self._prune_at = _FEW_WRITES
 
     def add(self, number: int, parts: Sequence[Part]) -> None:
         oldest = next(iter(self.unanswered))
         for part in parts if number > oldest else ():
             if part.writes:
-                self._writes[part] = max(number, self._writes.get(part, 0))
-        if len(self._writes) > self._prune_at:
-            self._writes = {part: writer for part, writer in self._writes.items() if writer > oldest}
-            self._prune_at = 2 * len(self._writes) + _FEW_WRITES
+                writes = self._writes[(part.stop - part.start).bit_length()]
+                writes[part] = max(number, writes.get(part, 0))
+        if self._count > self._prune_at:
+            for bits, writes in self._writes.items():
+                self._writes[bits] = SortedDict(each for each in writes.items() if each[1] > oldest)
+            self._prune_at = 2 * self._count + _FEW_WRITES
+
+    @property
+    def _count(self) -> int:
+        return sum(map(len, self._writes.values()))
 
     def has_overtaken(self, number: int, parts: Sequence[Part]) -> bool:
         """Whether a call after `number` has written one of these parts."""
-        return any(writer > number and any(map(written.overlaps, parts)) for written, writer in self._writes.items())
+        return any(
+            writes[written] > number and written.overlaps(part)
+            for bits, writes in self._writes.items()
+            for part in parts
+            for written in writes.irange((part.start - (1 << bits),), (part.stop,))
+        )

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from aiogpu.engine import failures
 from aiogpu.protocol.arrays import Attachment
@@ -107,7 +108,7 @@ def _add_dependencies(call: Call) -> None:
     node = call.node = CallNode(call, request.call)
     node.depend_on(producers)
     if producers and type(request) in (Submit, Replay):
-        request.needs = tuple([producer.number for producer in producers])
+        request.needs = tuple(chain.from_iterable([producer.numbers for producer in producers]))
     for record in written:
         for part in call.parts_of(record):
             if part.writes:

@@ -9,69 +9,25 @@ With tenants, a call that nothing else holds back may still be held until its tu
 
 import asyncio
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from aiogpu import ArgumentError, ClosedError, DataLostError, Error
 from aiogpu.base.ordering import READ, WRITE, History
-from aiogpu.base.ranges import Ranges, Span
 from aiogpu.protocol import messages as wire
-from aiogpu.protocol.arrays import ALL_ELEMENTS
 from aiogpu.protocol.errors import CancelledError
 from aiogpu_service.dispatch.internal_requests import FetchRequest, InternalRequest, StatsRequest, idle_stats
-from aiogpu_service.dispatch.parts import Part
 from aiogpu_service.dispatch.pending import PendingCalls
 from aiogpu_service.dispatch.placement import NO_WORKER, VARIABLES, Placement
 from aiogpu_service.dispatch.records import Call, DataRecord, KernelRecord, Record
 from aiogpu_service.dispatch.shares import Shares
 from aiogpu_service.dispatch.tenant import REMOVED, Tenant
 from aiogpu_service.dispatch.tenant_workers import TenantWorkers
+from aiogpu_service.dispatch.traffic import Entry, Held, Traffic
 from aiogpu_service.dispatch.worker_slot import WorkerSlot
 from aiogpu_service.transport.arena import Arena
 
 _MOST_LOSSES = 2  # Else a job that takes a node down would take them all.
-
-
-class _Traffic:
-    """The unanswered calls that use one thing."""
-
-    __slots__ = ("held", "is_copying", "readers", "users", "waiting", "writers")
-
-    def __init__(self) -> None:
-        self.users = 0
-        self.held = History()  # the order of those that have not been routed
-        self.readers: dict[WorkerSlot, int] = {}  # that have been
-        self.writers: dict[WorkerSlot, int] = {}
-        self.waiting: list[_Entry] = []  # for a worker to be through with it, or for its copy
-        self.is_copying = False
-
-    def hold_parts(self, entry: "_Entry", parts: list[Part]) -> None:
-        """Orders a call after only those held calls whose parts of the data it conflicts with."""
-        if not isinstance(self.held, Span):
-            self.held = Span(Ranges(ALL_ELEMENTS[1], self.held), *ALL_ELEMENTS)
-        for part in parts:  # An empty part is ordered as the whole, or its write would overtake every call on that.
-            elements = (part.start, part.stop) if part.start < part.stop else ALL_ELEMENTS
-            self.held.ranges.record(entry, WRITE if part.writes else READ, *elements)
-
-
-class _Entry:
-    """A call's routing state. For `ordering` it is a node, which ends when the call is no longer held."""
-
-    __slots__ = ("call", "ended", "pin", "predecessors", "slot", "successors", "uses")
-    failures = None  # The records keep those.
-    slot: WorkerSlot  # once one has been chosen
-
-    def __init__(self, call: Call, uses: dict[Hashable, bool], pin: WorkerSlot | None) -> None:
-        self.call = call
-        self.pin = pin  # the slot of the device that it names
-        self.uses = uses  # whether it writes each
-        self.ended = False
-        self.predecessors = 0  # held calls that it must not overtake
-        self.successors: list[_Entry] = []
-
-    def follow(self, earlier: "_Entry", needs_output: int) -> None:
-        earlier.successors.append(self)
-        self.predecessors += 1
 
 
 class Router:
@@ -89,19 +45,19 @@ class Router:
         self._slots = slots
         self._arena = arena
         self._tenant_workers = tenant_workers
-        self._shares = None if tenant_workers is None else Shares[_Entry](lambda entry: self._try(entry, entry.slot))
+        self._shares = None if tenant_workers is None else Shares[Entry](lambda entry: self._try(entry, entry.slot))
         anywhere = Placement(slots, most_copied)
         self._placement = (lambda _: anywhere) if tenant_workers is None else tenant_workers.placement
         self._loop = asyncio.get_running_loop()
-        self._traffic: dict[Hashable, _Traffic] = {}
-        self._held: dict[Call, _Entry] = {}
-        self._routed: dict[Call, _Entry] = {}
-        self._due: deque[_Entry] = deque()
+        self._traffic: dict[Hashable, Traffic] = {}
+        self._held: dict[Call, Entry] = {}
+        self._routed: dict[Call, Entry] = {}
+        self._due: deque[Held] = deque()
 
     def close(self) -> list[Call]:
         return list(self._take_held())
 
-    def _take_held(self) -> dict[Call, _Entry]:
+    def _take_held(self) -> dict[Call, Entry]:
         held, self._held = self._held, {}
         for entry in held.values():
             entry.ended = True
@@ -148,9 +104,9 @@ class Router:
         """Routes the calls of a removed slot again, together with the held calls, in their order of arrival."""
         entries = self._take_held()
         uses = {call: entry.uses for call, entry in (entries | self._routed).items()}
+        for traffic in self._traffic.values():
+            traffic.held, traffic.waiting = History(), []
         for entry in entries.values():
-            for key in entry.uses:
-                self._traffic[key].waiting = []
             self._leave(entry)
         for call in calls:
             if (released := self._release(call)) is not None:
@@ -193,7 +149,7 @@ class Router:
             reply.graph.stats["device"] += slot.first_device
         self._release(call, reply)
 
-    def _release(self, call: Call, reply: Any = None) -> _Entry | None:
+    def _release(self, call: Call, reply: Any = None) -> Entry | None:
         if (entry := self._routed.pop(call, None)) is not None:
             slot = entry.slot
             if self._shares is not None:
@@ -208,25 +164,25 @@ class Router:
             self._leave(entry)
         return entry
 
-    def _enter(self, call: Call, uses: dict[Hashable, bool], pin: WorkerSlot | None = None) -> _Entry:
+    def _enter(self, call: Call, uses: dict[Hashable, bool], pin: WorkerSlot | None = None) -> Entry:
         for key in uses:
             if (traffic := self._traffic.get(key)) is None:
-                traffic = self._traffic[key] = _Traffic()
+                traffic = self._traffic[key] = Traffic()
             traffic.users += 1
-        return _Entry(call, uses, pin)
+        return Entry(call, uses, pin)
 
-    def _leave(self, entry: _Entry) -> None:
+    def _leave(self, entry: Entry) -> None:
         for key in entry.uses:
             self._traffic[key].users -= 1
             if not self._traffic[key].users:
                 del self._traffic[key]
         del entry.call, entry.uses  # A history may keep the entry, which must not keep data or a result alive.
 
-    def _wake(self, traffic: _Traffic) -> None:
+    def _wake(self, traffic: Traffic) -> None:
         waiting, traffic.waiting = traffic.waiting, []
         self._plan(waiting)
 
-    def _plan(self, entries: list[_Entry]) -> None:
+    def _plan(self, entries: Sequence[Held]) -> None:
         """Tries these entries in the next turn of the loop, since a slot may be half way through its replies now."""
         if entries and not self._due:
             self._loop.call_soon(self._try_due)
@@ -234,11 +190,13 @@ class Router:
 
     def _try_due(self) -> None:
         while self._due:
-            if not self._due[0].ended:
-                self._try(self._due[0])
+            if not isinstance(node := self._due[0], Entry):
+                self._plan(node.end())
+            elif not node.ended:
+                self._try(node)
             self._due.popleft()
 
-    def _try(self, entry: _Entry, granted: WorkerSlot | None = None) -> None:
+    def _try(self, entry: Entry, granted: WorkerSlot | None = None) -> None:
         """Routes a call, unless it must wait. `granted` is the slot at which its turn has come."""
         call, slot = entry.call, None
         try:
@@ -256,11 +214,7 @@ class Router:
         except Error as error:
             self._pending.fail(call, error)
         del self._held[call]
-        entry.ended = True
-        for later in entry.successors:
-            later.predecessors -= 1
-            self._plan([] if later.predecessors else [later])
-        entry.successors.clear()
+        self._plan(entry.end())
         if slot is None or call.request is None:
             return self._leave(entry)
         self._count(entry, slot)
@@ -268,7 +222,7 @@ class Router:
             self._shares.note_sent(entry, call, slot)
         return slot.submit(call)
 
-    def _count(self, entry: _Entry, slot: WorkerSlot) -> None:
+    def _count(self, entry: Entry, slot: WorkerSlot) -> None:
         self._routed[entry.call], entry.slot = entry, slot
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
@@ -277,7 +231,7 @@ class Router:
             if writes and isinstance(key, Record):  # The other copies are about to be stale.
                 key.holders = (slot.generation,) if slot.generation in key.holders else ()
 
-    def _conflicts(self, entry: _Entry) -> list[tuple[Hashable, WorkerSlot]]:
+    def _conflicts(self, entry: Entry) -> list[tuple[Hashable, WorkerSlot]]:
         conflicts = []
         for key, writes in entry.uses.items():
             traffic = self._traffic[key]
@@ -285,7 +239,7 @@ class Router:
                 conflicts += [(key, slot) for slot in (*traffic.writers, *(traffic.readers if writes else ()))]
         return conflicts
 
-    def _choose(self, entry: _Entry, conflicts: list[tuple[Hashable, WorkerSlot]]) -> WorkerSlot:
+    def _choose(self, entry: Entry, conflicts: list[tuple[Hashable, WorkerSlot]]) -> WorkerSlot:
         if not self._slots:
             raise ClosedError(NO_WORKER)
         if entry.pin is not None and not entry.pin.is_stopped:
@@ -296,7 +250,7 @@ class Router:
         conflicting = (slot for key, slot in conflicts if key is not call.tenant and slot in placement.slots)
         return placement.choose(call, entry.uses, next(conflicting, None) if conflicts else None)
 
-    def _obstacle(self, call: Call, slot: WorkerSlot, conflicts: list[tuple[Hashable, WorkerSlot]]) -> _Traffic | None:
+    def _obstacle(self, call: Call, slot: WorkerSlot, conflicts: list[tuple[Hashable, WorkerSlot]]) -> Traffic | None:
         """Returns the traffic that the call must wait for before it goes to `slot`, if any.
 
         Starts the copies it needs.

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from scheduler_kit import add_one, double, gate, soon, warm
+from scheduler_kit import a_moment, add_one, double, fail, gate, soon, warm
 
 from aiogpu import DependencyError, each, out
 from aiogpu.base.ordering import READ, READ_WRITE, WRITE
@@ -104,6 +104,34 @@ async def test_a_cancel_fails_just_the_earlier_readers_of_its_row(scheduler, see
             assert type(job.exception()) is DependencyError
         else:
             assert np.array_equal(job.result(), 2 * values[span])
+
+
+async def test_an_unseen_failure_of_one_row_fails_later_readers_while_the_others_are_pending(scheduler):
+    data, opened = scheduler.zeros(ROWS, "float32"), gate()
+    failing = scheduler.submit(fail, data[:1])
+    for row in range(1, ROWS):
+        add_one(scheduler, data[row : row + 1], after=opened)
+    readers = [double(scheduler, data)]
+    await failing.settled()
+    readers.append(double(scheduler, data))
+    failing.exception()
+    after_it_was_seen = double(scheduler, data)
+    opened.set_result(None)
+    assert (await after_it_was_seen).tolist() == [0] + [2] * (ROWS - 1)
+    assert [type(job.exception()) for job in readers] == [DependencyError] * 2
+
+
+@pytest.mark.client
+async def test_an_array_is_freed_only_after_a_reader_that_outlasts_its_writers(scheduler):
+    data, opened = scheduler.zeros(ROWS, "float32"), gate()
+    writers = [add_one(scheduler, data[row : row + 1]) for row in range(ROWS)]
+    reader = double(scheduler, data, after=opened)
+    await asyncio.gather(*writers)
+    await a_moment()
+    data.free()
+    await add_one(scheduler, await scheduler.upload(np.full(ROWS, 7, np.float32)))
+    opened.set_result(None)
+    assert (await reader == 2).all()
 
 
 async def test_only_the_readers_of_a_held_row_wait_for_it(scheduler):

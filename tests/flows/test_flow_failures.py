@@ -4,6 +4,7 @@
 
 import asyncio
 import contextlib
+import gc
 
 import pytest
 from flow_kit import N, add_one, botch, both_ways, double, ramp, zeros
@@ -142,3 +143,21 @@ async def test_a_cancelled_flow_waits_for_nothing_and_writes_nothing(scheduler, 
             await running
     await scheduler.barrier()
     assert not xs.any()
+
+
+@pytest.mark.client
+@both_ways
+async def test_a_get_that_was_cancelled_logs_no_error(scheduler, deferred, caplog):
+    async def run():
+        async with scheduler.flow(deferred=deferred) as flow:
+            add_one(flow, x := flow.data(shape=N, dtype="float32"), after=earlier)
+            asyncio.create_task(x.get()).cancel()
+            await asyncio.sleep(0)
+            earlier.cancel()
+
+    earlier = asyncio.get_running_loop().create_future()
+    with pytest.raises(DependencyError):
+        await run()
+    await scheduler.barrier()
+    gc.collect()
+    assert "never retrieved" not in caplog.text

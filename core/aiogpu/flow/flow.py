@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from aiogpu.base.arguments import ShapeLike, integer
 from aiogpu.base.errors import ArgumentError, BusyError, ClosedError, DependencyError
 from aiogpu.base.values import show
+from aiogpu.engine.internal_task import suppress_unretrieved
 from aiogpu.flow import bodies, inline, loops
 from aiogpu.flow.access_tracker import AccessTracker
 from aiogpu.flow.builder import Compound, TaskBuilder
@@ -69,6 +70,7 @@ class Flow:
             if not task_buffer.runner.is_local:
                 raise ArgumentError("a flow on a server cannot follow a stream of this machine")
             task_buffer.sender.stream_wait = asyncio.ensure_future(task_buffer.runner.wait(self._stream))
+            suppress_unretrieved(task_buffer.sender.stream_wait)  # The flow's jobs fail with it.
         self._first, self._is_open = len(task_buffer.failure_tracker), True
         return self
 

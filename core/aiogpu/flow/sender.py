@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from aiogpu.base.errors import DependencyError
 from aiogpu.base.ordering import READ
 from aiogpu.base.pytorch import in_modes
+from aiogpu.engine.internal_task import suppress_unretrieved
 from aiogpu.engine.job import Job
 from aiogpu.flow.epochs import Epochs
 from aiogpu.flow.failure_tracker import FailureTracker, inputs_of
@@ -73,7 +74,8 @@ class Sender:
 
         def call() -> Iterator[None]:
             if not begun.cancelled():
-                begun.set_result(_outcome_of(begin))
+                begun.set_result(outcome := _outcome_of(begin))
+                suppress_unretrieved(outcome)  # Its caller may be cancelled before it gets that far.
             yield
 
         self._enqueue(call())

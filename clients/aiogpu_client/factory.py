@@ -21,7 +21,7 @@ class RemoteFactory(JobPlan, TaskFactory):
     def make(self, recipient: Recipient, arguments: Sequence[Any]) -> Task:
         task_graph = self.executor.task_graph
         task = self._kind(task_graph, recipient, self, arguments, name=self.spec.label)
-        task.plain = None
+        task.plain, task.priority = None, self.spec.priority
         try:
             if self.is_simple:
                 task.plain = task.bind_plain()

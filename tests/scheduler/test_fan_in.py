@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scheduler_kit import a_moment, add_one, double, fail, gate, soon, warm
 
-from aiogpu import DependencyError, each, out
+from aiogpu import BusyError, DependencyError, each, out
 from aiogpu.base.ordering import READ, READ_WRITE, WRITE
 from aiogpu.base.ranges import FAN_IN, Ranges
 from aiogpu.engine.task import Task
@@ -164,3 +164,46 @@ async def test_a_map_that_follows_the_last_writer_at_once_is_launched_once(sched
         await writer
     results = await scheduler.map(twice, each([data] * 8), out(ROWS, "float32"), ROWS, threads=ROWS)
     assert (np.array([*results, await reader]) == 2).all()
+
+
+@pytest.mark.client
+@pytest.mark.parametrize("is_warm", [False, True])
+async def test_an_urgent_reader_follows_the_writers_themselves(scheduler, is_warm):
+    data = scheduler.zeros(ROWS, "float32")
+    for _ in range(2 * is_warm):
+        await double(scheduler, data, priority=1)
+    writers = [add_one(scheduler, data[row : row + 1]) for row in range(ROWS)]
+    reader = double(scheduler, data, priority=1)
+    assert {*reader.task.predecessors} == {job.task for job in writers}
+    assert (await reader == 2).all()
+
+
+@pytest.mark.parametrize("use", ["read", "write", "cancelled write"])
+async def test_a_view_that_a_job_returns_is_taken_in_order_beside_joins(scheduler, use):
+    data, opened, returned = scheduler.zeros(ROWS, "float32"), gate(), gate()
+    rows = [data[row : row + 1] for row in range(ROWS)]
+    if use == "read":
+        jobs = [add_one(scheduler, row, after=opened) for row in rows]
+    else:
+        jobs = [double(scheduler, data, after=opened) for _ in rows]
+    producer = scheduler.submit(lambda: rows[5], after=returned)
+    source, target = (producer, rows[6]) if use == "read" else (data, producer)
+    consumer = scheduler.submit(twice, source, target, 1, threads=1)
+    jobs.append(double(scheduler, data if use == "read" else rows[100]))
+    if use == "cancelled write":
+        consumer.cancel()
+    returned.set_result(None)
+    await producer
+    opened.set_result(None)
+    await soon(asyncio.gather(*jobs, *[consumer] * (not consumer.cancelled()), add_one(scheduler, data)))
+    assert (await data.get())[5:7].tolist() == ([2, 3] if use == "read" else [1, 1])
+
+
+async def test_an_export_names_the_job_to_await_and_no_join(scheduler):
+    data, opened = scheduler.zeros(ROWS, "float32"), gate()
+    readers = [double(scheduler, data, after=opened) for _ in range(ROWS)]
+    await double(scheduler, data[:1])
+    with pytest.raises(BusyError, match="await twice"):
+        data.__dlpack__()
+    opened.set_result(None)
+    await asyncio.gather(*readers)

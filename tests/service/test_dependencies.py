@@ -224,6 +224,17 @@ async def test_a_call_has_few_predecessors_however_many_are_pending(front, patte
     assert all(caller.outcome == [] for caller in callers)
 
 
+async def test_a_call_that_reads_many_rows_twice_and_writes_one_is_answered(front):
+    await front.join(*"ab")
+    data = await rows(front, FAN_IN + 1)
+    hold(front)
+    for row in range(FAN_IN):
+        submit(front, "row", (data, "rw", range(row, row + 1)))
+    caller = submit(front, "all", *[(data, "read", range(FAN_IN))] * 2, (data, "rw", range(5, 6)))
+    await front.settle()
+    assert caller.outcome == []
+
+
 async def test_calls_that_are_held_behind_a_join_outlast_the_loss_of_a_worker(front):
     await front.join(*"ab")
     data = await rows(front, count := 2 * FAN_IN)

@@ -42,22 +42,35 @@ class _Segment(History):
 class _Group(_Segment):
     """The history of the reads that have covered a run of segments. Its writer is a join of theirs."""
 
-    __slots__ = ("_users",)
+    __slots__ = ("_users", "_writers")
 
     def __init__(self, segments: list[_Segment], add_join: AddJoin) -> None:
         super().__init__(segments[0].start, segments[-1].stop, History())
-        writers = [segment.writer for segment in segments if segment.is_being_written]
-        self._users = [*(segment.latest for segment in segments), *writers]
-        if writers:
-            self.writer = add_join(writers, READ)
+        self._users = [segment.latest for segment in segments]
+        self._writers = [segment.writer for segment in segments if segment.is_being_written]
+        if self._writers:
+            self.writer = add_join(self._writers, READ)
 
-    @property
-    def is_stale(self) -> bool:
-        """Whether the accesses that set its segments apart have ended, or one of their writers has failed."""
-        users = self._users
-        while users and users[-1].ended:
-            users.pop()
-        return not users or getattr(self.writer, "has_failed_input", False)
+    def refresh(self) -> bool:
+        """Returns False once one of its writers has failed, or the accesses that set its segments apart have ended."""
+        if getattr(self.writer, "has_failed_input", False):
+            return False
+        if _any_pending(self._writers):
+            return True
+        self.writer = Ended()  # The join ends a little later, and a reader that finds no writer expects no wait.
+        return _any_pending(self._users)
+
+    def without_join(self) -> _Segment:
+        segment = _Segment(self.start, self.stop, History())
+        segment.readers = self.readers
+        return segment
+
+
+def _any_pending(nodes: list[Any]) -> bool:
+    """Drops ended nodes from the end of the list, so that no call looks at them again."""
+    while nodes and nodes[-1].ended:
+        nodes.pop()
+    return bool(nodes)
 
 
 class Ranges:
@@ -81,9 +94,9 @@ class Ranges:
         self._merge_at = _FEW_SEGMENTS
 
     def overlapping(self, start: int, stop: int) -> list[_Segment]:
-        """Returns the segments and the groups that overlap this range."""
+        """Returns histories with the writers and readers of this range. A reader may be a join, but no writer is."""
         segments = self._segments_in(start, stop)
-        return [*segments, *self._groups_in(start, stop)] if self._groups else segments
+        return [*segments, *map(_Group.without_join, self._groups_in(start, stop))] if self._groups else segments
 
     def open_writers(self, start: int, stop: int) -> list[tuple[int, int, Any]]:
         """Returns each part of this range whose writer can still hold up or fail a later access, with that writer."""
@@ -108,7 +121,7 @@ class Ranges:
         self._forget_ended(reader)
         histories = list[_Segment]()
         for group in self._groups_in(start, stop) if self._groups else ():
-            if group.is_stale:
+            if not group.refresh():
                 self._dissolve(group, reader)
             elif start <= group.start and group.stop <= stop:
                 histories += *self._cut_and_group(reader, start, group.start), group
@@ -156,14 +169,14 @@ class Ranges:
         """Shortens a list of readers that is about to be copied. `node` stays out of the join, which it may follow."""
         readers = history.readers
         readers[:] = [reader for reader in readers if not reader.ended]
-        if len(readers) > most and self._add_join is not None:
-            others = [reader for reader in readers if reader is not node]
-            readers[:] = [self._add_join(others, False), *(reader for reader in readers if reader is node)]
+        others = [reader for reader in readers if reader is not node]
+        if len(others) > most and self._add_join is not None:
+            readers[:] = [self._add_join(others, False), *[node] * (node in readers)]
 
     def _forget_ended(self, node: Node | None) -> None:
         if len(self._segments) > self._merge_at:
             self._merge_at = 2 * len(self._merge([*self._segments.values()])) + _FEW_SEGMENTS
-            for group in [group for group in self._groups.values() if group.is_stale]:
+            for group in [group for group in self._groups.values() if not group.refresh()]:
                 self._dissolve(group, node)
 
     def _segments_in(self, start: int, stop: int) -> list[_Segment]:

@@ -14,6 +14,7 @@ class Join(Task):
     __slots__ = ("has_failed_input",)
     jobs = 0
     obeys_barriers = False
+    is_join = True
 
     def __init__(self, task_graph: Owner, recipient: Recipient | None) -> None:
         super().__init__(task_graph, recipient)

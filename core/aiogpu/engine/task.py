@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Final, Literal, Protocol
 
 from aiogpu.base.ordering import Regions
@@ -108,6 +108,7 @@ class Task:
 
     jobs = 1  # how many jobs it counts as, in limits and statistics
     obeys_barriers: ClassVar[bool] = True
+    is_join: ClassVar[bool] = False
     number: int  # in order of submission
     part: "Task | None" = None  # a later task that does some of its work
 
@@ -196,6 +197,12 @@ class Task:
                 self.inherit(earlier.failures)
             if earlier.ended:
                 return
+        # A task that binds late may be in the join. An urgent one must not wait on the host, least of all a client.
+        if earlier.is_join and (hasattr(self, "number") or self.priority > 0):
+            for member in without_joins([earlier]):
+                if member is not self and not member.ended:
+                    self.follow(member, needs_output)
+            return
         if self.predecessors is None:
             self.predecessors, self.batch_key = [earlier], None
         else:
@@ -284,3 +291,13 @@ class Task:
 
     def forget_cost(self) -> None:
         """Called when its submission took far longer than expected, and it may be the cause."""
+
+
+def without_joins(entries: Iterable[Any]) -> Iterator[Any]:
+    """Yields the entries of a history, with the tasks that a join still follows in its place."""
+    unvisited = [*entries][::-1]
+    while unvisited:
+        if getattr(entry := unvisited.pop(), "is_join", False):
+            unvisited += reversed(entry.predecessors or ())
+        else:
+            yield entry

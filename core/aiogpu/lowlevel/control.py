@@ -11,7 +11,6 @@ from aiogpu.device import transfers
 from aiogpu.device.device import Device
 from aiogpu.device.tracing import Trace
 from aiogpu.engine.job import Job
-from aiogpu.engine.join import Join
 from aiogpu.engine.task import Task
 from aiogpu.kernels.kernel import Kernel
 from aiogpu.local.data import Data, store
@@ -51,7 +50,7 @@ class Control:
     def fail_unstarted(self, error: type[Exception]) -> None:
         """Fails every task that has not started, each with a new error of this type."""
         for task in [each for each in self._executor.task_graph.live if not each.started]:
-            if task.recipient is not None or type(task) is not Join:  # No one would ever see its failure.
+            if task.recipient is not None or not task.is_join:  # No one would ever see its failure.
                 self.fail(task, error())
         self._executor.wake()
 

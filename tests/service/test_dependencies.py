@@ -230,7 +230,7 @@ async def test_a_call_that_reads_many_rows_twice_and_writes_one_is_answered(fron
     hold(front)
     for row in range(FAN_IN):
         submit(front, "row", (data, "rw", range(row, row + 1)))
-    caller = submit(front, "all", *[(data, "read", range(FAN_IN))] * 2, (data, "rw", range(5, 6)))
+    caller = submit(front, "all", *[(data, "read", range(FAN_IN))] * 2, (data, "rw", range(1)))
     await front.settle()
     assert caller.outcome == []
 

@@ -18,7 +18,7 @@ ROWS = 3 * FAN_IN
 
 
 class Node:
-    """It ends only after its predecessors. One that is given `members` is a join."""
+    """One that is given `members` is a join, which ends when they have."""
 
     failures, has_failed_input = None, False
 
@@ -87,9 +87,9 @@ async def test_a_job_has_few_predecessors_however_many_are_pending(scheduler, pa
 async def test_a_cancel_fails_just_the_earlier_readers_of_its_row(scheduler, seed):
     choose, data, opened = random.Random(seed), scheduler.zeros(ROWS, "float32"), gate()
     first = add_one(scheduler, data, after=opened)
-    writers, spared = [add_one(scheduler, data[row : row + 1]) for row in range(ROWS)], choose.sample(range(ROWS), 4)
+    writers = [add_one(scheduler, data[row : row + 1]) for row in range(ROWS)]
     values, readers, failed = np.full(ROWS, 2), {}, set()
-    for row in spared:
+    for row in choose.sample(range(ROWS), 4):
         for _ in range(25):
             span = choose.choice([range(ROWS), range(*sorted(choose.sample(range(ROWS + 1), 2)))])
             readers[double(scheduler, data[span.start : span.stop])] = span
@@ -146,11 +146,12 @@ async def test_only_the_readers_of_a_held_row_wait_for_it(scheduler):
     assert (await whole == 2).all()
 
 
-async def test_an_urgent_reader_raises_the_priority_of_all_the_writers(scheduler):
+@pytest.mark.parametrize("priority", [0, 3], ids=["through a join", "directly"])
+async def test_a_reader_raises_the_priority_of_all_the_writers(scheduler, priority):
     data, opened = scheduler.zeros(ROWS, "float32"), gate()
     writers = [add_one(scheduler, data[row : row + 1], after=opened, priority=-1) for row in range(ROWS)]
-    readers = double(scheduler, data, priority=-1), double(scheduler, data, priority=3)
-    assert {job.task.priority for job in writers} == {3}
+    readers = double(scheduler, data, priority=-1), double(scheduler, data, priority=priority)
+    assert {job.task.priority for job in writers} == {priority}
     opened.set_result(None)
     assert (np.array(await asyncio.gather(*readers)) == 2).all()
 

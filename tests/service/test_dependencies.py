@@ -11,7 +11,7 @@ from aiogpu.protocol import messages as wire
 from aiogpu.protocol.bodies import Array, Job
 from aiogpu_service.dispatch.dependencies import CallNode
 from aiogpu_service.dispatch.parts import Part, WriteLog
-from aiogpu_service.dispatch.traffic import Held
+from aiogpu_service.dispatch.traffic import RoutingNode
 from support import row_patterns
 
 ROWS = 4
@@ -213,8 +213,8 @@ async def test_just_the_calls_that_read_a_failed_output_fail(front, seed):
 @pytest.mark.parametrize("pattern", row_patterns(1))
 async def test_a_call_has_few_predecessors_however_many_are_pending(front, pattern, monkeypatch):
     await front.join(*"ab")
-    data, order, needs, follow, depend_on = await rows(front, 600), [], [], Held.follow, CallNode.depend_on
-    monkeypatch.setattr(Held, "follow", lambda *arguments: order.append(follow(*arguments)))
+    data, order, needs, follow, depend_on = await rows(front, 600), [], [], RoutingNode.follow, CallNode.depend_on
+    monkeypatch.setattr(RoutingNode, "follow", lambda *arguments: order.append(follow(*arguments)))
     monkeypatch.setattr(CallNode, "depend_on", lambda node, nodes: needs.extend(nodes) or depend_on(node, nodes))
     hold(front)
     callers = [submit(front, "step", (data, *step)) for step in row_patterns(600)[pattern]]

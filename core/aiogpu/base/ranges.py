@@ -11,7 +11,7 @@ from aiogpu.base.ordering import READ, Ended, History, Node
 _FEW_SEGMENTS = 1024
 FAN_IN = 64  # Fewer predecessors than this are followed directly, since a join costs a wait on the host.
 
-# Returns a new node that follows these, needing their output or not. It must say whether it `has_failed_input`.
+# Makes a join: an empty node that follows the given ones. If it needs their output, it may set `has_failed_input`.
 AddJoin = Callable[[Iterable[Any], int], Any]
 
 
@@ -42,32 +42,32 @@ class _Segment(History):
 class _Group(_Segment):
     """The history of the reads that have covered a run of segments. Its writer is a join of theirs."""
 
-    __slots__ = ("_users", "_writers")
+    __slots__ = ("_last_accesses", "_writers")
 
     def __init__(self, segments: list[_Segment], add_join: AddJoin) -> None:
         super().__init__(segments[0].start, segments[-1].stop, History())
-        self._users = [segment.latest for segment in segments]
+        self._last_accesses = [segment.latest for segment in segments]
         self._writers = [segment.writer for segment in segments if segment.is_being_written]
         if self._writers:
             self.writer = add_join(self._writers, READ)
 
     def refresh(self) -> bool:
-        """Returns False once one of its writers has failed, or the accesses that set its segments apart have ended."""
+        """Returns whether it is still of use: no writer has failed, and some access to a segment is pending."""
         if getattr(self.writer, "has_failed_input", False):
             return False
         if _any_pending(self._writers):
             return True
         self.writer = Ended()  # The join ends a little later, and a reader that finds no writer expects no wait.
-        return _any_pending(self._users)
+        return _any_pending(self._last_accesses)
 
-    def without_join(self) -> _Segment:
+    def readers_only(self) -> _Segment:
         segment = _Segment(self.start, self.stop, History())
         segment.readers = self.readers
         return segment
 
 
 def _any_pending(nodes: list[Any]) -> bool:
-    """Drops ended nodes from the end of the list, so that no call looks at them again."""
+    """Whether a node has yet to end. It drops ended ones from the list, so that no call looks at them again."""
     while nodes and nodes[-1].ended:
         nodes.pop()
     return bool(nodes)
@@ -96,7 +96,7 @@ class Ranges:
     def overlapping(self, start: int, stop: int) -> list[_Segment]:
         """Returns histories with the writers and readers of this range. A reader may be a join, but no writer is."""
         segments = self._segments_in(start, stop)
-        return [*segments, *map(_Group.without_join, self._groups_in(start, stop))] if self._groups else segments
+        return [*segments, *map(_Group.readers_only, self._groups_in(start, stop))] if self._groups else segments
 
     def open_writers(self, start: int, stop: int) -> list[tuple[int, int, Any]]:
         """Returns each part of this range whose writer can still hold up or fail a later access, with that writer."""
@@ -106,7 +106,7 @@ class Ranges:
     def record(self, node: Node, mode: int, start: int, stop: int) -> None:
         self.latest = node
         for group in self._groups_in(start, stop) if self._groups and mode != READ else ():
-            self._dissolve(group, node)
+            self._ungroup(group, node)
         segment: _Segment | None = self._segments.get(start)
         if segment is not None and segment.stop == stop:
             segment.record(node, mode)
@@ -122,7 +122,7 @@ class Ranges:
         histories = list[_Segment]()
         for group in self._groups_in(start, stop) if self._groups else ():
             if not group.refresh():
-                self._dissolve(group, reader)
+                self._ungroup(group, reader)
             elif start <= group.start and group.stop <= stop:
                 histories += *self._cut_and_group(reader, start, group.start), group
                 start = group.stop
@@ -158,8 +158,8 @@ class Ranges:
                 histories.append(group)
         return histories
 
-    def _dissolve(self, group: _Group, node: Node | None) -> None:
-        """Hands a group's readers to its segments."""
+    def _ungroup(self, group: _Group, node: Node | None) -> None:
+        """Removes a group, and adds its readers to each of its segments."""
         del self._groups[group.stop]
         self._join_readers(group, node, 1)
         for segment in self._cut(node, group.start, group.stop) if group.readers else ():
@@ -177,7 +177,7 @@ class Ranges:
         if len(self._segments) > self._merge_at:
             self._merge_at = 2 * len(self._merge([*self._segments.values()])) + _FEW_SEGMENTS
             for group in [group for group in self._groups.values() if not group.refresh()]:
-                self._dissolve(group, node)
+                self._ungroup(group, node)
 
     def _segments_in(self, start: int, stop: int) -> list[_Segment]:
         segments = self._segments

@@ -16,7 +16,7 @@ from aiogpu.device.residency import Residency
 from aiogpu.device.stream import Submission
 from aiogpu.device.stream_interop import follow_current_streams, follow_streams
 from aiogpu.engine.internal_task import InternalTask
-from aiogpu.engine.task import without_joins
+from aiogpu.engine.task import expand_joins
 
 _DLPACK_HOST = (1, 0)
 _NO_STREAM = -1
@@ -62,7 +62,7 @@ def export(data: Residency, stream: int | None, options: dict[str, Any]) -> Any:
 def _submissions_ahead(data: Residency) -> list[Submission]:
     """The submissions that the consumer must follow. Readers count too, since the consumer may write."""
     submissions = []
-    for task in (task for part in data.history.parts for task in (part.writer, *without_joins(part.readers))):
+    for task in (task for part in data.history.parts for task in (part.writer, *expand_joins(part.readers))):
         if task.ended or task.name is _RETURN:
             continue
         if task.state < CHAINABLE:

@@ -22,7 +22,7 @@ from aiogpu.base.ordering import READ, READ_WRITE, History
 from aiogpu.engine.failures import cancel_error, dependency_error
 from aiogpu.engine.internal_task import Wait
 from aiogpu.engine.job import Job, JobPart, peek, select
-from aiogpu.engine.task import Task, without_joins
+from aiogpu.engine.task import Task, expand_joins
 from aiogpu.engine.task_graph import TaskGraph
 
 REFERENCES = (Job, JobPart)
@@ -222,7 +222,7 @@ def _refuse_later_users(consumer: Consumer, result: Any, pending: Pending) -> No
     """
     for leaf in filter(is_array, leaves(result)):
         for history in _histories(consumer.task_graph, leaf):
-            users = (history.writer, *(() if pending.mode == READ else without_joins(history.readers)))
+            users = (history.writer, *(() if pending.mode == READ else expand_joins(history.readers)))
             others = (user for user in users if user is not pending.producer.part)
             if later := next((user for user in others if user.number > consumer.number), None):
                 raise ArgumentError(

@@ -26,8 +26,8 @@ class Join(Task):
             self.task_graph.end(self, None)
 
 
-def through_joins(dependents: Iterable[Task]) -> Iterator[Task]:
-    """Yields the dependents of a task that has failed, with those of a join in its place."""
+def propagate_through_joins(dependents: Iterable[Task]) -> Iterator[Task]:
+    """Yields the dependents of a failed task. A join among them is marked, and replaced by its own dependents."""
     for dependent in dependents:
         if type(dependent) is Join:
             dependent.has_failed_input = True

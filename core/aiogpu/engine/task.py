@@ -197,9 +197,10 @@ class Task:
                 self.inherit(earlier.failures)
             if earlier.ended:
                 return
-        # A task that binds late may be in the join. An urgent one must not wait on the host, least of all a client.
+        # A task that is already in the graph may be one that the join follows, which would make a cycle. An urgent
+        # task must be sent at once, and a join would hold it on the host.
         if earlier.is_join and (hasattr(self, "number") or self.priority > 0):
-            for member in without_joins([earlier]):
+            for member in expand_joins([earlier]):
                 if member is not self and not member.ended:
                     self.follow(member, needs_output)
             return
@@ -293,11 +294,11 @@ class Task:
         """Called when its submission took far longer than expected, and it may be the cause."""
 
 
-def without_joins(entries: Iterable[Any]) -> Iterator[Any]:
-    """Yields the entries of a history, with the tasks that a join still follows in its place."""
-    unvisited = [*entries][::-1]
+def expand_joins(tasks: Sequence[Task]) -> Iterator[Task]:
+    """Yields these tasks, with each join replaced by its predecessors."""
+    unvisited = [*reversed(tasks)]
     while unvisited:
-        if getattr(entry := unvisited.pop(), "is_join", False):
-            unvisited += reversed(entry.predecessors or ())
+        if (task := unvisited.pop()).is_join:
+            unvisited += reversed(task.predecessors or ())
         else:
-            yield entry
+            yield task

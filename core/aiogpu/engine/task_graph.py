@@ -15,7 +15,7 @@ from aiogpu.base.ordering import Regions
 from aiogpu.base.state import ENDED, SKIPPED, STARTED, WAITING
 from aiogpu.base.workers import deliverable, release_frames
 from aiogpu.engine.failures import Cancelled, Failure, failure_for, new_failure, source_of
-from aiogpu.engine.join import Join, through_joins
+from aiogpu.engine.join import Join, propagate_through_joins
 from aiogpu.engine.reactor import Reactor
 from aiogpu.engine.task import Recipient, Task
 from aiogpu.engine.wait_queue import WaitList
@@ -302,7 +302,7 @@ class TaskGraph:
             self._pass_on(task, source)
 
     def _pass_on(self, task: Task, failure: Failure) -> None:
-        reached = through_joins(task.dependents or ())
+        reached = propagate_through_joins(task.dependents or ())
         dependents = [each for each in reached if each.number <= failure.seen_at or each in self.ordered]
         if not task.obeys_barriers:  # A wait has no outputs, and fails merely because its job has.
             dependents = [each for each in dependents if each.error is None]

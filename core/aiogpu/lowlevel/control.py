@@ -50,7 +50,7 @@ class Control:
     def fail_unstarted(self, error: type[Exception]) -> None:
         """Fails every task that has not started, each with a new error of this type."""
         for task in [each for each in self._executor.task_graph.live if not each.started]:
-            if task.recipient is not None or not task.is_join:  # No one would ever see its failure.
+            if task.recipient is not None or not task.is_join:  # A join that no one awaits ends by itself.
                 self.fail(task, error())
         self._executor.wake()
 

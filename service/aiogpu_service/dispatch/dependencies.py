@@ -10,7 +10,7 @@ from aiogpu.base.ranges import Ranges
 from aiogpu_service.dispatch.parts import Part
 
 _Piece = tuple[int, int, "_Write"]  # the start and the stop of some elements, and their writer
-_JOIN = object()  # in place of the call of a node that has none
+_JOIN = object()  # the `call` of a join node
 
 
 class CallNode:
@@ -69,7 +69,7 @@ class _Write:
 
 
 class _Join:
-    """The writes to many rows, as one entry of a `History`."""
+    """A join of the writes to many rows, which a reader depends on in their place."""
 
     __slots__ = ("node",)
     ended, failures = False, None  # It lasts as long as its group.

@@ -34,7 +34,7 @@ class WriteLog:
 
     def __init__(self) -> None:
         self.unanswered = OrderedDict[int, None]()  # the numbers of those calls, in order
-        # The last call that wrote each part, by the bits of its length, so that a search knows how far back to look.
+        # The last call that wrote each part. Parts are bucketed by log2 of their length, which bounds a search.
         self._writes = defaultdict[int, SortedDict](SortedDict)
         self._prune_at = _FEW_WRITES
 

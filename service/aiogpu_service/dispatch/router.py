@@ -23,7 +23,7 @@ from aiogpu_service.dispatch.records import Call, DataRecord, KernelRecord, Reco
 from aiogpu_service.dispatch.shares import Shares
 from aiogpu_service.dispatch.tenant import REMOVED, Tenant
 from aiogpu_service.dispatch.tenant_workers import TenantWorkers
-from aiogpu_service.dispatch.traffic import Entry, Held, Traffic
+from aiogpu_service.dispatch.traffic import Entry, RoutingNode, Traffic
 from aiogpu_service.dispatch.worker_slot import WorkerSlot
 from aiogpu_service.transport.arena import Arena
 
@@ -52,7 +52,7 @@ class Router:
         self._traffic: dict[Hashable, Traffic] = {}
         self._held: dict[Call, Entry] = {}
         self._routed: dict[Call, Entry] = {}
-        self._due: deque[Held] = deque()
+        self._due: deque[RoutingNode] = deque()
 
     def close(self) -> list[Call]:
         return list(self._take_held())
@@ -182,7 +182,7 @@ class Router:
         waiting, traffic.waiting = traffic.waiting, []
         self._plan(waiting)
 
-    def _plan(self, entries: Sequence[Held]) -> None:
+    def _plan(self, entries: Sequence[RoutingNode]) -> None:
         """Tries these entries in the next turn of the loop, since a slot may be half way through its replies now."""
         if entries and not self._due:
             self._loop.call_soon(self._try_due)

@@ -10,8 +10,8 @@ from aiogpu_service.dispatch.records import Call
 from aiogpu_service.dispatch.worker_slot import WorkerSlot
 
 
-class Held:
-    """A node for `ordering`, which ends when it is no longer held. One that is no `Entry` only joins others."""
+class RoutingNode:
+    """A node for `ordering`: a call that the router holds back, or a join of such calls. It ends when released."""
 
     __slots__ = ("ended", "predecessors", "successors")
     failures = None  # The records keep those.
@@ -19,13 +19,13 @@ class Held:
     def __init__(self) -> None:
         self.ended = False
         self.predecessors = 0  # held nodes that it must not overtake
-        self.successors: list[Held] = []
+        self.successors: list[RoutingNode] = []
 
-    def follow(self, earlier: "Held", needs_output: int) -> None:
+    def follow(self, earlier: "RoutingNode", needs_output: int) -> None:
         earlier.successors.append(self)
         self.predecessors += 1
 
-    def end(self) -> list["Held"]:
+    def end(self) -> list["RoutingNode"]:
         """Returns the successors that nothing else holds back."""
         self.ended, successors, self.successors = True, self.successors, []
         released = []
@@ -36,14 +36,14 @@ class Held:
         return released
 
 
-class Entry(Held):
+class Entry(RoutingNode):
     """A call's routing state."""
 
     __slots__ = ("call", "pin", "slot", "uses")
     slot: WorkerSlot  # once one has been chosen
 
     def __init__(self, call: Call, uses: dict[Hashable, bool], pin: WorkerSlot | None) -> None:
-        Held.__init__(self)
+        RoutingNode.__init__(self)
         self.call = call
         self.pin = pin  # the slot of the device that it names
         self.uses = uses  # whether it writes each
@@ -71,8 +71,8 @@ class Traffic:
             self.held.ranges.record(entry, WRITE if part.writes else READ, *elements)
 
 
-def _join(nodes: Iterable[Held], needs_output: int) -> Held:
-    join = Held()
+def _join(nodes: Iterable[RoutingNode], needs_output: int) -> RoutingNode:
+    join = RoutingNode()
     for node in nodes:
         join.follow(node, needs_output)
     return join
